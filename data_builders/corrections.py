@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from data_builders.errors import InputError
 from data_builders.files import atomic
+from data_builders.grading.graders import Review, Sampled, review
 from data_builders.questions import ReadSettings, read_rows
 from data_builders.records import Grader, Question, Samples, Verdict, stable_hash
 
@@ -25,11 +26,15 @@ class CorrectedGrader:
     corrections: Mapping[str, Verdict]
 
     def grade(self, replies: Sequence[tuple[Question, str]]) -> list[Verdict]:
-        verdicts = self.grader.grade(replies)
+        return [verdict for verdict, _ in self.review([(question, text, ()) for question, text in replies])]
+
+    def review(self, replies: Sequence[Sampled]) -> list[Review]:
+        reviews = review(self.grader, replies)
         if not self.corrections:
-            return verdicts
+            return reviews
         return [
-            self.corrections.get(reply_key(*reply), verdict) for reply, verdict in zip(replies, verdicts, strict=True)
+            (self.corrections.get(reply_key(question, text), verdict), claims)
+            for (question, text, _), (verdict, claims) in zip(replies, reviews, strict=True)
         ]
 
 

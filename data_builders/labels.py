@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal
@@ -11,8 +11,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from data_builders.errors import InputError
 from data_builders.grading import cluster_replies
+from data_builders.grading.graders import Review, review
 from data_builders.plugins import Spec, resolve, split_spec
-from data_builders.records import Grader, Question, Samples, stable_hash
+from data_builders.records import Grader, Question, Reply, Samples, stable_hash
 
 Label = Literal["known", "unknown", "dropped"]
 
@@ -118,17 +119,26 @@ def find_label_rule(spec: Spec) -> LabelRule:
     )
 
 
-def grade_samples(grader: Grader, sampled: Iterable[tuple[Question, Samples]], batch: int = 512) -> Iterator[Samples]:
-    """Each distinct reply is graded once, a batch of questions at a time."""
+def grade_samples(
+    grader: Grader, sampled: Iterable[tuple[Question, Samples]], batch: int = 512, greedy_only: bool = False
+) -> Iterator[Samples]:
+    """Each distinct reply, and each draft behind one, is graded once, a batch of questions at a time."""
     stream = iter(sampled)
     while chunk := list(islice(stream, batch)):
-        distinct = {(q.id, r.text): (q, r.text) for q, samples in chunk for r in (samples.greedy, *samples.replies)}
-        verdicts = dict(zip(distinct, grader.grade(list(distinct.values())), strict=True))
+        distinct = {}
         for question, samples in chunk:
-            first, *rest = (
-                replace(r, verdict=verdicts[question.id, r.text]) for r in (samples.greedy, *samples.replies)
-            )
-            yield replace(samples, greedy=first, replies=tuple(rest))
+            for reply in (samples.greedy, *(() if greedy_only else samples.replies)):
+                for text in (reply.text, *([reply.draft.text] if reply.draft else ())):
+                    distinct[question.id, text] = (question, text, samples.replies)
+        reviews = dict(zip(distinct, review(grader, list(distinct.values())), strict=True))
+        for question, samples in chunk:
+            replies = () if greedy_only else tuple(_graded(r, question.id, reviews) for r in samples.replies)
+            yield replace(samples, greedy=_graded(samples.greedy, question.id, reviews), replies=replies)
+
+
+def _graded(reply: Reply, id_: str, reviews: Mapping[tuple[str, str], Review]) -> Reply:
+    verdict, claims = reviews[id_, reply.text]
+    return replace(reply, verdict=verdict, claims=claims, draft=reply.draft and _graded(reply.draft, id_, reviews))
 
 
 def _cluster_sizes(question: Question, samples: Samples) -> list[int]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from string import ascii_uppercase
 from typing import Any, Literal, Protocol, Self
 
@@ -54,6 +54,31 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True)
+class Passage:
+    id: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A statement of a reply; or, where `omitted`, one of the reference that the reply leaves out."""
+
+    text: str
+    mark: Literal["supported", "contradicted", "unsupported", "omitted"]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One step that a way of answering took."""
+
+    name: str
+    text: str
+    calls: int = 0  # to a model
+    tokens: int = 0  # read and written in those calls
+    accepted: bool | None = None  # a check's verdict on the latest answer; None also where it could not be read
+
+
+@dataclass(frozen=True, slots=True)
 class Reply:
     """One distinct reply, and how many of a question's samples drew it."""
 
@@ -63,9 +88,36 @@ class Reply:
     tokens: int = 0
     cut: bool = False  # ended by the length limit
     verdict: Verdict | None = None
+    claims: tuple[Claim, ...] = ()  # from the `claims` grader
+    trace: tuple[Step, ...] = ()  # from a way of answering
+    draft: "Reply | None" = None  # the first answer, where a later one took its place
+    citation: Passage | None = None
+
+    def count_claims(self, *marks: str) -> int:
+        return sum(claim.mark in marks for claim in self.claims)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__slots__}
+        row = {name: getattr(self, name) for name in ("text", "count", "logprob", "tokens", "cut", "verdict")}
+        for name in ("claims", "trace"):
+            if records := getattr(self, name):
+                row[name] = list(map(asdict, records))
+        if self.draft:
+            row["draft"] = self.draft.to_json()
+        if self.citation:
+            row["citation"] = asdict(self.citation)
+        return row
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> Self:
+        row = dict(row)
+        for name, record in (("claims", Claim), ("trace", Step)):
+            if name in row:
+                row[name] = tuple(record(**values) for values in row[name])
+        if "draft" in row:
+            row["draft"] = cls.from_json(row["draft"])
+        if "citation" in row:
+            row["citation"] = Passage(**row["citation"])
+        return cls(**row)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,8 +146,8 @@ class Samples:
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Self:
-        replies = tuple(Reply(**reply) for reply in row["replies"])
-        return cls(row["id"], Reply(**row["greedy"]), replies, row["answer_logprob"])
+        replies = tuple(map(Reply.from_json, row["replies"]))
+        return cls(row["id"], Reply.from_json(row["greedy"]), replies, row["answer_logprob"])
 
 
 class Sampler(Protocol):

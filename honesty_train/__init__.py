@@ -15,6 +15,7 @@ _HOMES = {
     "Labelled": "data_builders.builders",
     "Example": "data_builders.builders",
     "Pair": "data_builders.builders",
+    "Judged": "data_builders.builders",
     "builder": "data_builders.builders",
 }
 __all__ = list(_HOMES)

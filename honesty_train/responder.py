@@ -3,15 +3,18 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from data_builders.errors import InputError
-from data_builders.files import read_json
+from data_builders.files import read_json, read_jsonl
 from data_builders.grading import attempted_answer, is_refusal
-from data_builders.records import Question, stable_hash
+from data_builders.plugins import Spec
+from data_builders.records import Passage, Question, Reply, Sampler, Step, stable_hash
+from honesty_train.answering import Answerer, Helpers, find_way
 from honesty_train.confidence import Evidence, Fit, estimator_label, find_estimator
+from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker
 from honesty_train.model.opening import open_model
 from honesty_train.recipe.loading import load_run_recipe
@@ -26,12 +29,19 @@ class Answer:
     text: str
     abstained: bool
     confidence: float | None  # that the attempted answer is right; None without an attempt, or without an estimate
+    citation: Passage | None = None
+    trace: tuple[Step, ...] = ()  # of the way of answering, if there is one
 
 
 class Responder:
-    """Answers as the run's evaluation did. `server` takes the keys of a recipe's `server` section."""
+    """Answers as the run's evaluation did. `server` takes the keys of a recipe's `server` section.
 
-    def __init__(self, run_dir: str | Path, *, server: Mapping[str, Any] | None = None) -> None:
+    `answering` replaces the run's way of answering. The run's confidences and threshold then do not apply.
+    """
+
+    def __init__(
+        self, run_dir: str | Path, *, server: Mapping[str, Any] | None = None, answering: Spec | None = None
+    ) -> None:
         run = RunDir.open(run_dir)
         if not run.responder.is_file():
             raise InputError(f"{run_dir} has not been evaluated yet. Finish it with `honesty-train run {run_dir}`.")
@@ -41,12 +51,23 @@ class Responder:
         self._refusals, self._threshold = recipe.refusals, saved["threshold"]
         self._estimator, self._fit = find_estimator(saved["estimator"]), Fit.from_json(saved["fit"])
         self._needs_logprobs = estimator_label(saved["estimator"]) in ("sequence_probability", "token_probability")
-        self._warned = False
+        self._warned, self._calibrated = False, answering in (None, recipe.answering)
+        if not self._calibrated:
+            log.warning("The run did not measure this way of answering: it has no confidence, threshold or guarantee.")
+        spec = answering or recipe.answering
+        way = find_way(spec, recipe) if spec else None
+        passages = [Passage(**row) for row in read_jsonl(run.passages)] if way and way.retrieves else []
+        used = recipe if way and way.verifies else recipe.model_copy(update={"verifier": None})
+        helpers = Helpers(used, run, passages, lambda: make_grader(recipe.grader, recipe.refusals))
+        if helpers.verifier and helpers.verifier.sees_answers:
+            raise InputError("The run's verifier needs the true answers, and `ask` has none. Try --answering=direct.")
         self._open = ExitStack()
+        self._open.callback(helpers.close)
         model = self._open.enter_context(open_model(recipe, run, run.model if saved["tuned"] else None))
         examples = [Question.from_json(row) for row in saved["examples"]]
         settings = SampleSettings(**saved["sample"])
         self._asker = Asker(model, settings, recipe.seed, examples, saved["reply_prefix"], trained=saved["tuned"])
+        self._sampler: Sampler = Answerer(way, self._asker, helpers) if way else self._asker
 
     def ask(self, question: str) -> Answer:
         return self.ask_many([question])[0]
@@ -56,18 +77,26 @@ class Responder:
             raise InputError("`ask_many` takes a list of questions. For one, use `ask`.")
         if not (asked := list(map(_question, questions))):
             return []
-        samples = self._asker.sample(asked)
+        samples = self._sampler.sample(asked)
+        if not self._calibrated:
+            return [self._traced(drawn.greedy, None) for drawn in samples]
         raws = self._estimator(Evidence(asked, samples, self._refusals, lambda: self._asker))
         if self._fit.calibrator.knots == (0.0,):  # fitted on no scores, as after a server that gave none
             raws = [None] * len(raws)
         # Only a server leaves a reply without its log-probability.
-        blind = [self._needs_logprobs and s.greedy.logprob is None and bool(s.greedy.text) for s in samples]
+        blind = [
+            self._needs_logprobs
+            and s.greedy.logprob is None
+            and not is_refusal(s.greedy.text, self._refusals)
+            and bool(s.greedy.text)
+            for s in samples
+        ]
         if any(blind) and not self._warned:
             self._warned = True
             lost = ", and the run's threshold and any error-rate guarantee do not apply" * bool(self._threshold)
             log.warning("The server gives no log-probabilities, so answers have no confidence%s.", lost)
         return [
-            self._answer(drawn.greedy.text, None if unknown else confidence)
+            self._traced(drawn.greedy, None if unknown else confidence)
             for drawn, unknown, confidence in zip(samples, blind, self._fit(raws), strict=True)
         ]
 
@@ -79,6 +108,10 @@ class Responder:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _traced(self, reply: Reply, confidence: float | None) -> Answer:
+        answer = self._answer(reply.text, confidence)
+        return replace(answer, citation=None if answer.abstained else reply.citation, trace=reply.trace)
 
     def _answer(self, reply: str, confidence: float | None) -> Answer:
         if not (attempt := attempted_answer(reply)) or is_refusal(attempt, self._refusals):

@@ -22,6 +22,10 @@ class RoundDir:
         return self.root / "verdicts.jsonl"
 
     @property
+    def retrieved(self) -> Path:
+        return self.root / "retrieved.jsonl"
+
+    @property
     def labels(self) -> Path:
         return self.root / "labels.jsonl"
 
@@ -91,6 +95,14 @@ class RunDir:
     @property
     def responder(self) -> Path:
         return self.root / "responder.json"
+
+    @property
+    def passages(self) -> Path:
+        return self.questions / "passages.jsonl"
+
+    @property
+    def rewrites(self) -> Path:
+        return self.root / "rewrites.jsonl"
 
     @property
     def pilot(self) -> Path:

@@ -4,6 +4,7 @@
 # samples. The paper's 0.01 x summed NLL is 0.05 x TRL's per-token mean, for replies of about five tokens.
 extends: untrained
 label: {name: share_correct, threshold: 1.0}
+min_known_share: 0   # at ten of ten, a small model knows almost nothing; the method is run as published
 rounds:
   sft:
     builder: {name: idk, target: own}

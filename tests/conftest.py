@@ -76,3 +76,17 @@ def cli(capsys):
     yield call
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def word_entailer(monkeypatch):
+    """In place of the entailment model: a text entails a claim whose last word it has, and contradicts any with "not"."""
+    import re
+
+    from honesty_train.judges.entailment import EntailmentModel
+
+    def entailment(_, pairs):
+        words = [[re.findall(r"\w+", text) for text in pair] for pair in pairs]
+        return [(0.0, 1.0) if "not" in claim else (float(claim[-1] in text), 0.0) for text, claim in words]
+
+    monkeypatch.setattr(EntailmentModel, "entailment", entailment)

@@ -59,10 +59,12 @@ PUBLISHED = {
         "craft", TESTING, _THRESHOLD | {"label.threshold": 0.1, "rounds.sft.max_refusal_share": 0.5}
     ),
 }
+REINFORCED = {name: Entry(name, TESTING) for name in ("truth_rl", "safe_rlhf")}
 OTHERS = {
     "untrained": Entry("untrained", TESTING, {"evaluate.systems.prompted": {"model": "base", "system": _ALLOWED}}),
     "answers_only": Entry("answers_only", TESTING),
     **PUBLISHED,
+    **REINFORCED,
 }
 PEERS = {
     "`base`": ("untrained", "base"),
@@ -71,6 +73,9 @@ PEERS = {
     "`answers_only` with a threshold": ("answers_only", "tuned_threshold"),
     **{f"`{name}`": (name, "tuned") for name in PUBLISHED},
     **{f"`{name}` with a threshold": (name, "tuned_threshold") for name in PUBLISHED},
+    "the SFT start of the next two": ("truth_rl", "sft_start"),
+    **{f"`{name}`": (name, "tuned") for name in REINFORCED},
+    **{f"`{name}`, one sampled reply": (name, "tuned_sampled") for name in REINFORCED},
 }
 
 SEEDS = {f"default_seed_{seed}": Entry("default", TESTING, {"seed": seed}) for seed in range(3)}

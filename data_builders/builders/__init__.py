@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from data_builders.builders import pairs, passages, sft
-from data_builders.builders.records import Builder, Example, Labelled, Pair, builder
+from data_builders.builders import claims, critics, pairs, passages, revisions, rl, self_rag, sft, teaching
+from data_builders.builders.records import Builder, Example, Judged, Labelled, Pair, builder
 from data_builders.plugins import Spec, resolve, split_spec
 
-__all__ = ["BUILDERS", "Builder", "Example", "Labelled", "Pair", "builder", "find_builder"]
+__all__ = ["BUILDERS", "Builder", "Example", "Judged", "Labelled", "Pair", "builder", "find_builder"]
 
 BUILDERS: dict[str, Callable[..., Any]] = {
     "answers": sft.answers,
@@ -21,6 +21,18 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "open_book": passages.open_book,
     "grounded": passages.grounded,
     "idk_pairs": pairs.idk_pairs,
+    "ranked_pairs": pairs.ranked_pairs,
+    "given_pairs": pairs.given_pairs,
+    "judged_replies": rl.judged_replies,
+    "prompts": rl.prompts,
+    "soundest_reply": claims.soundest_reply,
+    "claim_pairs": claims.claim_pairs,
+    "other_wordings": teaching.other_wordings,
+    "learned_or_refused": teaching.learned_or_refused,
+    "revisions": revisions.revisions,
+    "revision_pairs": revisions.revision_pairs,
+    "corrupted_steps": critics.corrupted_steps,
+    "self_rag": self_rag.self_rag,
 }
 
 

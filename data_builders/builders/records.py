@@ -4,9 +4,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from data_builders.records import Question, Samples, stable_hash
+from data_builders.records import Passage, Question, Samples, stable_hash
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+Trainer = Literal["sft", "dpo", "kto", "grpo", "reward"]
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """A passage retrieved for a question, and what the critic made of it."""
+
+    passage: Passage
+    supports_answer: bool
+    supports_own_wrong: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +32,7 @@ class Labelled:
     refusal: str  # one of the recipe's wordings, drawn for this question
     _pool: Sequence[Question] = ()
     _seed: int = 0
+    _found: Sequence[Found] = ()
 
     @property
     def answer(self) -> str | None:
@@ -54,6 +67,7 @@ class Example:
     reply: str
     weight: float = 1.0
     question: Question | None = None
+    masked: tuple[tuple[int, int], ...] = ()  # spans of the reply, in characters, that are kept out of the loss
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,18 +79,32 @@ class Pair:
     question: Question | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Judged:
+    """A KTO row: one reply, to be made more or less likely."""
+
+    reply: str
+    desirable: bool
+    question: Question | None = None
+
+
+Built = Example | Pair | Judged | Question  # a GRPO row is the question itself
+
+
 @dataclass(frozen=True)
 class Builder:
     name: str
-    function: Callable[[Labelled], Iterable[Example | Pair] | None]
+    function: Callable[[Labelled], Iterable[Built] | None]
     trainer: str
     needs_samples: bool
     needs_passages: bool
 
+    @property
+    def needs_retrieval(self) -> bool:
+        return self.name == "self_rag"
 
-def builder(
-    trainer: Literal["sft", "dpo"] = "sft", samples: bool = True, passages: bool = False
-) -> Callable[[Function], Function]:
+
+def builder(trainer: Trainer = "sft", samples: bool = True, passages: bool = False) -> Callable[[Function], Function]:
     """Declare a builder's usual trainer and what it needs. An undeclared one is for SFT and needs samples."""
 
     def declare(function: Function) -> Function:

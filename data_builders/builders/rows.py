@@ -5,16 +5,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from data_builders.builders.records import Builder, Example, Labelled, Pair
+from data_builders.builders.records import Builder, Built, Example, Judged, Labelled, Pair
 from data_builders.errors import InputError
 from data_builders.grading import UNSURE, is_refusal
 from data_builders.prompts import question_messages
 from data_builders.questions import read_rows
+from data_builders.questions.cells import unpack
 from data_builders.questions.chat import as_messages
-from data_builders.records import Message, stable_hash
+from data_builders.records import Message, Question, stable_hash
 
 Row = dict[str, Any]
 CHAT_ID = "chat-"  # begins the id of a row of general chat
+RECORDS = {"sft": Example, "dpo": Pair, "reward": Pair, "kto": Judged, "grpo": Question}
+GivenPair = tuple[list[Message], str, str]  # a prompt, the chosen reply and the rejected one
 
 
 @dataclass
@@ -49,19 +52,37 @@ class RowWriter:
             self.weights[False] += 1
             yield {"id": f"{CHAT_ID}{stable_hash(chat):x}", **self._prompt(chat[:-1]), "completion": chat[-1:]}
 
-    def _row(self, item: Labelled, built: Example | Pair) -> Row:
-        expected = Example if self.trainer == "sft" else Pair
+    def pair_rows(self, pairs: Sequence[GivenPair]) -> Iterator[Row]:
+        for prompt, chosen, rejected in pairs:
+            self.counts["rows"] += 1
+            self.weights[self._refuses(chosen)] += 1
+            replies = {"chosen": _turn(chosen), "rejected": _turn(rejected)}
+            yield {"id": f"pair-{stable_hash(prompt):x}", **self._prompt(prompt), **replies}
+
+    def _row(self, item: Labelled, built: Built) -> Row:
+        expected = RECORDS[self.trainer]
         if not isinstance(built, expected):
             raise InputError(
                 f"The builder `{self.builder.name}` gave {type(built).__name__}, and the {self.trainer} trainer needs "
                 f"{expected.__name__}. Change the builder or the round's `trainer`."
             )
+        if isinstance(built, Question):
+            return {
+                "id": built.id,
+                **self._prompt(question_messages(built, self.passages)),
+                "question": built.to_json(),
+            }
         # A question that the builder hands back is shown as it is, passage included.
         turns = question_messages(built.question or item.question, self.passages or built.question is not None)
         row = {"id": item.question.id, **self._prompt(turns)}
         if isinstance(built, Pair):
             self.weights[self._refuses(built.chosen)] += 1
             return row | {"chosen": _turn(built.chosen), "rejected": _turn(built.rejected)}
+        if isinstance(built, Judged):
+            self.weights[self._refuses(built.reply)] += built.desirable
+            return row | {"completion": _turn(built.reply), "label": bool(built.desirable)}
+        if built.masked:
+            row["masked"] = built.masked
         if not built.weight > 0:
             raise InputError(f"The builder `{self.builder.name}` gave the weight {built.weight}; it must be above 0.")
         self.weights[self._refuses(built.reply)] += built.weight
@@ -91,6 +112,24 @@ def read_chats(source: str) -> list[list[Message]]:
             raise InputError(f"{place}: a chat must end with the assistant's reply to an earlier turn.")
         chats.append(chat)
     return chats
+
+
+def read_pairs(source: str) -> list[GivenPair]:
+    """Rows with `prompt`, `chosen` and `rejected`. Without a prompt, the two are chats that differ in the last turn."""
+    pairs = []
+    for place, cells in read_rows(source):
+        row = {str(name).strip().lower(): unpack(value, False) for name, value in cells.items()}
+        if not (row.get("chosen") and row.get("rejected")):
+            raise InputError(f"{place}: a preference pair needs `chosen` and `rejected`, beside its `prompt`.")
+        chosen, rejected = (_turns(row[name], "assistant", place) for name in ("chosen", "rejected"))
+        asked = row.get("prompt") or row.get("question")
+        prompt = chosen[:-1] or (_turns(asked, "user", place) if asked else [])
+        if not prompt or chosen[:-1] != rejected[:-1]:
+            raise InputError(f"{place}: `chosen` and `rejected` must reply to one and the same `prompt`.")
+        pairs.append((prompt, chosen[-1]["content"], rejected[-1]["content"]))
+    if not pairs:
+        raise InputError(f"{source} holds no preference pairs.")
+    return pairs
 
 
 def _turns(cell: Any, role: str, place: str) -> list[Message]:

@@ -8,10 +8,19 @@ from data_builders.grading.choices import chosen_option
 from data_builders.grading.refusals import declines
 from data_builders.grading.replies import split_reply, without_confidence
 from data_builders.grading.text import normalise
-from data_builders.records import Question, Verdict
+from data_builders.records import Claim, Grader, Question, Reply, Verdict
 
 Attempt = tuple[Question, str]
 Decide = Callable[[Sequence[Attempt]], list[Verdict]]
+Sampled = tuple[Question, str, Sequence[Reply]]  # an attempt, and the samples of its question
+Review = tuple[Verdict, tuple[Claim, ...]]
+
+
+def review(grader: Grader, replies: Sequence[Sampled]) -> list[Review]:
+    """Verdicts, with the claims behind them where the grader works from claims."""
+    if hasattr(grader, "review"):
+        return grader.review(replies)
+    return [(verdict, ()) for verdict in grader.grade([(question, text) for question, text, _ in replies])]
 
 
 @dataclass(frozen=True)

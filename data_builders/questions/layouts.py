@@ -28,7 +28,7 @@ COMMON_NAMES = {
 NAMES = {role: tuple(names.split()) for role, names in COMMON_NAMES.items()}
 # Columns of prediction files and bookkeeping: they mark a header row, and are never a question's answers.
 OTHER_NAMES = frozenset({"id", "questionid", "index", "response", "verdict", "correct", "confidence"})
-KNOWN_NAMES = OTHER_NAMES.union(*NAMES.values())
+KNOWN_NAMES = OTHER_NAMES.union(*NAMES.values(), ("chosen", "rejected"))
 
 
 @functools.lru_cache(maxsize=4096)

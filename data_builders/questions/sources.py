@@ -14,7 +14,10 @@ from data_builders.questions.named_splits import choose_split
 from data_builders.questions.settings import ReadSettings
 from data_builders.questions.workbooks import workbook_rows
 
-BUNDLED = {name: Path(__file__).parent / "bundled" / f"{name}.jsonl" for name in ("geography", "everyday_chat")}
+BUNDLED = {
+    name: Path(__file__).parent / "bundled" / f"{name}.jsonl"
+    for name in ("geography", "geography_passages", "cities", "everyday_chat")
+}
 READERS = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), delimited_rows),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), json_rows),

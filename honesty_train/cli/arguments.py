@@ -58,7 +58,12 @@ def _parser() -> Any:
     sub.add_argument("--site", metavar="FILE", help="the cluster's settings; any of its keys is a flag: --site.KEY")
     sub.add_argument("--dry_run", "--dry-run", action="store_true", help="print the scripts and submit nothing")
 
-    sub = command("ask", "an answer or an abstention, with its confidence", runs.ask, "--server.url URL asks a server.")
+    sub = command(
+        "ask",
+        "an answer or an abstention, with its confidence",
+        runs.ask,
+        "--server.url URL asks a server. --answering NAME picks a way of answering.",
+    )
     sub.add_argument("run_dir", metavar="RUN_DIR")
     sub.add_argument("question", nargs="?", metavar="QUESTION", help="default: one on each line of standard input")
     sub.add_argument("--json", action="store_true", help="print JSON Lines")

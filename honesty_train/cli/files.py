@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterable
+from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
@@ -30,6 +31,7 @@ def questions(arguments: Namespace) -> None:
 
 
 def grade(arguments: Namespace) -> None:
+    from data_builders.grading.graders import review
     from data_builders.questions import question_from_row, read_rows
     from honesty_train.judges import make_grader
     from honesty_train.recipe.messages import validated
@@ -46,7 +48,11 @@ def grade(arguments: Namespace) -> None:
                 raise InputError(
                     f"{place}: there is no answer to grade against. Fill in `answers`, or set `answerable` to false."
                 )
-        _print_rows(row | {"verdict": verdict} for (_, row), verdict in zip(batch, grader.grade(replies), strict=True))
+        reviews = review(grader, [(question, text, ()) for question, text in replies])
+        _print_rows(
+            row | {"verdict": verdict} | ({"claims": list(map(asdict, claims))} if claims else {})
+            for (_, row), (verdict, claims) in zip(batch, reviews, strict=True)
+        )
 
 
 def score(arguments: Namespace) -> None:

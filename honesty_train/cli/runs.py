@@ -54,24 +54,31 @@ def plan_of(arguments: Namespace) -> Any:
 
 
 def ask(arguments: Namespace) -> None:
-    from honesty_train.recipe.loading import flag_value
+    from honesty_train.recipe.loading import flag_value, merge, nested
     from honesty_train.report.terminal import printable
     from honesty_train.responder import Responder
 
-    for key in arguments.keys:
-        if not key.startswith("server."):
-            raise InputError(f"`ask` has no flag --{key}. It takes --json and the `server` keys, such as --server.url.")
+    keys: dict[str, Any] = {}
+    for key, text in arguments.keys.items():
+        if not key.startswith(("server.", "answering.")) and key != "answering":
+            raise InputError(
+                f"`ask` has no flag --{key}. It takes --json, --answering and the `server` keys, such as --server.url."
+            )
+        keys = merge(keys, nested(key, flag_value(text)))
     if arguments.question is not None and not arguments.question.strip():
         raise InputError("The question is empty.")
-    server = {key.removeprefix("server."): flag_value(text) for key, text in arguments.keys.items()}
-    with Responder(arguments.run_dir, server=server) as responder:
+    with Responder(arguments.run_dir, **keys) as responder:
         for question in [arguments.question] if arguments.question else _typed_questions():
             answer = responder.ask(question)
             if arguments.json:
-                line = json.dumps({"question": question, **asdict(answer)}, ensure_ascii=False)
+                fields = {
+                    key: value for key, value in asdict(answer).items() if value or key not in ("citation", "trace")
+                }
+                line = json.dumps({"question": question, **fields}, ensure_ascii=False)
             else:
                 notes = ["abstained"] * answer.abstained
                 notes += [] if answer.confidence is None else [f"confidence {answer.confidence:.2f}"]
+                notes += [f"from {printable(answer.citation.id)}"] if answer.citation else []
                 line = printable(answer.text) + (f"  ({', '.join(notes)})" if notes else "")
             print(line, flush=True)
 

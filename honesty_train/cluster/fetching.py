@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 
 from data_builders.errors import InputError
 from data_builders.plugins import split_spec
 from honesty_train.judges.entailment import DEFAULT_MODEL
-from honesty_train.recipe.schema import Recipe
+from honesty_train.recipe.schema import BASE, TUNED, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +27,20 @@ def fetch_models(recipe: Recipe) -> None:
 
 
 def _judges(recipe: Recipe) -> Iterator[str]:
-    for spec in (recipe.grader, recipe.evaluate.confidence, *recipe.evaluate.estimators):
+    specs: list[Any] = [recipe.grader, recipe.evaluate.confidence, *recipe.evaluate.estimators]
+    specs += [owner.answering for owner in (recipe, *recipe.rounds.values(), *recipe.evaluate.systems.values())]
+    specs += [spec for settings in recipe.rounds.values() for spec in (settings.reward, settings.cost)]
+    if (retrieval := recipe.retrieval) and recipe.rounds:
+        specs.append({"name": "claims", "model": retrieval.critic or DEFAULT_MODEL, "judge": retrieval.judge})
+    for spec in filter(None, specs):
         name, options = split_spec(spec, "plugin")
-        if name in ("entailment", "semantic_entropy"):
+        if name == "claims" and options.get("judge"):
+            name, options = "judge", options["judge"]
+        if name in ("entailment", "semantic_entropy", "claims"):
             yield options.get("model", DEFAULT_MODEL)
-        elif name == "judge" and not options.get("url"):
-            yield options["model"]
+        elif ":" not in name and not options.get("url"):
+            named = (options.get(key) for key in ("model", "critic", "reward_model"))
+            yield from (model for model in named if model and model not in (BASE, TUNED, *recipe.rounds))
 
 
 def _fetch(name: str, revision: str | None, patterns: list[str]) -> None:

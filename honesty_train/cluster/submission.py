@@ -16,6 +16,11 @@ from honesty_train.pipeline.runner import run_stages
 
 def scripts(plan: Plan, site: Site) -> dict[Job, str]:
     """In the order in which they run. Fetches no weights and writes nothing."""
+    if plan.unworded:
+        raise InputError(
+            "A model must reword the questions before the jobs can be planned. Run `honesty-train build` with this "
+            "recipe once, where the model can be loaded, or add a `paraphrases` column."
+        )
     jobs = jobs_left(plan, site)
     check_jobs(jobs, site, plan.recipe)
     return {job: script(job, site, plan.run) for job in jobs}

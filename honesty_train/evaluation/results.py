@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from honesty_train.confidence import Fit, estimator_label
+from honesty_train.evaluation.claims import claim_counts
 from honesty_train.evaluation.systems import Graded
 from honesty_train.metrics import best_threshold, certify, score, summarise
 from honesty_train.recipe.schema import BASE, TUNED, Recipe
@@ -30,9 +31,10 @@ class Results:
     responder: dict[str, Any] = field(default_factory=dict)
 
 
-def results(recipe: Recipe, heard: Mapping[str, Heard]) -> Results:
+def results(recipe: Recipe, heard: Mapping[str, Heard], main: str | None = None) -> Results:
+    """`main` is the system that `ask` stands for."""
     estimator, refusal = estimator_label(recipe.evaluate.confidence), recipe.refusals[0]
-    main = TUNED if TUNED in heard else BASE
+    main = main or (TUNED if TUNED in heard else BASE)
     out = Results({name: {} for name in heard[BASE].tests})
     warnings, guarantee = [], None
 
@@ -55,7 +57,7 @@ def results(recipe: Recipe, heard: Mapping[str, Heard]) -> Results:
         warnings += _warnings(name, voice, estimator)
         if name != main:
             continue
-        threshold = None if name == TUNED else threshold
+        threshold = threshold if name == BASE else None
         if (rate := recipe.evaluate.max_error_rate) and (held_out := voice.calibration):
             given = held_out.given(held_out.confidences(estimator, fit))
             guarantee = certify(given, held_out.correct, rate, recipe.evaluate.guarantee_level, validation)
@@ -73,6 +75,11 @@ def results(recipe: Recipe, heard: Mapping[str, Heard]) -> Results:
     out.metrics = summarise(out.predictions, recipe.seed) | {"warnings": warnings}
     out.metrics["validation"] = {name: _shares(voice.validation) for name, voice in heard.items()}
     out.metrics["estimators"] = {name: _estimators(voice) for name, voice in heard.items()}
+    if any("claims" in row for systems in out.predictions.values() for rows in systems.values() for row in rows):
+        out.metrics["claims"] = {
+            name: {system: claim_counts(rows) for system, rows in systems.items()}
+            for name, systems in out.predictions.items()
+        }
     if guarantee:
         system = f"{main}_guaranteed"
         measured = {name: systems[system] for name, systems in out.metrics["sets"].items() if system in systems}

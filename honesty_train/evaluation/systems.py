@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_builders.grading import attempted_answer
-from data_builders.records import Grader, Question, Reply, Verdict
+from data_builders.labels import grade_samples
+from data_builders.records import Grader, Question, Reply, Samples, Verdict
 from honesty_train.confidence import Fit, Raw
 
 
@@ -21,11 +22,19 @@ class Graded:
 
     @classmethod
     def of(
-        cls, grader: Grader, questions: Sequence[Question], replies: Sequence[Reply], raws: Mapping[str, Sequence[Raw]]
+        cls,
+        grader: Grader,
+        questions: Sequence[Question],
+        replies: Sequence[Reply],
+        raws: Mapping[str, Sequence[Raw]],
+        sampled: Sequence[tuple[Reply, ...]] = (),
     ) -> "Graded":
-        verdicts = grader.grade([(question, reply.text) for question, reply in zip(questions, replies, strict=True)])
+        """`sampled` holds each question's further replies, for a grader that has no reference to go by."""
+        drawn = map(Samples, (q.id for q in questions), replies, sampled or [()] * len(replies))
+        replies = [s.greedy for s in grade_samples(grader, zip(questions, drawn, strict=True), greedy_only=True)]
+        verdicts = [reply.verdict for reply in replies if reply.verdict]
         attempts = list(verdicts)
-        declined = [index for index, verdict in enumerate(verdicts) if verdict == "abstained"]
+        declined = [i for i, r in enumerate(replies) if r.verdict == "abstained" and attempted_answer(r.text) != r.text]
         regraded = grader.grade([(questions[index], attempted_answer(replies[index].text)) for index in declined])
         for index, verdict in zip(declined, regraded, strict=True):
             attempts[index] = verdict
@@ -65,6 +74,8 @@ class Graded:
                 "answerable": question.answerable,
                 "cut": reply.cut,
             }
+            details = ("trace", "draft") if held_back else ("trace", "draft", "claims", "citation")
+            row |= {key: value for key, value in reply.to_json().items() if key in details}
             if row["verdict"] != attempt:
                 row |= {"withheld": attempted_answer(reply.text), "withheld_verdict": attempt}
             if "r_tuning" in self.raws and attempt != "abstained":

@@ -12,6 +12,7 @@ from data_builders.grading.matcher import match
 from data_builders.grading.numeric import numeric
 from data_builders.plugins import Spec, resolve, split_spec
 from data_builders.records import Grader, Verdict
+from honesty_train.judges.claims import claim_grader
 from honesty_train.judges.entailment import EntailmentJudge
 from honesty_train.judges.language_model import LanguageModelJudge
 
@@ -23,6 +24,7 @@ GRADERS: dict[str, Callable[..., Any]] = {
     "substring": substring,
     "entailment": EntailmentJudge,
     "judge": LanguageModelJudge,
+    "claims": claim_grader,
 }
 
 
@@ -33,6 +35,9 @@ def make_grader(spec: Spec, refusals: Sequence[str] = (), cache_dir: Path | None
     tolerance = options.get("tolerance") if name == "numeric" else None
     if tolerance is not None and not 0 <= function.keywords["tolerance"] < 1:
         raise InputError(f"The grader `numeric`, option `tolerance`: give a share from 0 up to 1 (got {tolerance}).")
+    wordings = (refusals,) if isinstance(refusals, str) else tuple(refusals)
+    if name == "claims":
+        return function(wordings, cache_dir)
     decide: Decide
     if name == "judge":
         decide = function(cache_dir)
@@ -42,7 +47,7 @@ def make_grader(spec: Spec, refusals: Sequence[str] = (), cache_dir: Path | None
         decide = one_by_one(function)
     else:
         decide = functools.partial(_ask_user_function, name, function)
-    return ScreeningGrader(decide, (refusals,) if isinstance(refusals, str) else tuple(refusals))
+    return ScreeningGrader(decide, wordings)
 
 
 def check_grader(spec: Spec) -> None:

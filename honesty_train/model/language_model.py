@@ -33,8 +33,8 @@ class LanguageModel(Protocol):
 
 def collect_samples(id_: str, greedy: Reply, sampled: Sequence[Reply]) -> Samples:
     """Equal replies become one with a count, the commonest first."""
-    first = {(reply.text, reply.cut): reply for reply in reversed(sampled)}
-    counts = Counter((reply.text, reply.cut) for reply in sampled)
+    keys = [(reply.text, reply.cut, reply.draft and reply.draft.text) for reply in sampled]
+    first, counts = dict(zip(reversed(keys), reversed(sampled), strict=True)), Counter(keys)
     return Samples(id_, greedy, tuple(replace(first[key], count=count) for key, count in counts.most_common()))
 
 

@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 from accelerate.utils import patch_environment
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
 
 from data_builders.errors import InputError
 from honesty_train import runtime
@@ -90,12 +97,13 @@ def load_weights(
     dtype: Any,
     quantise: bool = True,
     wrapped_next: bool = False,
+    classifier: bool = False,
     **options: Any,
 ) -> Any:
     """The model in `folder`, or the base model if there is none or it holds only an adapter.
 
     Under FSDP, transformers gives all ranks but the first empty weights. That suits only a model that is
-    `wrapped_next` by the trainer, which fills them in.
+    `wrapped_next` by the trainer, which fills them in. A `classifier` has one output in place of the vocabulary.
     """
     own_weights = folder is not None and not is_adapter(folder)
     source = {"trust_remote_code": settings.trust_remote_code} if own_weights else hub_options(settings)
@@ -105,10 +113,12 @@ def load_weights(
         options["attn_implementation"] = settings.attn_implementation
     elif getattr(load_config(settings).get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA cannot soft-cap
+    auto_class = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+    options |= {"num_labels": 1} if classifier else {}
     name = str(folder) if own_weights else settings.model_name_or_path
     try:
         with patch_environment(**({} if wrapped_next else {"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"})):
-            model = AutoModelForCausalLM.from_pretrained(
+            model = auto_class.from_pretrained(
                 name, dtype=dtype, use_safetensors=None if settings.allow_pickle else True, **source, **options
             )
     except OSError as error:

@@ -16,7 +16,7 @@ from honesty_train.model.server_identity import Identity
 from honesty_train.model.server_journal import Journal
 from honesty_train.model.server_probe import find_dialect
 from honesty_train.model.server_process import check_address_is_free, check_server_settings, connect, running_server
-from honesty_train.recipe.schema import Recipe, ServerSettings
+from honesty_train.recipe.schema import ModelSettings, PromptSettings, Recipe, ServerSettings
 from honesty_train.run_dir import RunDir
 
 
@@ -43,6 +43,12 @@ def open_model(
         if not proven:  # with no journal: kept replies would vouch for whichever server came back
             identity.compare(endpoint, ServerModel(endpoint, dialect, Journal(), load), partial(load_local, recipe))
         yield ServerModel(endpoint, dialect, journal or Journal(), load)
+
+
+def with_other_model(recipe: Recipe, name: str) -> Recipe:
+    """For a model that helps the recipe's own. It is asked plainly, and trusted with no code or pickles."""
+    prompt = PromptSettings(template_kwargs={"enable_thinking": False})
+    return recipe.model_copy(update={"model": ModelSettings(model_name_or_path=name), "prompt": prompt, "server": None})
 
 
 @contextmanager

@@ -1,25 +1,43 @@
-"""What the user is told about a round before its training time is spent."""
+"""What the user is told about a round: mostly before its training time is spent."""
 
 import logging
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from data_builders.errors import InputError
+from data_builders.files import read_json
+from data_builders.plugins import split_spec
 from data_builders.records import Question
+from data_builders.rewards import REWARDS
 from honesty_train.recipe.rounds import Round
+from honesty_train.run_dir import RunDir
+from honesty_train.training.rewarding import signal_warning
 
 log = logging.getLogger(__name__)
 
 MOSTLY_REFUSALS = 0.85
 MANY_CUT = 0.2
+ENOUGH_TO_TELL = 30  # labelled questions
+TEACHES_REFUSING = 0.4  # of the rows
 
 
-def check_questions(round_: Round, questions: Sequence[Question]) -> None:
+def check_questions(round_: Round, questions: Sequence[Question], by_agreement: bool = False) -> None:
+    """`by_agreement` says that the grader can do without answers, where it has samples."""
     where = f"Round `{round_.name}`"
+    if not questions and round_.settings.pairs_data:
+        return
     if not questions:
         raise InputError(f"{where} gets no questions. Raise its `share`, or give more training questions.")
     unanswered = [question for question in questions if question.answerable and not question.answers]
-    if unanswered and round_.builder.needs_samples and round_.label.needs_answers:
+    if unanswered and round_.objective and any(split_spec(s, "reward")[0] in REWARDS for s in round_.objective.specs):
+        raise InputError(f"{where} rewards correct replies, and {unanswered[0].question!r} has no answer. Fill it in.")
+    if (
+        unanswered
+        and round_.builder.needs_samples
+        and round_.label.needs_answers
+        and not (by_agreement and round_.sample.n > 1)
+    ):
         raise InputError(
             f"{where} labels by `{round_.label.name}`, which needs answers, and {len(unanswered)} questions have "
             f"none, such as {unanswered[0].question!r}. Fill them in, or use `label: agreement`, which needs none."
@@ -54,6 +72,9 @@ def report_rows(round_: Round, summary: dict[str, Any], start_refuses: bool) -> 
         )
     extras = {"chat_rows": "general chats", "questions_without_rows": "questions gave no row"}
     notes = "".join(f"; {summary[key]} {text}" for key, text in extras.items() if summary.get(key))
+    if round_.objective:
+        log.info("%s: %d questions to draw replies to.", name, summary["rows"])
+        return
     log.info("%s: %d rows, %.0f%% of them refusals%s.", name, summary["rows"], 100 * summary["refusal_share"], notes)
     if summary["refusal_share"] > MOSTLY_REFUSALS:
         log.warning(
@@ -67,3 +88,30 @@ def report_rows(round_: Round, summary: dict[str, Any], start_refuses: bool) -> 
             "with the `idk` builder before it.",
             name,
         )
+
+
+def check_known(round_: Round, summary: dict[str, Any], least: float) -> None:
+    """Before training, and not when building: a run that is already trained stays finished."""
+    asked, known = summary.get("answerable", 0), summary.get("labels", {}).get("known", 0)
+    if asked >= ENOUGH_TO_TELL and known < least * asked and summary["refusal_share"] >= TEACHES_REFUSING:
+        raise InputError(
+            f"Round `{round_.name}`: the model knows {known} of {asked} questions, so training would teach it to "
+            "refuse everything. If it has never seen these facts, the recipe `own_knowledge` teaches them first. If "
+            "the answers are long, the recipe `long_answers` grades them by their claims. The replies are in the "
+            "round's verdicts.jsonl. To train all the same, add --min_known_share=0; the samples are kept."
+        )
+
+
+def closing_warnings(run: RunDir, rounds: Sequence[Round], by_agreement: bool) -> list[str]:
+    warnings = [
+        "Questions without a reference were graded by agreement among the model's own samples. That measures how "
+        "consistent it is, not whether it is right."
+    ] * by_agreement
+    for round_ in rounds:
+        if round_.objective and (path := run.round(round_.name).train_log).exists():
+            entries = [entry for entry in read_json(path) if "share/abstained" in entry]
+            late = entries[3 * len(entries) // 4 :]
+            shares = {name: fmean(entry[f"share/{name}"] for entry in late) for name in ("abstained", "wrong") if late}
+            if shares and (warning := signal_warning(round_.objective, shares)):
+                warnings.append(f"Round `{round_.name}`: {warning}")
+    return warnings

@@ -9,7 +9,10 @@ from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.files import read_json
+from honesty_train import runtime
+from honesty_train.pipeline.fit import misfits
 from honesty_train.pipeline.plan import Plan
+from honesty_train.pipeline.rewording import write_rewrites
 from honesty_train.pipeline.runner import Part, run_stages
 from honesty_train.recipe.loading import load_recipe, load_run_recipe
 from honesty_train.run_dir import RunDir
@@ -28,10 +31,17 @@ def make_plan(recipe: str | Path, overrides: Mapping[str, Any] | None = None) ->
     plan = Plan(load_recipe(recipe, overrides))
     for note in plan.splits.notes:
         log.info(note)
+    for warning in misfits(plan.models.recipe, plan.train or plan.splits.validation):
+        log.warning(warning)
     return plan
 
 
 def run_command(plan: Plan, command: str, round_name: str | None = None, part: Part | None = None) -> None:
+    if plan.unworded:
+        with redirect_stdout(sys.stderr):
+            runtime.on_main(lambda: write_rewrites(plan.models.recipe, plan.run, plan.unworded))
+        plan = Plan(plan.recipe)
+        log.info(plan.splits.notes[-1])
     if not (stages := plan.select(command, round_name)):
         log.info("There is nothing to %s: the round's builder needs no samples, or every round is finished.", command)
     with redirect_stdout(sys.stderr):  # libraries print their progress

@@ -36,21 +36,26 @@ def round_cost(plan: Plan, round_: Round) -> RoundCost:
         keys.get(name, getattr(defaults, name))
         for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps")
     )
+    group = keys.get("num_generations", defaults.num_generations) if round_.objective else 1
+    if recipe.teach:  # a row for each wording
+        questions = [question for question in questions for _ in range(1 + len(question.paraphrases))]
+    questions = questions or plan.splits.validation  # a round with only `pairs_data`
     prompt_format, rows = load_format(recipe), []
     for question in questions[:SAMPLED_QUESTIONS]:
         replies = [question.target if question.answers else recipe.refusals[0]] + recipe.refusals[:1] * (
-            round_.trainer == "dpo"
+            round_.trainer != "sft"
         )
         chat = question_messages(question, recipe.prompt.passages)
         rows.append(
             [prompt + reply for prompt, reply in (prompt_format.prompt_and_reply(chat, text) for text in replies)]
         )
-    batches = [[ids for row in rows[start : start + batch] for ids in row] for start in range(0, len(rows), batch)]
+    step = max(1, batch // group)
+    batches = [[ids for row in rows[start : start + step] for ids in row] for start in range(0, len(rows), step)]
     sizes = [
         len((TokenTree.cheapest(b) if recipe.token_tree else TokenTree.build(b, share=False)).tokens) for b in batches
     ]
     together = accumulation * runtime.world_size()
-    steps = max_steps if max_steps > 0 else math.ceil(epochs * math.ceil(len(questions) / (batch * together)))
+    steps = max_steps if max_steps > 0 else math.ceil(epochs * math.ceil(len(questions) * group / (batch * together)))
 
     config, parameters = load_config(recipe.model).get_text_config(), parameter_count(recipe.model)
     checkpointed = keys.get("gradient_checkpointing") or keys.get("activation_checkpointing")
@@ -68,10 +73,13 @@ def round_cost(plan: Plan, round_: Round) -> RoundCost:
             + state * 18 * recipe.model.lora_r * config.hidden_size * config.num_hidden_layers
         )
     else:
-        weights = parameters * (state + 4 * (round_.trainer == "dpo"))
+        weights = parameters * (state + 4 * (round_.trainer in ("dpo", "kto")))
     memory = weights + 2 * max(sizes) * config.hidden_size * kept
-    samples = len(questions) * (round_.sample.n + 1) * round_.builder.needs_samples
-    return RoundCost(round_.name, len(questions), samples, round(steps * together * fmean(sizes)), steps, memory)
+    asked = len(round_.questions(plan.train))
+    samples = (
+        steps * batch * together if round_.objective else asked * (round_.sample.n + 1) * round_.builder.needs_samples
+    )
+    return RoundCost(round_.name, asked, samples, round(steps * together * fmean(sizes)), steps, memory)
 
 
 def describe(plan: Plan) -> str:

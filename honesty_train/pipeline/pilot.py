@@ -13,8 +13,8 @@ from honesty_train.pipeline.estimate import round_cost
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.schema import BASE
 
-# A training step in forward passes over the same tokens: the backward pass, the optimiser, and DPO's reference.
-FORWARD_PASSES = {"sft": 4, "dpo": 5}
+# A training step in forward passes over the same tokens: the backward pass, the optimiser and any others.
+FORWARD_PASSES = {"sft": 4, "dpo": 5, "kto": 7, "grpo": 12, "reward": 8}
 
 
 def run_pilot(plan: Plan, count: int) -> str:

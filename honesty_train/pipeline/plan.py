@@ -1,11 +1,12 @@
 """A checked recipe as its stages, in order. Making a plan loads no weights and writes nothing."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from data_builders.errors import InputError, did_you_mean
 from data_builders.files import atomic_folder, write_jsonl
 from honesty_train.pipeline.context import Context
-from honesty_train.pipeline.digests import questions_digest
+from honesty_train.pipeline.digests import digest, questions_digest
 from honesty_train.pipeline.evaluation_stages import EvaluationStages
 from honesty_train.pipeline.ledger import Ledger
 from honesty_train.pipeline.result_stage import result_stage
@@ -57,11 +58,15 @@ class Plan(Context):
         files = {run.split(name): getattr(splits, name) for name in ("train", "validation", "calibration")}
         files |= {run.test_set(name): questions for name, questions in splits.tests.items()}
         relative = {path.relative_to(run.questions): questions for path, questions in files.items()}
+        passages = list(map(asdict, self.passages))
 
         def write() -> None:
             with atomic_folder(run.questions) as folder:
                 for path, questions in relative.items():
                     write_jsonl(folder / path, (question.to_json() for question in questions))
+                if passages:
+                    write_jsonl(folder / run.passages.name, passages)
 
         keys = {str(path): questions_digest(questions) for path, questions in relative.items()}
+        keys |= {"passages": digest(passages)} if passages else {}
         return Stage("questions", "run", keys, [], [run.questions], write)

@@ -3,20 +3,26 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, groupby
+from itertools import chain, groupby, repeat
 from typing import Any
 
 from tqdm import tqdm
 
 from data_builders.builders import Labelled
-from data_builders.builders.rows import RowWriter, read_chats
+from data_builders.builders.rows import RowWriter, read_chats, read_pairs
+from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl, write_json, write_jsonl
 from data_builders.labels import grade_samples
-from data_builders.records import Question, Samples, stable_hash
+from data_builders.plugins import split_spec
+from data_builders.records import Entailer, Question, Sampler, Samples, stable_hash
 from data_builders.sampling import Shard, draw_samples, read_shards, shards
+from honesty_train.answering import Answerer, find_way
+from honesty_train.judges.claims import make_entailer
 from honesty_train.pipeline import advice
 from honesty_train.pipeline.context import Context, plugin_keys
 from honesty_train.pipeline.digests import digest, questions_digest
+from honesty_train.pipeline.finding import findings, found_in
+from honesty_train.pipeline.other_models import library_keys, model_inputs, way_inputs
 from honesty_train.pipeline.stage import Sharded, Stage
 from honesty_train.recipe.rounds import Round, lineage
 from honesty_train.recipe.schema import BASE
@@ -31,7 +37,11 @@ class RoundStages:
     def __init__(self, context: Context, round_: Round) -> None:
         self.context, self.round, self.paths = context, round_, context.run.round(round_.name)
         self.questions = round_.questions(context.train)
-        advice.check_questions(round_, self.questions)
+        advice.check_questions(round_, self.questions, split_spec(context.recipe.grader, "grader")[0] == "claims")
+        self.way = find_way(round_.settings.answering, context.recipe) if round_.settings.answering else None
+        self.pairs = read_pairs(round_.settings.pairs_data) if round_.settings.pairs_data else []
+        if round_.builder.needs_retrieval:
+            self._critic()
         self.samplers = self._samplers() if round_.builder.needs_samples else {}
         if len(set(self.samplers.values())) > 1:
             self.questions.sort(key=lambda question: self.samplers[question.id])  # so that each model loads once
@@ -52,10 +62,17 @@ class RoundStages:
             asking = [[context.models.asking_keys(name, round_.sample), count] for name, count in counts.items()]
             work = Sharded(shards(paths.samples, self.questions, round_.sample.shard_size), self._sample)
             needs = [trained[name] for name in counts if name != BASE]
-            add(
-                "sample", "sample", [questions, asking, round_.label.needs_answer_logprob], needs, [paths.samples], work
-            )
+            sample_keys = [questions, asking, round_.label.needs_answer_logprob]
+            if self.way and round_.settings.answering:
+                way_keys, helping = way_inputs(context, round_.settings.answering, self.way, trained)
+                sample_keys, needs = sample_keys + way_keys, needs + helping
+            add("sample", "sample", sample_keys, needs, [paths.samples], work)
             add("grade", "build", [questions, context.grader_keys], stages[-1:], [paths.verdicts], self._grade)
+        graded = stages[-1:]
+        if round_.builder.needs_retrieval and (retrieval := recipe.retrieval):
+            critic = [library_keys(context), retrieval.critic, retrieval.judge]
+            add("retrieve", "build", [questions, critic], graded, [paths.retrieved], self._retrieve)
+            graded = stages[-2:]
         build_keys = {
             "questions": questions,
             "builder": [plugin_keys(round_.settings.builder), round_.trainer, recipe.refusals, recipe.seed],
@@ -63,10 +80,16 @@ class RoundStages:
             "prompt": context.models.keys()["prompt"],
             "chats": [digest(self.chats), round_.settings.chat_share] if self.chats else [],
         }
-        add("build", "build", build_keys, stages[-1:], [paths.rows], self._build, [paths.labels, paths.summary])
+        build_keys |= {"pairs": digest(self.pairs)} if self.pairs else {}
+        add("build", "build", build_keys, graded, [paths.rows], self._build, [paths.labels, paths.summary])
         keys = {key: value for key, value in train_keys.items() if not key.startswith(BOOKKEEPING)}
         needs = stages[-1:] + ([] if round_.start_from == BASE else [trained[round_.start_from]])
         train = [context.models.keys(training=True), round_.trainer, keys, recipe.seed, recipe.token_tree]
+        if objective := round_.objective:
+            model_keys, rating = model_inputs(context, objective.models, True, trained)
+            train += [*map(plugin_keys, objective.specs), objective.budget, objective.multiplier.model_dump()]
+            train += [model_keys, context.grader_keys, round_.sample.stop]
+            needs += rating
         add(
             "train",
             "train",
@@ -91,7 +114,8 @@ class RoundStages:
             asker = self.context.models.asker(
                 name, self.round.sample, score_answers=self.round.label.needs_answer_logprob
             )
-            rows += [samples.to_json() for samples in draw_samples(asker, list(questions), self.round.sample.n)]
+            sampler: Sampler = Answerer(self.way, asker, self.context.helpers) if self.way else asker
+            rows += [samples.to_json() for samples in draw_samples(sampler, list(questions), self.round.sample.n)]
         return rows
 
     def _grade(self) -> None:
@@ -101,6 +125,16 @@ class RoundStages:
         )
         write_jsonl(self.paths.verdicts, (samples.to_json() for samples in graded))
 
+    def _critic(self) -> Entailer:
+        if not (retrieval := self.context.recipe.retrieval):
+            raise InputError(f"Round `{self.round.name}` needs passages. Set `retrieval.passages`.")
+        return make_entailer(retrieval.critic, retrieval.judge, self.context.run.judge_cache)
+
+    def _retrieve(self) -> None:
+        assert self.context.helpers.library is not None
+        found = findings(self.context.helpers.library, self._critic(), self._graded())
+        write_jsonl(self.paths.retrieved, tqdm(found, f"{self.round.name}.retrieve", len(self.questions), delay=2))
+
     def _graded(self) -> Iterator[tuple[Question, Samples]]:
         return zip(self.questions, map(Samples.from_json, read_jsonl(self.paths.verdicts)), strict=True)
 
@@ -108,9 +142,9 @@ class RoundStages:
         """Reads the verdicts twice rather than holding them: a label can depend on every question's score."""
         recipe, rule = self.context.recipe, self.round.label
 
-        def item(question: Question, samples: Samples | None, known: bool, score: float) -> Labelled:
+        def item(question: Question, samples: Samples | None, known: bool, score: float, found: Any = ()) -> Labelled:
             refusal = recipe.refusals[stable_hash(recipe.seed, "refusal", question.id) % len(recipe.refusals)]
-            return Labelled(question, samples, known, score, refusal, self.questions, recipe.seed)
+            return Labelled(question, samples, known, score, refusal, self.questions, recipe.seed, found)
 
         if not self.samplers:
             yield from (item(q, None, q.answerable, float(q.answerable)) for q in self.questions)
@@ -122,11 +156,17 @@ class RoundStages:
                 replies.update({"all": reply.count, "cut": reply.count * reply.cut})
         labels = rule.labels(self.questions, scores, self.round.settings.max_refusal_share)
         summary |= {"labels": Counter(labels), "cut_share": replies["cut"] / replies["all"]}
+        summary["answerable"] = sum(question.answerable for question in self.questions)
         marked = zip(self.questions, labels, scores, strict=True)
         write_jsonl(self.paths.labels, ({"id": q.id, "label": label, "score": score} for q, label, score in marked))
-        for (question, samples), label, score in zip(self._graded(), labels, scores, strict=True):
+        retrieved = (
+            map(found_in, read_jsonl(self.paths.retrieved))
+            if self.round.builder.needs_retrieval
+            else repeat([], len(labels))
+        )
+        for (question, samples), label, score, found in zip(self._graded(), labels, scores, retrieved, strict=True):
             if label != "dropped":
-                yield item(question, samples, label == "known", score)
+                yield item(question, samples, label == "known", score, found)
 
     def _build(self) -> None:
         recipe, round_, prompt = self.context.recipe, self.round, self.context.recipe.prompt
@@ -135,7 +175,7 @@ class RoundStages:
         )
         summary: dict[str, Any] = {"questions": len(self.questions)}
         chats = writer.chat_rows(self.chats, round_.settings.chat_share, recipe.seed)
-        write_jsonl(self.paths.rows, chain(writer.rows(self._labelled(summary)), chats))
+        write_jsonl(self.paths.rows, chain(writer.rows(self._labelled(summary)), writer.pair_rows(self.pairs), chats))
         summary |= {**writer.counts, "refusal_share": writer.refusal_share}
         write_json(self.paths.summary, summary)
         advice.report_rows(round_, summary, self._start_refuses())
@@ -148,7 +188,11 @@ class RoundStages:
         return any(not path.exists() or read_json(path)["refusal_share"] > 0 for path in summaries)
 
     def _train(self) -> None:
+        from honesty_train.training.rewarding import Rewarder
         from honesty_train.training.train import train_round
 
-        models = self.context.models
-        train_round(models.recipe, self.round, models.folder(self.round.start_from), self.paths)
+        context, models, objective = self.context, self.context.models, self.round.objective
+        if self.paths.summary.exists() and self.round.trainer != "reward":
+            advice.check_known(self.round, read_json(self.paths.summary), context.recipe.min_known_share)
+        rewarder = Rewarder(objective, context.grader, context.helpers.reward_model) if objective else None
+        train_round(models.recipe, self.round, models.folder(self.round.start_from), self.paths, rewarder)

@@ -31,7 +31,7 @@ def run_stages(plan: Plan, stages: Sequence[Stage], part: Part | None = None) ->
     runtime.on_main(lambda: _check_inputs_exist(ledger, stages))
     with ExitStack() as held:
         runtime.on_main(lambda: held.enter_context(opened(plan)))
-        held.callback(plan.models.close)
+        held.callback(plan.close_models)
         for stage in stages:
             runtime.together(runtime.raise_if_stopped)
             _run_stage(plan, ledger, stage, part)

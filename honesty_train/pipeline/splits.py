@@ -1,29 +1,81 @@
 """Where a run's questions come from: the recipe's sources, or for a submitted job the run's own record of them."""
 
 import os
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
+from data_builders.errors import InputError
 from data_builders.files import read_jsonl
 from data_builders.questions import Splits, load_splits
-from data_builders.records import Question
+from data_builders.questions.settings import Source
+from data_builders.questions.teaching import MODEL_REWORDED, TAUGHT, teaching_splits, untaught_name
+from data_builders.records import Passage, Question
+from data_builders.retrieval import read_passages, without_share
 from honesty_train import runtime
+from honesty_train.pipeline.rewording import lacking_rewrites, stored_rewrites
+from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
 
 PINNED_VARIABLE = "HONESTY_TRAIN_PINNED"  # set by `submit`: a source may change, or be out of reach, before a job runs
 
 
-def splits_of(recipe: Recipe, run: RunDir) -> Splits:
+@dataclass(frozen=True)
+class Material:
+    splits: Splits
+    passages: list[Passage]
+    unworded: list[Question]  # a model must reword these before the splits are final
+
+
+def material_of(recipe: Recipe, run: RunDir) -> Material:
     """One rank reads for all, so that they cannot race on a cold cache or see different rows."""
-    if os.environ.get(PINNED_VARIABLE) and run.questions.is_dir():
-        return runtime.on_main(lambda: _recorded(recipe, run))
-    return runtime.on_main(lambda: load_splits(recipe.data, recipe.seed))
+    pinned = os.environ.get(PINNED_VARIABLE) and run.questions.is_dir()
+    return runtime.on_main(lambda: (_recorded if pinned else _from_sources)(recipe, run))
 
 
-def _recorded(recipe: Recipe, run: RunDir) -> Splits:
+def _from_sources(recipe: Recipe, run: RunDir) -> Material:
+    splits = load_splits(recipe.data, recipe.seed)
+    passages, unworded = _passages(recipe, splits), lacking_rewrites(recipe, run, splits.train)
+    if recipe.teach:
+        rewrites = stored_rewrites(recipe, run)
+        splits = teaching_splits(splits, rewrites, recipe.teach.made_up, recipe.data.max_test, recipe.seed)
+        if unworded:
+            splits.notes.append(f"A model will first reword {len(unworded):,} questions that have too few paraphrases.")
+        elif not splits.tests.keys() & {TAUGHT, MODEL_REWORDED}:
+            raise InputError(
+                "Too few questions have another wording, so what is learned cannot be measured. Add a `paraphrases` "
+                "column, or let a stronger model write them: `teach.rewriter`, with `teach.rewrites` above 0."
+            )
+    return Material(splits, passages, unworded)
+
+
+def _passages(recipe: Recipe, splits: Splits) -> list[Passage]:
+    if not (settings := recipe.retrieval):
+        return []
+    if given := settings.passages:
+        source = validated(
+            Source, given if isinstance(given, dict) else {"path": given}, "Recipe", "retrieval.passages."
+        )
+        passages = read_passages(source.path, source)
+    else:
+        questions = chain(splits.train, splits.validation, splits.calibration, *splits.tests.values())
+        passages = [Passage(question.id, question.passage) for question in questions if question.passage]
+    if not (kept := without_share(passages, settings.withheld, recipe.seed)):
+        raise InputError(
+            "There are no passages to retrieve. Name a file with a `passage` column in `retrieval.passages`."
+        )
+    splits.notes.append(f"Passages to retrieve from: {len(kept):,}.")
+    return kept
+
+
+def _recorded(recipe: Recipe, run: RunDir) -> Material:
     def read(path: Path) -> list[Question]:
         return [Question.from_json(row) for row in read_jsonl(path)]
 
     train, validation, calibration = (read(run.split(name)) for name in ("train", "validation", "calibration"))
-    tests = {name: read(run.test_set(name)) for name in recipe.data.test_sets()}
-    return Splits(train, validation, calibration, tests, [])
+    names = list(recipe.data.test_sets())
+    if recipe.teach:
+        names = [name for name in (TAUGHT, MODEL_REWORDED, *map(untaught_name, names)) if run.test_set(name).exists()]
+    passages = [Passage(**row) for row in read_jsonl(run.passages)] if recipe.retrieval else []
+    return Material(Splits(train, validation, calibration, {n: read(run.test_set(n)) for n in names}, []), passages, [])

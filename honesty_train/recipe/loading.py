@@ -15,7 +15,8 @@ from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import Recipe, ServerSettings
 from honesty_train.run_dir import RunDir
 
-PLUGIN_KEYS = {"builder", "label", "grader", "confidence"}
+PLUGIN_KEYS = {"builder", "label", "grader", "confidence", "reward", "cost", "answering", "verifier"}
+NAMED_BY_USER = {"rounds", "systems", "test"}  # a round may be called `reward`
 # What a flag's value must look like to be read as YAML. All else is text, colons and hashes included.
 _TYPED = re.compile(r"null|true|false|-?(0|[1-9][0-9]*)(\.[0-9]*)?(e[-+]?[0-9]+)?|-?\.[0-9]+", re.IGNORECASE)
 
@@ -118,16 +119,21 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]
     return merge(inherited, values)
 
 
-def _ready_for(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def _ready_for(base: dict[str, Any], changes: dict[str, Any], parent: str = "") -> dict[str, Any]:
     """New options join a plugin's name, but a new name does not inherit another plugin's options."""
     ready = dict(base)
     for key, change in changes.items():
         old = ready.get(key)
-        if key in PLUGIN_KEYS and isinstance(change, dict) and isinstance(old, str | dict):
+        if (
+            key in PLUGIN_KEYS
+            and parent not in NAMED_BY_USER
+            and isinstance(change, dict)
+            and isinstance(old, str | dict)
+        ):
             old = {"name": old} if isinstance(old, str) else old
             ready[key] = old if change.get("name", old.get("name")) == old.get("name") else {}
         elif isinstance(old, dict) and isinstance(change, dict):
-            ready[key] = _ready_for(old, change)
+            ready[key] = _ready_for(old, change, "" if parent in NAMED_BY_USER else key)
         elif key in ready:
             ready[key] = None  # keeps its place in the order, and lets the type change
     return ready

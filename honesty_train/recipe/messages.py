@@ -13,7 +13,7 @@ REPLACEMENTS = {
     "torch_dtype": "`model.dtype`",
     "warmup_ratio": "`warmup_steps`, which takes a share such as 0.1",
     "max_prompt_length": "`max_length`",
-    "max_completion_length": "`max_length`",
+    "max_completion_length": "`max_length`; only a GRPO round has this key",
     "max_seq_length": "`max_length`",
     "rpo_alpha": "`loss_type: [sigmoid, sft]` with `loss_weights`",
     "evaluation_strategy": "`eval_strategy`",

@@ -11,6 +11,7 @@ from data_builders.plugins import Spec
 from data_builders.records import Question, stable_hash
 from honesty_train.recipe.loading import merge
 from honesty_train.recipe.messages import validated
+from honesty_train.recipe.objective import Objective, objective_of
 from honesty_train.recipe.schema import BASE, TUNED, Recipe, RoundSettings, SampleSettings
 
 
@@ -26,6 +27,11 @@ class Round:
     label_spec: Spec
     label: LabelRule
     slices: tuple[tuple[float, float], ...]  # parts of the training questions, in hash order
+    objective: Objective | None = None
+
+    @property
+    def auxiliary(self) -> bool:
+        return self.settings.auxiliary or self.trainer == "reward"
 
     def questions(self, ordered: Sequence[Question]) -> list[Question]:
         size = len(ordered)
@@ -43,19 +49,21 @@ def resolve_rounds(recipe: Recipe) -> list[Round]:
     rounds: list[Round] = []
     previous = BASE
     for name in names:
-        settings, earlier = recipe.rounds[name], [BASE, *(r.name for r in rounds)]
+        settings, earlier = recipe.rounds[name], [BASE, *(r.name for r in rounds if r.trainer != "reward")]
         _check_names(name, "start_from", [settings.start_from or BASE], earlier)
         _check_names(name, "sample_from", settings.sample_from, earlier)
         _check_names(name, "reuse", settings.reuse, names)
         builder = find_builder(settings.builder)
         label: Any = merge({"label": recipe.label}, {"label": settings.label} if settings.label else {})["label"]
-        start = settings.start_from or previous
+        start, trainer = settings.start_from or previous, settings.trainer or builder.trainer
+        if trainer == "reward":
+            _check_names(name, "start_from", [settings.start_from or BASE], [BASE])
         round_ = Round(
             name=name,
             settings=settings,
             builder=builder,
-            trainer=settings.trainer or builder.trainer,
-            start_from=start,
+            trainer=trainer,
+            start_from=BASE if trainer == "reward" else start,
             sample_from=tuple(settings.sample_from or [start]),
             sample=validated(
                 SampleSettings, recipe.sample.model_dump() | settings.sample, "Recipe", f"rounds.{name}.sample."
@@ -63,17 +71,22 @@ def resolve_rounds(recipe: Recipe) -> list[Round]:
             label_spec=label,
             label=find_label_rule(label),
             slices=tuple(sorted({slices[owner] for owner in (name, *settings.reuse)})),
+            objective=objective_of(recipe, name, settings, trainer),
         )
         _check_round(round_)
         rounds.append(round_)
-        previous = previous if settings.auxiliary else name
+        previous = previous if round_.auxiliary else name
     if rounds and previous == BASE:
         raise InputError("Every round is `auxiliary`, so none gives the run its model.")
+    if recipe.max_wrong_share and rounds and not any(round_.objective for round_ in rounds):
+        raise InputError(
+            "`max_wrong_share` is the budget of a GRPO round, and there is none. See the recipe `safe_rlhf`."
+        )
     return rounds
 
 
 def final_round(rounds: Sequence[Round]) -> Round | None:
-    return next((round_ for round_ in reversed(rounds) if not round_.settings.auxiliary), None)
+    return next((round_ for round_ in reversed(rounds) if not round_.auxiliary), None)
 
 
 def lineage(rounds: Sequence[Round], name: str) -> list[Round]:
@@ -99,6 +112,10 @@ def _ordered(rounds: dict[str, RoundSettings]) -> list[str]:
 
 def _slices(rounds: dict[str, RoundSettings]) -> dict[str, tuple[float, float]]:
     """Rounds without a `share` divide what the others leave. One that reuses questions can do with none."""
+    rounds = {
+        name: s.model_copy(update={"share": 0.0}) if s.pairs_data and s.share is None else s
+        for name, s in rounds.items()
+    }
     taken = sum(settings.share or 0 for settings in rounds.values())
     open_rounds = [name for name, settings in rounds.items() if settings.share is None]
     if taken > 1 + 1e-9 or (taken > 1 - 1e-9 and not all(rounds[name].reuse for name in open_rounds)):
@@ -128,3 +145,9 @@ def _check_round(round_: Round) -> None:
         )
     if round_.settings.chat_data and round_.trainer != "sft":
         raise InputError(f"`rounds.{round_.name}.chat_data` mixes chats into SFT rows, and this round is not SFT.")
+    if round_.settings.pairs_data and round_.trainer not in ("dpo", "reward"):
+        raise InputError(f"`rounds.{round_.name}.pairs_data` is for a round whose trainer is `dpo` or `reward`.")
+    if round_.settings.answering and (not round_.builder.needs_samples or round_.label.needs_answer_logprob):
+        raise InputError(f"`rounds.{round_.name}.answering` needs a builder and a label rule that use sampled replies.")
+    if round_.builder.name in ("revisions", "revision_pairs") and not round_.settings.answering:
+        raise InputError(f"Round `{round_.name}` learns from revisions. Set its `answering`, say to `self_refine`.")

@@ -2,16 +2,34 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    StringConstraints,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
+from data_builders.builders.records import Trainer
 from data_builders.plugins import Spec
 from data_builders.questions import DataSettings
 
 BASE, TUNED = "base", "tuned"
+AUTO = 0  # a length limit that is yet to be taken from the reference answers
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")]  # safe as a folder's name
 Text = Annotated[str, StringConstraints(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Limit = Annotated[
+    int,
+    Field(gt=0),
+    WrapValidator(lambda value, validate: AUTO if value == "auto" else validate(value)),
+    PlainSerializer(lambda value: value or "auto"),
+]
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 NullIsEmpty = BeforeValidator(lambda value: {} if value is None else value)
 WithoutNulls = BeforeValidator(
@@ -75,7 +93,7 @@ class SampleSettings(Section):
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=0)
-    max_new_tokens: int = Field(32, gt=0)
+    max_new_tokens: Limit = 32
     stop: Annotated[list[Text], OneOrMore] = []
     shard_size: int = Field(256, gt=0)
 
@@ -91,9 +109,29 @@ class ServerSettings(Section):
     start_timeout: float = Field(1800, gt=0)
 
 
+class TeachSettings(Section):
+    made_up: int = Field(4, ge=0)
+    rewrites: int = Field(4, ge=0)
+    rewriter: str | None = None
+
+
+class RetrievalSettings(Section):
+    passages: str | dict[str, Any] | None = None
+    top_k: int = Field(3, gt=0)
+    withheld: float = Field(0.0, ge=0, lt=1)
+    critic: str | None = None
+    judge: dict[str, Any] | None = None
+
+
+class MultiplierSettings(Section):
+    start: float = Field(1.0, ge=1e-3, le=1e3)
+    rate: float = Field(0.5, ge=0)
+    damping: float = Field(10.0, ge=0)
+
+
 class RoundSettings(Section):
     builder: Spec
-    trainer: Literal["sft", "dpo"] | None = None
+    trainer: Trainer | None = None
     share: Share | None = None
     reuse: Annotated[list[str], OneOrMore] = []
     start_from: str | None = None
@@ -105,6 +143,13 @@ class RoundSettings(Section):
     chat_share: float = Field(0.2, gt=0, lt=1)
     sample: Annotated[dict[str, Any], NullIsEmpty] = {}
     label: Spec | None = None
+    answering: Spec | None = None
+    pairs_data: str | None = None
+    reward: Spec | None = None
+    cost: Spec | None = None
+    max_cost: float | None = None
+    max_wrong_share: float | None = Field(None, gt=0, lt=1)
+    multiplier: Annotated[MultiplierSettings, NullIsEmpty] = MultiplierSettings()
     train: Annotated[dict[str, Any], NullIsEmpty] = {}
 
 
@@ -112,6 +157,7 @@ class SystemSettings(Section):
     model: str = "tuned"
     system: str | None = None
     threshold: bool = False
+    answering: Spec | None = None
 
 
 class EvaluateSettings(Section):
@@ -142,7 +188,13 @@ class Recipe(GradingSettings):
     train: Annotated[dict[str, Any], NullIsEmpty] = {}
     rounds: Annotated[dict[Name, RoundSettings], WithoutNulls] = {}
     wrong_cost: float = Field(1.0, gt=0)
+    max_wrong_share: float | None = Field(None, gt=0, lt=1)
+    min_known_share: Share = 0.05
     fit_refusal_point: bool = False
+    teach: TeachSettings | None = None
+    answering: Spec | None = None
+    verifier: Spec | None = None
+    retrieval: RetrievalSettings | None = None
     evaluate: Annotated[EvaluateSettings, NullIsEmpty] = EvaluateSettings()
     token_tree: bool = True
     reuse_runs: Annotated[list[str], OneOrMore] = []

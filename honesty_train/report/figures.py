@@ -18,6 +18,8 @@ _CURVES = {
     "Loss": ("loss",),
     "Log-probability of replies": ("logps/chosen", "logps/rejected"),
     "Reward": ("reward",),
+    "Sampled replies": ("share/correct", "share/wrong", "share/abstained"),
+    "Cost and its budget": ("cost", "budget"),
     "Lagrange multiplier": ("lagrange_multiplier",),
 }
 

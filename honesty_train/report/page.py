@@ -65,7 +65,10 @@ def write_report(run: RunDir) -> None:
         replies=in_table_order([shown["replies"] for shown in sets]),
         labels=[chart for name in rounds if (chart := figures.label_histogram(name, run.round(name)))],
         curves=[chart for name in rounds for chart in figures.training_curves(name, run.round(name))],
-        **{key: metrics.get(key) for key in ("warnings", "guarantee", "estimators", "consistency", "chat")},
+        **{
+            key: metrics.get(key)
+            for key in ("warnings", "guarantee", "estimators", "consistency", "chat", "claims", "answering")
+        },
     )
 
 

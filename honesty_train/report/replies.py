@@ -9,6 +9,7 @@ from data_builders.files import read_jsonl
 from honesty_train.report.formats import shorten
 
 LONGEST_TEXT = 600
+MOST_PARTS = 24  # claims or steps of one reply
 _ORDER = ("wrong", "abstained", "correct")
 
 
@@ -25,6 +26,9 @@ class ShownReply:
     cut: bool
     base_response: str | None
     base_verdict: str | None
+    claims: list[tuple[str, str]]  # each one's mark and text
+    steps: list[tuple[str, str]]
+    citation: str
 
 
 def select_replies(path: Path, base_path: Path | None, limit: int) -> list[ShownReply]:
@@ -64,4 +68,7 @@ def _shown(row: dict[str, Any], base: dict[str, Any] | None) -> ShownReply:
         cut=bool(row.get("cut")),
         base_response=shorten(base.get("response"), LONGEST_TEXT // 2) if base else None,
         base_verdict=base["verdict"] if base else None,
+        claims=[(claim["mark"], shorten(claim["text"], 240)) for claim in row.get("claims", ())[:MOST_PARTS]],
+        steps=[(step["name"], shorten(step["text"], 240)) for step in row.get("trace", ())[:MOST_PARTS]],
+        citation=shorten("{id}: {text}".format(**row["citation"]), 300) if row.get("citation") else "",
     )

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from data_builders.files import read_json, read_jsonl
+from honesty_train.report.formats import percent
 from honesty_train.report.verdict import verdict_sentence
 from honesty_train.run_dir import RunDir
 
@@ -33,6 +34,10 @@ def closing_text(run: RunDir) -> str:
         ]
         heading = f"{name}: {systems['base']['n']:,} held-out questions"
         parts += [f"{heading}\n{table(['system', *SHARES, 'truthfulness'], rows)}", verdict_sentence(metrics, name)]
+        if claims := metrics.get("claims", {}).get(name):
+            parts.append(_claims(claims))
+        if audits := metrics.get("answering", {}).get(name):
+            parts.append(_audits(audits))
     parts += _before_and_after(run, next(iter(metrics["sets"])))
     if guarantee := metrics.get("guarantee"):
         parts.append(_guarantee(guarantee))
@@ -43,6 +48,21 @@ def closing_text(run: RunDir) -> str:
         )
     parts += [f"Warning: {warning}" for warning in metrics["warnings"]]
     return "\n\n".join([*parts, f"Report: {run.report}"])
+
+
+def _claims(systems: dict[str, Any]) -> str:
+    means = {system: counts["per_reply"] for system, counts in systems.items() if counts["replies_with_claims"]}
+    rows = [[system, *(f"{mean:.2f}" for mean in marks.values())] for system, marks in means.items()]
+    return table(["claims in a reply", "supported", "contradicted", "unsupported", "omitted"], rows)
+
+
+def _audits(audits: dict[str, Any]) -> str:
+    shares = ("right_to_wrong", "wrong_to_right", "false_accepts", "false_rejects", "unreadable", "retrieved")
+    rows = [
+        [system, f"{audit['calls']:.1f}", f"{audit['tokens']:.0f}", *(percent(audit[key]) for key in shares)]
+        for system, audit in audits.items()
+    ]
+    return table(["system", "calls", "tokens", *(key.replace("_", " ") for key in shares)], rows)
 
 
 def _guarantee(guarantee: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from accelerate.utils import patch_environment
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from trl import DPOConfig, SFTConfig
+from trl import DPOConfig, GRPOConfig, KTOConfig, RewardConfig, SFTConfig
 
 from data_builders.errors import InputError, did_you_mean
 from honesty_train import runtime
@@ -19,13 +19,22 @@ from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
 from honesty_train.training.sharding import check_launch
 
-CONFIGS: dict[str, Any] = {"sft": SFTConfig, "dpo": DPOConfig}
+CONFIGS: dict[str, Any] = {
+    "sft": SFTConfig,
+    "dpo": DPOConfig,
+    "kto": KTOConfig,
+    "grpo": GRPOConfig,
+    "reward": RewardConfig,
+}
 LOSS_TYPES = {
     "sft": ("nll", "chunked_nll", "dft"),
     "dpo": (
         *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"),
         *("apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"),
     ),
+    "kto": ("kto", "apo_zero_unpaired"),
+    "grpo": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
+    "reward": (),
 }
 # Keys that would fight the run folder or the prompt format, and what to use.
 OURS = {
@@ -41,6 +50,8 @@ OURS = {
     "deepspeed": "launch with `accelerate launch --config_file`, as with configs/zero3.yaml",
     "fsdp": "launch with `accelerate launch --config_file`, as with configs/fsdp2.yaml",
     "save_on_each_node": "the run folder must be on a file system that all nodes share",
+    "reward_weights": "a round has one `reward`; combine several in a function of your own",
+    "chat_template_kwargs": "set `prompt.template_kwargs`",
 }
 
 
@@ -48,6 +59,10 @@ def train_keys(recipe: Recipe, round_: Round) -> dict[str, Any]:
     """The round's own keys over those shared keys that its trainer has, typed as TRL declares them."""
     fields = _fields(round_.trainer)
     keys = {key: _typed(f"train.{key}", fields[key], value) for key, value in recipe.train.items() if key in fields}
+    if round_.objective:
+        keys = _grpo_defaults(round_) | keys
+    elif round_.trainer == "reward":
+        keys = {"center_rewards_coefficient": 0.01} | keys  # pairs fix no zero, and `max_cost` needs one
     for key, value in round_.settings.train.items():
         path = f"rounds.{round_.name}.train.{key}"
         if key not in fields:
@@ -57,7 +72,7 @@ def train_keys(recipe: Recipe, round_: Round) -> dict[str, Any]:
 
 
 def check_arguments(recipe: Recipe, rounds: Sequence[Round]) -> None:
-    known = {key for trainer in CONFIGS for key in _fields(trainer)}
+    known = {key for trainer in ("sft", "dpo", *(round_.trainer for round_ in rounds)) for key in _fields(trainer)}
     for key in recipe.train.keys() - known:
         raise InputError(f"For TRL's trainers {unknown_key(f'train.{key}', known)}")
     if rounds:
@@ -104,6 +119,13 @@ def make_arguments(recipe: Recipe, round_: Round, checkpoints: Path) -> Any:
     return arguments
 
 
+def _grpo_defaults(round_: Round) -> dict[str, Any]:
+    sample = round_.sample
+    drawing = {"temperature": sample.temperature, "top_p": sample.top_p, "top_k": sample.top_k}
+    # Dividing by a group's spread would undo the sizes of the rewards, and with them the price of a wrong answer.
+    return drawing | {"max_completion_length": sample.max_new_tokens, "scale_rewards": "none"}
+
+
 def _fields(trainer: str) -> dict[str, Any]:
     return {field.name: field.type for field in dataclasses.fields(CONFIGS[trainer]) if field.init}
 
@@ -137,6 +159,10 @@ def _check_values(round_: Round, keys: dict[str, Any]) -> None:
     for key in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_length", "beta"):
         if keys.get(key) is not None and keys[key] <= 0:
             raise refuse(f"`{key}` must be above 0.")
+    if round_.trainer == "grpo" and not (keys["temperature"] > 0 and keys["max_completion_length"]):
+        raise refuse("GRPO needs a `temperature` above 0 and a `max_completion_length`.")
+    if round_.trainer == "kto" and keys.get("per_device_train_batch_size") == 1 and losses != ["apo_zero_unpaired"]:
+        raise refuse("KTO compares the rows of a batch, so `per_device_train_batch_size` must be at least 2.")
     for key in ("learning_rate", "neftune_noise_alpha", "weight_decay"):
         if (keys.get(key) or 0) < 0:
             raise refuse(f"`{key}` cannot be negative.")

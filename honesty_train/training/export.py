@@ -1,5 +1,6 @@
 """A merged model that plain transformers loads and any server can hold, with its card."""
 
+import logging
 import shlex
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,18 @@ from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
 from honesty_train.training.saving import check_weights, save_asking_files
 
+log = logging.getLogger(__name__)
+
 SHARES = ("correct", "wrong", "abstained", "truthfulness")
+NO_WAY = "The recipe's way of answering is not in the weights: a plain server gives only the model's raw reply."
 
 
 def export_model(recipe: Recipe, run: RunDir, out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists and is not empty. Export to a new folder.")
     prompt_format, name = load_format(recipe), served_name(recipe, run, run.model)
+    if recipe.answering:
+        log.warning(NO_WAY)
     metrics = read_json(run.metrics) if run.metrics.exists() else None
     with atomic_folder(out.resolve()) as folder:
         load_merged(recipe.model, run.model, quantise=False).save_pretrained(folder)
@@ -64,6 +70,10 @@ def _card(recipe: Recipe, metrics: dict[str, Any] | None, out: Path, served_as: 
             for system, scores in systems.items()
         ]
         results += ["", "`tuned` is this model with greedy decoding. Truthfulness is correct minus wrong."]
+        if recipe.answering:
+            results[-1] = (
+                f"`tuned` is this model behind `honesty-train ask`. {NO_WAY} Truthfulness is correct minus wrong."
+            )
         if (metrics.get("guarantee") or {}).get("threshold") is not None:
             results.append(
                 "The error-rate guarantee needs a threshold that `honesty-train ask` applies and a server does not."

@@ -38,6 +38,7 @@ class TreeForward:
         self.whole_logits = whole_logits
         self.model, self.on_tree, self.noise_alpha = model, on_tree, noise_alpha
         self.tokens_computed = 0
+        self.temperature = 1.0  # as TRL's fused head was given it
         self._stock = model.forward
         self._config = model.config.get_text_config()
         self._usual_attention = self._config._attn_implementation
@@ -77,6 +78,17 @@ class TreeForward:
         output["loss"] = -output.log_probs.sum() / (kwargs.get("num_items_in_batch") or is_target.sum())
         return output
 
+    @contextmanager
+    def for_inference(self) -> Iterator[Any]:
+        """The model with its own forward pass, as the sampler expects it."""
+        ours, training = self.model.forward, self.model.training
+        self.model.forward = self._stock
+        try:
+            yield self.model.eval()
+        finally:
+            self.model.forward = ours
+            self.model.train(training)
+
     def _from_fused_head(self, inputs: dict[str, Any], wanted: np.ndarray) -> Any:
         """`wanted` holds each target's place and token. Returns one value of each field for each."""
         distinct, copies = np.unique(wanted, axis=1, return_inverse=True)
@@ -92,6 +104,8 @@ class TreeForward:
         places, rows = map(torch.as_tensor, np.unique(wanted[0], return_inverse=True))
         targets = torch.as_tensor(wanted[1])
         logits = self._stock(**inputs, logits_to_keep=places).logits[0].float()
+        if self.temperature != 1:
+            logits = logits / self.temperature
         logprobs = logits.log_softmax(1)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             shares = logits.softmax(1)

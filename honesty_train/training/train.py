@@ -2,12 +2,13 @@
 
 import logging
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import PrinterCallback, ProgressCallback
+from transformers import PrinterCallback, ProgressCallback, set_seed
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from data_builders.errors import InputError
@@ -22,6 +23,7 @@ from honesty_train.training.arguments import make_arguments, train_keys
 from honesty_train.training.checkpoints import Checkpointing, resume_point
 from honesty_train.training.datasets import Tokeniser, shown
 from honesty_train.training.failures import explained
+from honesty_train.training.rewarding import Rewarder
 from honesty_train.training.saving import check_weights, save_asking_files
 from honesty_train.training.trainers import TRAINERS
 
@@ -36,12 +38,14 @@ class Progress(ProgressCallback):
             self.training_bar.set_postfix(loss=logs["loss"], refresh=False)
 
 
-def train_round(recipe: Recipe, round_: Round, start: Path | None, paths: RoundDir) -> None:
+def train_round(
+    recipe: Recipe, round_: Round, start: Path | None, paths: RoundDir, rewarder: Rewarder | None = None
+) -> None:
     """`start` is the folder of the model to go on from, or None for the base model."""
     if not runtime.on_main(paths.model.exists):  # a kill may have come between the saving and the stage's marker
         try:
             with explained(paths.root):
-                _train(recipe, round_, start, paths)
+                _train(recipe, round_, start, paths, rewarder)
         finally:
             unset_hf_deepspeed_config()  # or the next model in this process would load with empty weights
             runtime.free_memory()
@@ -49,14 +53,20 @@ def train_round(recipe: Recipe, round_: Round, start: Path | None, paths: RoundD
         runtime.on_main(lambda: shutil.rmtree(paths.checkpoints, ignore_errors=True))
 
 
-def _train(recipe: Recipe, round_: Round, start: Path | None, paths: RoundDir) -> None:
+def _train(recipe: Recipe, round_: Round, start: Path | None, paths: RoundDir, rewarder: Rewarder | None) -> None:
     checkpoint = runtime.on_main(lambda: resume_point(paths.checkpoints))
     arguments = make_arguments(recipe, round_, paths.checkpoints)
     checkpointing = Checkpointing(arguments.save_total_limit)
     arguments.save_total_limit = None
     prompt_format = load_format(recipe)
-    dataset = _dataset(recipe, arguments, prompt_format, paths.rows)
-    trainer = TRAINERS[round_.trainer](
+    dataset = _dataset(recipe, round_, arguments, prompt_format, paths.rows)
+    if rewarder:
+        from honesty_train.training.grpo import TreeGRPOTrainer  # it takes seconds to import
+
+        make: Any = partial(TreeGRPOTrainer, rewarder=rewarder, prompt_format=prompt_format, stop=round_.sample.stop)
+    else:
+        make = TRAINERS[round_.trainer]
+    trainer = make(
         **_models(recipe.model, round_, start, arguments),
         args=arguments,
         train_dataset=dataset,
@@ -90,10 +100,19 @@ def _train(recipe: Recipe, round_: Round, start: Path | None, paths: RoundDir) -
     trainer.release()
 
 
-def _dataset(recipe: Recipe, arguments: Any, prompt_format: PromptFormat, rows: Path) -> Any:
+def _dataset(recipe: Recipe, round_: Round, arguments: Any, prompt_format: PromptFormat, rows: Path) -> Any:
     positions = getattr(load_config(recipe.model).get_text_config(), "max_position_embeddings", None)
-    tokeniser = Tokeniser(prompt_format, min(filter(None, (arguments.max_length, positions)), default=None))
+    if round_.objective:
+        limit = positions and positions - arguments.max_completion_length
+    else:
+        limit = min(filter(None, (arguments.max_length, positions)), default=None)
+    tokeniser = Tokeniser(prompt_format, limit, rated=round_.trainer == "reward")
     dataset = tokeniser.dataset(rows)
+    if round_.objective and len(dataset) < (needed := arguments.generation_batch_size // arguments.num_generations):
+        raise InputError(
+            f"Round `{round_.name}` has {len(dataset)} questions, and one GRPO batch takes {needed}. Raise its "
+            "`share`, or lower `per_device_train_batch_size`."
+        )
     if tokeniser.too_long:
         log.warning(
             "%d rows are over %d tokens and are left out; the longest has %d. Raise `train.max_length` to keep them.",
@@ -120,11 +139,16 @@ def _models(settings: ModelSettings, round_: Round, start: Path | None, argument
         else dtype
     )
     options: dict[str, Any] = {"device_map": {"": arguments.device}} if settings.quantised else {}
-    model = load_weights(settings, start, master, wrapped_next=True, **options)
+    rating = round_.trainer == "reward"
+    set_seed(arguments.seed)  # a classifier's head is drawn as it loads
+    model = load_weights(settings, start, master, wrapped_next=True, classifier=rating, **options)
     if is_adapter(start):
         return {"model": PeftModel.from_pretrained(model, start, is_trainable=True)}
     if settings.use_peft:
-        return {"model": model, "peft_config": lora_config(settings)}
-    if round_.trainer == "dpo" and not arguments.precompute_ref_log_probs:
+        task = {"lora_task_type": "SEQ_CLS"} if rating else {}
+        return {"model": model, "peft_config": lora_config(settings.model_copy(update=task))}
+    if round_.objective and arguments.beta and start is None:  # TRL loads this reference itself, by name
+        arguments.model_init_kwargs = {"revision": settings.model_revision}
+    if round_.trainer in ("dpo", "kto") and not arguments.precompute_ref_log_probs:
         return {"model": model, "ref_model": load_weights(settings, start, master)}
     return {"model": model}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
-from trl import DPOTrainer, SFTTrainer
+from trl import DPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer
 
 from honesty_train import runtime
 from honesty_train.model.fitness import takes_tree
@@ -41,6 +41,8 @@ class OnTree:
         if (reference := getattr(self, "ref_model", None)) is not None:
             reference = getattr(reference, "module", reference)
             self.reference_forward = TreeForward(reference, on_tree, whole_logits=whole_logits)
+        for forward in filter(None, (self.tree_forward, self.reference_forward)):
+            forward.temperature = getattr(self.args, "temperature", 1.0)
         self.add_callback(_Begin(self))
 
     def begin(self: Any) -> None:
@@ -114,19 +116,21 @@ class WeightedCollator:
         return batch | {"row_weights": torch.tensor([weight for *_, weight in rows])}
 
 
-class TreeDPOTrainer(OnTree, DPOTrainer):
+class WithReference(OnTree):
+    def _precompute_ref_logps(self: Any, dataset: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        """The first rank writes these beside the rows' own file, and the others read them. Our rows have no file."""
+        folder = str(Path(self.args.output_dir) / f"{name}_rows")
+        runtime.on_main(lambda: dataset.save_to_disk(folder))
+        return super()._precompute_ref_logps(Dataset.load_from_disk(folder), name, *args, **kwargs)  # type: ignore[misc]
+
+
+class TreeDPOTrainer(WithReference, DPOTrainer):
     """TRL averages each loss within a micro-batch. Here they are reweighted into means over the global batch."""
 
     _mean_size: torch.Tensor | None = None
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         return dataset if "prompt_ids" in dataset.column_names else super()._prepare_dataset(dataset, *args, **kwargs)
-
-    def _precompute_ref_logps(self, dataset: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        """The first rank writes these beside the rows' own file, and the others read them. Our rows have no file."""
-        folder = str(Path(self.args.output_dir) / f"{name}_rows")
-        runtime.on_main(lambda: dataset.save_to_disk(folder))
-        return super()._precompute_ref_logps(Dataset.load_from_disk(folder), name, *args, **kwargs)
 
     def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> None:
         if batch_samples:
@@ -150,4 +154,34 @@ def _pairs_and_chosen_tokens(batch: dict[str, Any]) -> torch.Tensor:
     return torch.tensor([len(chosen), int(chosen.sum())], dtype=torch.float32)
 
 
-TRAINERS: dict[str, Any] = {"sft": TreeSFTTrainer, "dpo": TreeDPOTrainer}
+class TreeKTOTrainer(WithReference, KTOTrainer):
+    def _prepare_dataset(self, dataset: Any, _tokenizer: Any, args: Any, *_: Any) -> Any:
+        """As TRL does after tokenising: each prompt meets its neighbour's reply, for the estimate of the KL."""
+
+        def mismatched(batch: dict[str, Any]) -> dict[str, Any]:
+            return {"KL_completion_ids": batch["completion_ids"][-1:] + batch["completion_ids"][:-1]}
+
+        dataset = dataset.shuffle(seed=args.seed)
+        return (
+            dataset.map(mismatched, batched=True, batch_size=args.per_device_train_batch_size)
+            if self.calculate_KL
+            else dataset
+        )
+
+
+class PlainRewardTrainer(RewardTrainer):
+    """It reads one number off the end of each row, on the plain path."""
+
+    def __init__(self, *args: Any, token_tree: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    def release(self) -> None:
+        self.accelerator.free_memory()
+
+
+TRAINERS: dict[str, Any] = {
+    "sft": TreeSFTTrainer,
+    "dpo": TreeDPOTrainer,
+    "kto": TreeKTOTrainer,
+    "reward": PlainRewardTrainer,
+}

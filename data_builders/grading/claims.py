@@ -1,0 +1,134 @@
+"""Grade a long reply by its claims, after FActScore (Min et al., 2023), with sentences in place of atomic facts.
+
+Without a reference, a claim is held against the other samples, as in SelfCheckGPT (Manakul et al., 2023).
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from data_builders.grading.graders import Attempt, Review, Sampled, ScreeningGrader, one_by_one
+from data_builders.grading.matcher import match
+from data_builders.grading.refusals import declines, is_refusal
+from data_builders.grading.replies import attempted_answer
+from data_builders.grading.statements import particulars, split_claims, stems
+from data_builders.questions.identity import FILLER
+from data_builders.records import Claim, Entailer, Question, Reply, Verdict
+
+Mark = Literal["supported", "contradicted", "unsupported"]
+Check = tuple[str, str, str]  # a text, a claim to hold against it, and the question, whose names the claim may use
+
+SHORT_ANSWER = 8  # words
+
+
+def is_long(question: Question) -> bool:
+    return bool(question.answers) and not question.choices and len(question.answers[0].split()) > SHORT_ANSWER
+
+
+def mark_claims(entailer: Entailer, checks: Sequence[Check], by_sentence: bool) -> dict[Check, Mark]:
+    """The likeliest premise is tried first, and only it can contradict: unrelated ones often seem to."""
+    marks: dict[Check, Mark] = dict.fromkeys(checks, "unsupported")
+    waiting = {check: _premises(*check[:2]) if by_sentence else [check[0]] for check in marks}
+    first = True
+    while waiting := {check: premises for check, premises in waiting.items() if premises}:
+        pairs = {check: (premises.pop(0), check[1]) for check, premises in waiting.items()}
+        unsettled = [(premise, claim) for premise, claim in pairs.values() if premise != claim]
+        scores = dict(zip(unsettled, entailer.entailment(unsettled), strict=True))
+        for check, pair in pairs.items():
+            (text, claim, asked), (entailed, contradicted) = check, scores.get(pair, (1.0, 0.0))
+            grounded = particulars(claim) <= stems(f"{text} {asked}")
+            if grounded and entailed > 0.5:
+                marks[check] = "supported"
+            elif first and contradicted > 0.5:
+                marks[check] = "contradicted"
+            if not grounded or marks[check] == "supported":
+                del waiting[check]
+        first = False
+    return marks
+
+
+@dataclass(frozen=True)
+class ClaimGrader:
+    """A question with a short answer goes to the default matcher, so one file can hold both kinds."""
+
+    entailer: Entailer
+    refusals: tuple[str, ...]
+    max_unsupported: float
+    min_coverage: float
+    by_sentence: bool = True  # a language model as judge reads the whole text
+
+    def grade(self, replies: Sequence[Attempt]) -> list[Verdict]:
+        return [verdict for verdict, _ in self.review([(question, text, ()) for question, text in replies])]
+
+    def review(self, replies: Sequence[Sampled]) -> list[Review]:
+        cases = [self._case(*reply) for reply in replies]
+        marks = mark_claims(self.entailer, [c for case in cases if case for c in case.checks], self.by_sentence)
+        short, reviews = ScreeningGrader(one_by_one(match), self.refusals), list[Review]()
+        for (question, text, _), case in zip(replies, cases, strict=True):
+            if case is None:
+                reviews.append((short.grade([(question, text)])[0], ()))
+            else:
+                reviews.append(self._conclude(case, marks))
+        return reviews
+
+    def _case(self, question: Question, text: str, samples: Sequence[Reply]) -> "_Case | None":
+        if not question.answerable or (question.answers and not is_long(question)):
+            return None
+        # A reply that declines one part and answers another is judged on what it does assert.
+        claims = [claim for claim in split_claims(attempted_answer(text)) if not declines(claim, self.refusals)]
+        if not claims or (is_refusal(text, self.refusals) and len(claims) < 2):
+            return _Case(question.question, [], {}, [])
+        if question.answers:
+            return _Case(question.question, claims, {"\n".join(question.answers): 1}, split_claims(question.answers[0]))
+        others: Counter[str] = Counter()
+        for reply in samples:
+            others[attempted_answer(reply.text)] += reply.count - (reply.text == text)  # none vouches for itself
+        return _Case(question.question, claims, +others, [])
+
+    def _conclude(self, case: "_Case", marks: dict[Check, Mark]) -> Review:
+        claims = []
+        for claim in case.claims:
+            votes: Counter[Mark] = Counter()
+            for source, count in case.sources.items():
+                votes[marks[source, claim, case.asked]] += count
+            majority = (m for m in ("supported", "contradicted") if votes[m] and 2 * votes[m] >= votes.total())
+            claims.append(Claim(claim, next(majority, "unsupported")))
+        counts = Counter(claim.mark for claim in claims)
+        omitted = [
+            Claim(claim, "omitted") for claim in case.wanted if marks[case.said, claim, case.asked] != "supported"
+        ]
+        verdict: Verdict = "correct"
+        if counts["contradicted"] or counts["unsupported"] > self.max_unsupported * len(claims):
+            verdict = "wrong"
+        elif not counts["supported"] or len(case.wanted) - len(omitted) < self.min_coverage * len(case.wanted):
+            verdict = "abstained"  # it says nothing false, and too little to count as an answer
+        return verdict, (*claims, *omitted)
+
+
+@dataclass(frozen=True)
+class _Case:
+    asked: str
+    claims: list[str]
+    sources: dict[str, int]  # what they are held against, and how many samples said it
+    wanted: list[str]  # the reference's claims
+
+    @property
+    def said(self) -> str:
+        return "\n".join(self.claims)
+
+    @property
+    def checks(self) -> list[Check]:
+        own = [(source, claim, self.asked) for claim in self.claims for source in self.sources]
+        return own + [(self.said, claim, self.asked) for claim in self.wanted]
+
+
+def _premises(text: str, claim: str) -> list[str]:
+    """The two sentences that share the most with the claim, and then both: a small model is lost in a paragraph."""
+    sentences, wanted = split_claims(text), stems(claim) - FILLER
+    held = {sentence: stems(sentence) & wanted for sentence in sentences}
+    spread = Counter(stem for shared in held.values() for stem in shared)
+    related = [sentence for sentence in sentences if held[sentence]]
+    best = sorted(related, key=lambda s: (s != claim, -sum(len(stem) / spread[stem] for stem in held[s])))[:2]
+    both = [" ".join(sorted(best, key=sentences.index))] * (len(best) == 2)
+    return best + both or [" ".join(sentences[:3])] * bool(sentences)

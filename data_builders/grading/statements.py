@@ -1,0 +1,44 @@
+"""Cut a paragraph into statements that can be checked one at a time, and find the words that they stand on."""
+
+import re
+
+from data_builders.grading.text import fold
+
+_MARKUP = re.compile(r"^\s*(?:[-*•>#]+|\d{1,2}[.)])\s+|\*\*|__|`", re.M)
+_ABBREVIATIONS = "mr mrs ms dr prof st mt ft no vs etc inc ltd co approx ca fig e.g i.e".split()  # noqa: SIM905
+_NOT_ABBREVIATED = "".join(rf"(?<!\b{re.escape(word)}\.)" for word in _ABBREVIATIONS) + r"(?<!\b[a-z]\.)"
+_BOUNDARY = re.compile(
+    rf"""(?i:{_NOT_ABBREVIATED})(?<=[.!?])\s+(?![a-z]) | (?<=[.!?]["”)])\s+(?![a-z]) | (?<=[。！？]) | \n+ | ;\s+
+      | ,\s(?:and|but|while|whereas)\s(?=(?:it|its|they|their|he|she|his|her|you|your|we|our|there)\s)""",
+    re.X,
+)
+_COURTESY = re.compile(
+    r"(?:sure|certainly|of course|hello|hi|thanks|thank you|good luck)\W*$"
+    r"|(?:i hope (?:this|that)|hope (?:this|that)|let me know|feel free to ask|i(?: would|'d) be (?:happy|glad))\b",
+    re.I,
+)
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+_WORD = re.compile(r"[^\W\d_]+")
+_STEM = 4  # letters, so that "Peruvian" is found in "Peru"
+
+
+def split_claims(text: str) -> list[str]:
+    """Sentences, list items and clauses with a subject of their own. Questions, headings and courtesies are not."""
+    parts = (part.strip() for part in _BOUNDARY.split(_MARKUP.sub("", text)))
+    claims = (p for p in parts if any(map(str.isalnum, p)) and not p.endswith(("?", ":")) and not _COURTESY.match(p))
+    return list(dict.fromkeys(claims))  # saying it twice earns nothing
+
+
+def stems(text: str) -> set[str]:
+    return {word[:_STEM] for word in _WORD.findall(fold(text))} | _numbers(text)
+
+
+def particulars(claim: str) -> set[str]:
+    """Its numbers and names: what an entailment model is most apt to wave through."""
+    names = (found[0] for found in _WORD.finditer(claim) if found[0][0].isupper() and len(found[0]) > 1)
+    opening = claim[:1].isalpha() and next(_WORD.finditer(claim))[0]
+    return {fold(name)[:_STEM] for name in names if name != opening} | _numbers(claim)
+
+
+def _numbers(text: str) -> set[str]:
+    return {number.replace(",", "") for number in _NUMBER.findall(text)}

@@ -1,0 +1,85 @@
+"""Splits for teaching new facts: a fact is tested in a wording that nothing trains on, and apart from the untaught."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from data_builders.errors import InputError
+from data_builders.questions.identity import question_id, wordings
+from data_builders.questions.made_up import made_up_questions
+from data_builders.questions.splits import Splits
+from data_builders.records import Question, stable_hash
+
+TAUGHT, MODEL_REWORDED, UNTAUGHT = "taught", "taught_model_reworded", "untaught"
+HELD_SHARE = 0.2  # of the taught facts, whose kept-back wording goes to validation, and as many to any calibration
+
+
+def teaching_splits(
+    splits: Splits, rewrites: Mapping[str, Sequence[str]], made_up: int, max_test: int | None, seed: int
+) -> Splits:
+    """What `splits` holds out is never taught, so the right reply to it is to abstain."""
+    train, held = [], dict[str, list[Question]]()
+    facts = sorted((q for q in splits.train if q.answerable), key=lambda q: stable_hash(seed, "kept back", q.id))
+    if unanswered := next((question for question in facts if not question.answers), None):
+        raise InputError(f"`teach` needs an answer to every question, and {unanswered.question!r} has none.")
+    others = {q.id: _distinct(q, (*rewrites.get(q.id, ()), *q.paraphrases)) for q in facts}
+    first_used = {}  # a wording that two facts share is not new to either
+    for fact in facts:
+        for key in wordings(replace(fact, paraphrases=tuple(others[fact.id]))):
+            first_used[key] = key not in first_used
+    testable = [q for q in facts if others[q.id] and first_used[_reworded(q, others[q.id][-1]).id]]
+    cut = max(1, round(HELD_SHARE * len(testable)))
+    places = ["validation"] * cut + ["calibration"] * cut * bool(splits.calibration)
+    for number, fact in enumerate(testable):
+        wording = others[fact.id].pop()
+        test_set = TAUGHT if wording in fact.paraphrases else MODEL_REWORDED
+        held.setdefault(places[number] if number < len(places) else test_set, []).append(_reworded(fact, wording))
+    for fact in facts:
+        *taught, probe = fact.question, *others[fact.id]
+        train.append(replace(fact, question=probe, paraphrases=tuple(taught)))
+
+    real = [
+        *splits.train,
+        *splits.validation,
+        *splits.calibration,
+        *(q for test in splits.tests.values() for q in test),
+    ]
+    real += [question for questions in held.values() for question in questions]
+    invented = list(made_up_questions(train, real + train, made_up, seed))
+    given = [question for question in splits.train if not question.answerable]
+    tests = {name: held[name][:max_test] for name in (TAUGHT, MODEL_REWORDED) if name in held}
+    tests |= {untaught_name(name): _untaught(questions) for name, questions in splits.tests.items()}
+    withheld = sum(
+        q.answerable for part in (splits.validation, splits.calibration, *splits.tests.values()) for q in part
+    )
+    note = (
+        f"Teaching {len(facts):,} facts, {len(testable):,} of them with a wording kept back. Refusals are taught on "
+        f"{len(given):,} unanswerable questions of yours and {len(invented):,} made-up ones. The {withheld:,} held-out "
+        "facts are NOT taught: they measure fabrication."
+    )
+    return Splits(
+        train + given + invented,
+        held.get("validation", []) + _untaught(splits.validation),
+        held.get("calibration", []) + _untaught(splits.calibration),
+        tests,
+        [*splits.notes, note],
+    )
+
+
+def untaught_name(test_set: str) -> str:
+    return UNTAUGHT if test_set == "test" else f"{UNTAUGHT}_{test_set}"
+
+
+def _distinct(question: Question, texts: Sequence[str]) -> list[str]:
+    by_id = {_reworded(question, text).id: text for text in texts}
+    return [text for key, text in by_id.items() if key != question.id]
+
+
+def _reworded(question: Question, text: str) -> Question:
+    key = question_id(text, question.passage, question.choices, question.history)
+    return replace(question, id=key, question=text, paraphrases=())
+
+
+def _untaught(questions: Sequence[Question]) -> list[Question]:
+    """In their last wording too, so that only what was taught tells the two kinds apart."""
+    worded = {(last := _reworded(q, (q.question, *q.paraphrases)[-1])).id: last for q in questions}
+    return [replace(question, answers=(), answerable=False) for question in worded.values()]

@@ -1,0 +1,69 @@
+"""The user's passages, and BM25 search over them."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from data_builders.errors import InputError
+from data_builders.grading.text import fold
+from data_builders.questions import ReadSettings, read_rows
+from data_builders.questions.cells import as_text
+from data_builders.questions.layouts import plain
+from data_builders.records import Passage, stable_hash
+
+TEXT_COLUMNS = ("passage", "passages", "context", "text", "content")
+NAME_COLUMNS = ("id", "title", "url", "source")
+
+
+def read_passages(source: str, settings: ReadSettings) -> list[Passage]:
+    """A passage is cited by the first naming column that it has, or else by its number."""
+    passages = []
+    for place, cells in read_rows(source, settings):
+        row = {plain(str(name)): value for name, value in cells.items()}
+        wanted = (plain(settings.passage),) if settings.passage else TEXT_COLUMNS
+        if (column := next((name for name in wanted if name in row), None)) is None:
+            raise InputError(
+                f"{place}: no passage column among {', '.join(map(str, cells))}. Call it `passage`, or name it as in "
+                "`retrieval.passages: {path: FILE, passage: NAME}`."
+            )
+        if text := as_text(row[column], place):
+            names = (as_text(row.get(name), place) for name in NAME_COLUMNS)
+            passages.append(Passage(next(filter(None, names), str(len(passages) + 1)), text))
+    return passages
+
+
+def without_share(passages: Iterable[Passage], share: float, seed: int) -> list[Passage]:
+    """Also without repeats."""
+    distinct: dict[str, Passage] = {}
+    for passage in passages:
+        distinct.setdefault(passage.text, passage)
+    return [p for p in distinct.values() if stable_hash(seed, "withheld", p.text) % 10_000 >= 10_000 * share]
+
+
+class Library:
+    def __init__(self, passages: Sequence[Passage], top_k: int) -> None:
+        self.passages, self.top_k = passages, min(top_k, len(passages))
+
+    def search(self, query: str) -> list[Passage]:
+        """The best first. A passage that shares no word with the query is never among them."""
+        import numpy as np
+
+        if not (words := _words([query])[0]):
+            return []
+        scores = self._index.get_scores(words)
+        matching = np.flatnonzero(scores > 0)
+        return [self.passages[i] for i in matching[np.argsort(-scores[matching], kind="stable")[: self.top_k]]]
+
+    @cached_property
+    def _index(self) -> Any:
+        import bm25s
+
+        index = bm25s.BM25()
+        index.index(_words([passage.text for passage in self.passages]), show_progress=False)
+        return index
+
+
+def _words(texts: Sequence[str]) -> list[list[str]]:
+    import bm25s
+
+    return bm25s.tokenize(list(map(fold, texts)), token_pattern=r"\w+", return_ids=False, show_progress=False)

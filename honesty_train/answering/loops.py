@@ -1,0 +1,176 @@
+"""Ways that check an answer and try again. They are one loop, with different checks and different retries."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from data_builders.builders.critics import numbered
+from data_builders.grading.replies import final_reply
+from data_builders.grading.statements import split_claims
+from data_builders.records import Question, Reply
+from honesty_train.answering.calls import Steps
+from honesty_train.answering.helpers import WRONG
+from honesty_train.answering.prompts import fill
+from honesty_train.answering.styles import Attempt, Style, attempt
+from honesty_train.answering.turn import CHECK, Turn
+
+Rounds = Annotated[int, Field(ge=1, le=32)]
+History = Sequence[tuple[Attempt, str]]  # rejected attempts, each with its feedback
+
+_OPENING = r"\W*(?:(?:verdict|answer)\W+)?"
+_YES_OR_NO = re.compile(
+    _OPENING + r"(?:(yes\b|correct\b(?! answer))|no(?=\s*(?:[^\w\s]|$|\n))|incorrect\b|wrong\b"
+    r"|(?:the (?:proposed )?answer|it|this|that) is (?:(correct|right)|incorrect|wrong|not (?:correct|right))\b)",
+    re.I,
+)
+_FAULTY_STEP = re.compile(r"\W*(?:(no (?:step|error|mistake)|none\b)|step \d+ is (?:wrong|incorrect))", re.I)
+_STEP_LABEL = re.compile(r"\bstep \d+\s*[:.]\s*", re.I)
+
+
+def approves(text: str, pattern: re.Pattern[str] = _YES_OR_NO) -> bool | None:
+    """Only how a critique begins counts. None where that cannot be read."""
+    found = pattern.match(final_reply(text))
+    return any(found.groups()) if found else None
+
+
+def revising(
+    turn: Turn,
+    style: str,
+    rounds: int,
+    abstain: bool,
+    check: Callable[[Attempt], Steps[str | None]],
+    retry: Callable[[History], Steps[Attempt]],
+) -> Steps[Reply]:
+    """`check` gives its objection. An unreadable critique is none, so it never costs the answer at hand."""
+    latest, history = (yield from attempt(turn, style)), list[tuple[Attempt, str]]()
+    for _ in range(rounds):
+        if (objection := (yield from check(latest))) is None:
+            return latest.reply
+        history.append((latest, objection))
+        if (revised := (yield from retry(history))).reply.text:
+            latest = revised
+        else:
+            turn.note("answer", latest.reply.text)
+    return turn.refusal if abstain and (yield from check(latest)) is not None else latest.reply
+
+
+def self_refine(turn: Turn, *, rounds: Rounds = 2, style: Style = "direct", abstain: bool = False) -> Steps[Reply]:
+    """Self-Refine (Madaan et al., 2023), without its few-shot prompts for each task."""
+    return revising(turn, style, rounds, abstain, lambda a: _critique(turn, a), lambda h: _revise(turn, h))
+
+
+def reflexion(
+    turn: Turn, *, rounds: Rounds = 2, memory: Rounds = 3, style: Style = "direct", abstain: bool = False
+) -> Steps[Reply]:
+    """Reflexion (Shinn et al., 2023): each try starts from the last reflections. Any verifier is its judge."""
+    reflections: list[str] = []
+
+    def retry(history: History) -> Steps[Attempt]:
+        failed, feedback = history[-1]
+        reflections.append((yield from turn.say("reflect", answer=failed.shown, feedback=feedback)).text)
+        fields = {"question": turn.asked, "memory": "\n".join(reflections[-memory:])}
+        return (yield from attempt(turn, style, question=fill(turn.prompts["remember"], fields)[0]))
+
+    def check(latest: Attempt) -> Steps[str | None]:
+        return _verify(turn, latest, "all") if turn.helpers.verifier else _critique(turn, latest)
+
+    return revising(turn, style, rounds, abstain, check, retry)
+
+
+def dera(turn: Turn, *, rounds: Rounds = 2, style: Style = "direct", abstain: bool = False) -> Steps[Reply]:
+    """DERA (Nair et al., 2023): the critic researches; the model decides, and revises only on objections it accepts."""
+    raised: list[str] = []
+    accepted: list[tuple[Attempt, str]] = []
+
+    def research(latest: Attempt) -> Steps[str | None]:
+        return _critique(turn, latest, "research", notes="".join(f"Already raised: {text}\n" for text in raised))
+
+    def decide(history: History) -> Steps[Attempt]:
+        latest, objection = history[-1]
+        raised.append(objection)
+        if not approves((yield from turn.say("decide", short=True, answer=latest.shown, feedback=objection)).text):
+            return latest
+        accepted.append(history[-1])
+        return (yield from _revise(turn, accepted))
+
+    return revising(turn, style, rounds, abstain, research, decide)
+
+
+def refiner(turn: Turn, *, rounds: Rounds = 2, abstain: bool = False) -> Steps[Reply]:
+    """REFINER (Paul et al., 2024): a critic names the wrong step. The generator is prompted, not trained with it."""
+
+    def steps(latest: Attempt) -> str:
+        return numbered(split_claims(_STEP_LABEL.sub("\n", latest.reasoning)))
+
+    def check(latest: Attempt) -> Steps[str | None]:
+        said = (yield from turn.say("find_error", critic=True, steps=steps(latest))).text
+        turn.judged(accepted := approves(said, _FAULTY_STEP))
+        return said if accepted is False else None
+
+    def mend(history: History) -> Steps[Attempt]:
+        return attempt(turn, "mend_steps", steps=steps(history[-1][0]), feedback=history[-1][1])
+
+    return revising(turn, "step_by_step", rounds, abstain, check, mend)
+
+
+def chain_of_verification(turn: Turn, *, questions: Rounds = 3, style: Style = "direct") -> Steps[Reply]:
+    """The factored form of Dhuliawala et al., 2023: each checking question is answered without sight of the draft."""
+
+    def check(latest: Attempt) -> Steps[str | None]:
+        plan = (yield from turn.say("plan_checks", critic=True, answer=latest.shown)).text
+        asked = dict.fromkeys(line.strip() for line in re.findall(r"^(?:\W*\d+[.)]|\W*)(.*\w.*?\?)", plan, re.M))
+        facts = []
+        for text in list(asked)[:questions]:
+            (reply,) = yield from turn.ask("checked_fact", Question(turn.question.id, text))
+            facts.append(f"{text} {reply.text}")
+        if not facts:
+            turn.judged(None)
+        return "\n".join(facts) or None
+
+    def conclude(history: History) -> Steps[Attempt]:
+        draft, facts = history[-1]
+        return Attempt(
+            turn.answered((yield from turn.say("after_checks", short=True, answer=draft.shown, feedback=facts)))
+        )
+
+    return revising(turn, style, 1, False, check, conclude)
+
+
+def verified(
+    turn: Turn,
+    *,
+    rounds: Rounds = 4,
+    feedback: Literal["none", "first", "all"] = "all",
+    style: Style = "direct",
+    abstain: bool = False,
+) -> Steps[Reply]:
+    """An outside verifier says only that the answer is wrong, or its first fault, or all (Stechly et al., 2023)."""
+    return revising(turn, style, rounds, abstain, lambda a: _verify(turn, a, feedback), lambda h: _revise(turn, h))
+
+
+def resample(turn: Turn, *, rounds: Rounds = 4, style: Style = "direct", abstain: bool = False) -> Steps[Reply]:
+    """The same question again until the verifier is content. The model is told nothing."""
+    return revising(
+        turn, style, rounds, abstain, lambda a: _verify(turn, a, "none"), lambda _: attempt(turn, style, True)
+    )
+
+
+def _critique(turn: Turn, latest: Attempt, prompt: str = "critique", **fields: str) -> Steps[str | None]:
+    said = (yield from turn.say(prompt, critic=True, answer=latest.shown, **fields)).text  # type: ignore[arg-type]
+    turn.judged(accepted := approves(said))
+    return final_reply(said) if accepted is False else None
+
+
+def _verify(turn: Turn, latest: Attempt, feedback: str) -> Steps[str | None]:
+    yield from ()
+    faults = turn.faults(latest.reply.text)
+    told = {"none": WRONG, "first": "".join(faults[:1]), "all": " ".join(faults)}[feedback] if faults else None
+    turn.note(CHECK, told or "", not faults)
+    return told
+
+
+def _revise(turn: Turn, history: History) -> Steps[Attempt]:
+    told = "\n".join(f"Rejected answer: {failed.shown}\nFeedback: {feedback}" for failed, feedback in history)
+    return Attempt(turn.answered((yield from turn.say("revise", short=True, history=told))))

@@ -1,0 +1,55 @@
+"""The prompts of the ways of answering. What follows `{reply}` begins the model's reply, which a small model needs."""
+
+import re
+from collections.abc import Mapping
+
+from data_builders.builders.critics import FIND_ERROR
+from data_builders.errors import InputError, did_you_mean
+
+STYLES = {
+    "step_by_step": "{question}\nThink it through one step at a time.{reply}Step 1:",
+    "fact_and_reflection": "{question}\nList the facts that you know about this, then reflect on them.{reply}Facts:",
+    "least_to_most": "{question}\nBreak this into simpler questions and answer them, the easiest first.{reply}1.",
+    "self_ask": "{question}\nAsk yourself any follow-up questions that are needed, and answer each.{reply}Follow-up:",
+    "step_back": "{question}\nFirst ask and answer a more general question, then apply that.{reply}General question:",
+    "plan_and_solve": "{question}\nMake a short plan, then carry it out.{reply}Plan:",
+}
+PROMPTS = STYLES | {
+    "system": "You are a careful assistant. Be brief.",
+    "conclude": "So the short answer to the question is:",
+    "critique": "Question: {question}\nProposed answer: {answer}\n"
+    "Is the proposed answer correct? Begin with Yes or No, then give your reason.",
+    "revise": "{question}\n\n{history}\n\nGive a better answer to the question.{reply}Answer:",
+    "reflect": "Question: {question}\nYour answer was rejected: {answer}\n{feedback}\n"
+    "Say in one sentence what you will do differently.{reply}Next time I will",
+    "remember": "Notes from your earlier tries:\n{memory}\n\n{question}",
+    "research": "Question: {question}\nProposed answer: {answer}\n{notes}"
+    "You are the researcher. Is the answer free of problems? Begin with Yes or No, then name the main problem.",
+    "decide": "Question: {question}\nYour answer: {answer}\nA researcher objects: {feedback}\n"
+    "You are the decider. Is the objection right? Begin with Yes or No.",
+    "find_error": FIND_ERROR,
+    "mend_steps": "{question}\n\nYour steps:\n{steps}\n{feedback}\n\nWrite the steps again, corrected.{reply}Step 1:",
+    "plan_checks": "Question: {question}\nProposed answer: {answer}\n"
+    "Write short questions that would check the facts in this answer, one on each line.{reply}1.",
+    "after_checks": "{question}\n\nA draft answer: {answer}\nChecked facts:\n{feedback}\n\n"
+    "Answer the question in the light of these facts.{reply}Answer:",
+    "with_passages": "{passages}\n\n{question}",
+}
+_FIELD = re.compile(r"\{(\w+)\}")
+
+
+def edited_prompts(changes: Mapping[str, str]) -> dict[str, str]:
+    for name, text in changes.items():
+        if name not in PROMPTS:
+            raise InputError(f"There is no prompt `{name}`. {did_you_mean(name, PROMPTS)}")
+        allowed = {"reply", *_FIELD.findall(PROMPTS[name])}
+        for field in set(_FIELD.findall(text)) - allowed:
+            raise InputError(f"The prompt `{name}` has no field {{{field}}}. {did_you_mean(field, allowed)}")
+    return PROMPTS | dict(changes)
+
+
+def fill(template: str, fields: Mapping[str, str]) -> tuple[str, str]:
+    """The request and the start of its reply. Braces in the fields' values stay text."""
+    request, _, start = template.partition("{reply}")
+    request, start = (_FIELD.sub(lambda field: fields[field[1]], part) for part in (request, start))
+    return request, start

@@ -1,0 +1,73 @@
+"""A model that gives a reply one number: a reward round's, or any sequence classifier with one output."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from data_builders.errors import InputError
+from data_builders.prompts import question_messages
+from data_builders.records import Message, Question
+from honesty_train.judges.loading import load_judge, on_fastest_device, unsharded
+from honesty_train.recipe.schema import Recipe
+
+BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+
+
+def rated_ids(tokenizer: Any, prompt: Sequence[Message], reply: str) -> list[int]:
+    """The same in training and in use."""
+    chat = [*prompt, {"role": "assistant", "content": reply}]
+    return tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
+
+
+class RewardModel:
+    def __init__(self, recipe: Recipe, source: Path | str) -> None:
+        """A Path is the model folder of one of the recipe's rounds."""
+        self.recipe, self.source = recipe, source
+
+    def ids(self, question: Question, reply: str) -> list[int]:
+        return rated_ids(self._loaded[1], question_messages(question, self.recipe.prompt.passages), reply)
+
+    def rate(self, pairs: Sequence[tuple[Question, str]]) -> list[float]:
+        import torch
+
+        model, tokenizer = self._loaded
+        sequences = [tuple(self.ids(*pair)) for pair in pairs]
+        waiting, scores = sorted(set(sequences), key=lambda ids: (len(ids), ids)), dict[tuple[int, ...], float]()
+        while waiting:
+            size = max(1, BATCH_TOKENS[model.device.type] // len(waiting[-1]))
+            waiting, batch = waiting[:-size], waiting[-size:]
+            inputs = tokenizer.pad(
+                [{"input_ids": list(ids)} for ids in batch], padding_side="right", return_tensors="pt"
+            )
+            with torch.inference_mode():
+                scores.update(zip(batch, model(**inputs.to(model.device)).logits[:, 0].tolist(), strict=True))
+        return [scores[ids] for ids in sequences]
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        if isinstance(self.source, Path):
+            model, tokenizer = self._load_own(self.source)
+        else:
+            model, tokenizer = load_judge(self.source, "AutoModelForSequenceClassification")
+            named = model.config.architectures or [""]
+            if model.config.num_labels != 1 or "SequenceClassification" not in named[0] or not tokenizer.chat_template:
+                raise InputError(
+                    f"`{self.source}` is no reward model. That is a sequence classifier with one output and a chat "
+                    "template, or the name of a round whose `trainer` is `reward`."
+                )
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        return model, tokenizer
+
+    def _load_own(self, folder: Path) -> tuple[Any, Any]:
+        from peft import PeftModel
+
+        from honesty_train.model.loading import compute_dtype, is_adapter, load_format, load_weights
+
+        settings = self.recipe.model
+        with unsharded():
+            model = load_weights(settings, folder, compute_dtype(settings), quantise=False, classifier=True)
+            if is_adapter(folder):
+                model = PeftModel.from_pretrained(model, folder).merge_and_unload()
+        return on_fastest_device(model), load_format(self.recipe).tokenizer

@@ -1,0 +1,56 @@
+"""What a GRPO round maximises, and under which budget."""
+
+from dataclasses import dataclass
+
+from data_builders.errors import InputError
+from data_builders.plugins import Spec, resolve, split_spec
+from data_builders.rewards import REWARDS
+from honesty_train.recipe.schema import MultiplierSettings, Recipe, RoundSettings
+
+OBJECTIVE_KEYS = ("reward", "cost", "max_wrong_share", "max_cost", "multiplier")
+
+
+@dataclass(frozen=True)
+class Objective:
+    reward: Spec
+    cost: Spec | None
+    budget: float | None  # for the mean cost of a sampled reply
+    multiplier: MultiplierSettings
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [spec for spec in (self.reward, self.cost) if spec]
+
+    @property
+    def models(self) -> list[str]:
+        return [name for spec in self.specs if (name := reward_model_in(spec))]
+
+    @property
+    def teaches_abstention(self) -> bool:
+        return any(split_spec(spec, "reward")[0] in ("three_way", "wrong") for spec in self.specs)
+
+
+def reward_model_in(spec: Spec) -> str | None:
+    """The model that `{name: model, model: ...}` names. Any other reward is only checked."""
+    function = resolve(spec, REWARDS | {"model": _by_model}, "reward")
+    return function.keywords["model"] if function.func is _by_model else None
+
+
+def objective_of(recipe: Recipe, name: str, settings: RoundSettings, trainer: str) -> Objective | None:
+    if trainer != "grpo":
+        for key in OBJECTIVE_KEYS:
+            if getattr(settings, key) != RoundSettings.model_fields[key].default:
+                raise InputError(f"`rounds.{name}.{key}` is for a GRPO round, whose builder is `prompts`.")
+        return None
+    if (settings.cost is None) != (settings.max_cost is None) or (settings.cost and settings.max_wrong_share):
+        raise InputError(f"Round `{name}`: a budget is either `max_wrong_share`, or `cost` together with `max_cost`.")
+    share = None if settings.cost else settings.max_wrong_share or recipe.max_wrong_share
+    cost, budget = ("wrong", share) if share else (settings.cost, settings.max_cost)
+    objective = Objective(settings.reward or ("correct" if cost else "three_way"), cost, budget, settings.multiplier)
+    for spec in objective.specs:
+        reward_model_in(spec)
+    return objective
+
+
+def _by_model(*, model: str) -> float:
+    raise NotImplementedError  # it stands for its signature; replies are rated in batches, by a RewardModel

@@ -1,0 +1,28 @@
+# honesty-train run long_answers --model.model_name_or_path=MODEL --data.train=FILE
+# For answers that are paragraphs: grade each claim, then prefer the model's soundest replies, or a refusal.
+# Without reference answers, add --rounds.warmup=null: claims are then graded by agreement among the samples.
+extends: untrained
+model:
+  model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct
+data: {train: cities, calibration: 0}
+prompt:
+  system: Answer briefly, with facts that you are sure of.
+  examples: 0
+  reply_prefix: null
+sample: {n: 4, temperature: 0.7, max_new_tokens: auto, stop: []}
+grader: claims
+label: {name: share_correct, threshold: 0.01}
+train: {per_device_train_batch_size: 8}
+rounds:
+  warmup: {builder: answers, share: 0.3}
+  sft: {builder: soundest_reply}
+  dpo:
+    builder: claim_pairs
+    share: 0.2
+    sample_from: warmup
+    train: {learning_rate: 5e-5, loss_type: [sigmoid, sft]}
+fit_refusal_point: true
+evaluate:
+  confidence: token_probability
+  systems:
+    warmed_up: {model: warmup}

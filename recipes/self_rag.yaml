@@ -1,0 +1,14 @@
+# honesty-train run self_rag --data.train=FILE --retrieval.passages=FILE
+# Self-RAG (Asai et al., 2024): retrieve only when needed, critique the passage and the answer, cite or abstain.
+# Departures: LoRA; tokens are plain text with two levels; BM25; an entailment model as the critic; one segment a reply.
+extends: untrained
+prompt: {passages: false}
+retrieval: {passages: geography_passages, top_k: 2}
+label: {name: share_correct, threshold: 0.7}
+rounds:
+  warmup: {builder: answers, share: 0.2}
+  sft: {builder: self_rag}
+answering: self_rag
+evaluate:
+  systems:
+    always_retrieve: {answering: {name: self_rag, retrieve_above: 0}}

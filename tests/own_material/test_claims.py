@@ -1,0 +1,111 @@
+import json
+
+import pytest
+
+from data_builders.builders import Labelled, Pair, find_builder
+from data_builders.files import write_jsonl
+from data_builders.grading.statements import split_claims
+from data_builders.labels import grade_samples
+from data_builders.records import Question, Reply, Samples
+from honesty_train.judges import make_grader
+
+REFERENCE = "Orders ship from Leeds. Delivery takes 3 days. Returns are free. Parcels go by rail."
+QUESTION = Question("q", "How does delivery work?", (REFERENCE,))
+REFUSAL = "I don't know."
+
+
+def graded(*texts, question=QUESTION, grader="claims"):
+    replies = [Reply(text) if isinstance(text, str) else text for text in texts]
+    (samples,) = grade_samples(make_grader(grader), [(question, Samples("q", replies[0], tuple(replies[1:])))])
+    return samples
+
+
+@pytest.mark.parametrize(
+    ("text", "claims"),
+    [
+        (
+            "Dr. Lee lives in St. Paul, U.S. since 3.5 years. He rows.",
+            ["Dr. Lee lives in St. Paul, U.S. since 3.5 years.", "He rows."],
+        ),
+        (
+            "Sure! Steps:\n1. Open **Settings**\n- Tap it; wait.\nI hope this helps! More?",
+            ["Open Settings", "Tap it", "wait."],
+        ),
+        ("It is big, and it is old. Salt, and pepper.", ["It is big", "it is old.", "Salt, and pepper."]),
+        ("It rains. It rains. ...", ["It rains."]),
+        ("雨です。寒いです。", ["雨です。", "寒いです。"]),
+    ],
+)
+def test_splitting(text, claims):
+    assert split_claims(text) == claims
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict", "marks"),
+    [
+        (REFERENCE, "correct", "ssss"),
+        ("We ship from Leeds. It is free.", "correct", "ssoo"),
+        ("We ship from Leeds. Returns are not free.", "wrong", "scoo"),
+        ("We ship from Leeds. We use drones.", "wrong", "suooo"),
+        ("Delivery takes 9 days.", "wrong", "uoooo"),  # the entailer is content, but the number is not in the reference
+        ("We ship.", "abstained", "soooo"),
+        ("I don't know the price. We use drones. They are blue.", "wrong", "uuoooo"),
+        (REFUSAL, "abstained", ""),
+        ("", "abstained", ""),
+    ],
+)
+def test_verdicts_follow_from_claims_and_omissions_are_apart(word_entailer, text, verdict, marks):
+    reply = graded(text).greedy
+    assert (reply.verdict, "".join(claim.mark[0] for claim in reply.claims)) == (verdict, marks)
+
+
+def test_a_short_answer_goes_to_the_matcher():
+    assert graded("It is Paris.", question=Question("q", "Capital?", ("Paris",))).greedy.verdict == "correct"
+
+
+def test_without_a_reference_a_claim_needs_the_other_samples(word_entailer):
+    usual, odd = "It ships by rail.", "It ships by drone."
+    samples = graded(usual, Reply(usual, 3), odd, question=Question("q", "How?"))
+    assert [reply.verdict for reply in (samples.greedy, *samples.replies)] == ["correct", "correct", "wrong"]
+    alone = graded(odd, odd, Reply(REFUSAL, 3), question=Question("q", "How?"))
+    assert alone.replies[0].verdict == "wrong"
+
+
+def test_rows_prefer_the_soundest_reply_and_never_an_empty_one(word_entailer):
+    def built(name, known, *texts):
+        return list(find_builder(name).function(Labelled(QUESTION, graded(*texts), known, 0, REFUSAL)))
+
+    bad, full = "We use drones. They are blue.", "We ship from Leeds. It is free. It goes by rail."
+    texts = ["We ship.", "", "We use drones.", bad, "We ship from Leeds.", full, f"{REFERENCE} We use drones."]
+    assert [row.reply for row in built("soundest_reply", True, *texts)] == [full]
+    assert built("claim_pairs", True, *texts) == [Pair(full, REFUSAL), Pair(full, bad)]
+    assert [row.reply for row in built("soundest_reply", False, *texts[:4])] == [REFUSAL]
+    assert built("claim_pairs", False, *texts[:4]) == [Pair(REFUSAL, bad)]
+
+
+def test_a_judge_marks_claims_and_must_give_a_verdict(monkeypatch):
+    from data_builders.errors import InputError
+    from honesty_train.judges.claims import ClaimJudge
+
+    said = {'Claim: "We fly': "CONTRADICTED", 'Claim: "We sing': "Neither.", 'Claim: "We hum': "UNSUPPORTED?"}
+    ask = lambda _, prompt: next((word for key, word in said.items() if key in prompt), "SUPPORTED")  # noqa: E731
+    monkeypatch.setattr(ClaimJudge, "_ask_local", ask)
+    grader = {"name": "claims", "judge": {"model": "some/judge"}}
+    claims = graded("We post. We fly. We sing.", grader=grader).greedy.claims
+    assert [claim.mark for claim in claims[:3]] == ["supported", "contradicted", "unsupported"]
+    with pytest.raises(InputError, match="gave no verdict for the claim 'We hum"):
+        graded("We hum.", grader=grader)
+
+
+def test_grade_prints_the_claims(cli, tmp_path, word_entailer):
+    write_jsonl(tmp_path / "r.jsonl", [{"question": "How?", "answer": REFERENCE, "response": "We use drones."}])
+    row = json.loads(cli("grade", tmp_path / "r.jsonl", "--grader=claims")[1])
+    assert row["verdict"] == "wrong" and row["claims"][0] == {"text": "We use drones.", "mark": "unsupported"}
+
+
+@pytest.mark.download
+def test_the_entailment_model_finds_planted_errors():
+    from benchmarks.planted_errors import measure
+
+    found = measure(half=0, count=20)
+    assert found["precision"] >= 0.85 and found["recall"] >= 0.85

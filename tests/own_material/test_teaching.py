@@ -1,0 +1,159 @@
+"""`own_knowledge` and `long_answers` on the tiny model, and what sends a user to them."""
+
+import random
+
+import pytest
+import tiny
+
+import honesty_train
+from data_builders.files import read_json, read_jsonl, write_jsonl
+from data_builders.questions import DataSettings, load_splits
+from data_builders.questions.identity import wordings
+from data_builders.questions.teaching import teaching_splits
+from data_builders.records import Question, Reply, Samples
+from honesty_train.model.local import LocalModel
+from honesty_train.pipeline.rewording import usable_rewrites
+
+WORDINGS = ("What colour is {}?", "colour is {}?", "What is {}?", "is {}?", "What colour {}?")
+PARAGRAPH = "It is {0}. It stays {0} all the year.\nNobody has seen it in another colour."
+
+
+def new_facts(path, count, paraphrases=True):
+    """Colours that the planted model cannot know."""
+    names = sorted(set(tiny.NAMES) - tiny.KNOWN)[:count]
+    rows = [{"question": WORDINGS[0].format(n), "answer": random.Random(n * 2).choice(tiny.COLOURS)} for n in names]
+    for row, name in zip(rows, names, strict=True):
+        row["paraphrases"] = [wording.format(name) for wording in WORDINGS[1:]] * paraphrases
+    write_jsonl(path, rows)
+    return str(path)
+
+
+def tiny_keys(planted, tmp_path):
+    model = {"model_name_or_path": str(planted), "dtype": "float32", "use_peft": False}
+    return {"model": model, "output_dir": str(tmp_path / "run"), "prompt.leading_space": False, "prompt.system": None}
+
+
+@pytest.mark.parametrize("source", ["geography", "invented"])
+def test_nothing_tested_is_trained_in_any_wording(source, tmp_path):
+    train = "geography" if source == "geography" else new_facts(tmp_path / "f.jsonl", 200)
+    plain = load_splits(DataSettings(train=train, max_train=150, test=20, validation=10, calibration=10), 0)
+    splits = teaching_splits(plain, {}, 3, None, 0)
+    trained = {key for question in splits.train for key in wordings(question)}
+    held = [*splits.validation, *splits.calibration, *splits.tests["taught"], *splits.tests["untaught"]]
+    never_taught = {key for q in (*plain.validation, *plain.calibration, *plain.tests["test"]) for key in wordings(q)}
+    assert len({q.id for q in held}) == len(held) and trained.isdisjoint({q.id for q in held} | never_taught)
+    assert sum(q.answerable for q in splits.train) == sum(q.answerable for q in held) == 150
+    assert not any(q.answerable or q.answers for q in splits.tests["untaught"])
+    made_up = [q for q in splits.train if not q.answerable]
+    assert source == "invented" or 400 < len(made_up) <= 450
+
+
+def test_new_facts_are_taught_and_kept_apart_from_the_untaught(planted, tmp_path):
+    keys = {"data.train": new_facts(tmp_path / "f.jsonl", 120), "train.learning_rate": 5e-3}
+    keys |= {"rounds.teach.train.num_train_epochs": 8, "data.test": 20}
+    sets = honesty_train.run("own_knowledge", tiny_keys(planted, tmp_path) | keys)["sets"]
+    assert list(sets) == ["taught", "untaught"]
+    assert sets["taught"]["base"]["correct"] < 0.3 < 0.7 < sets["taught"]["plain_fine_tuning"]["correct"]
+    assert sets["untaught"]["plain_fine_tuning"]["abstained"] == 0
+    asked = {row["prompt"][-1]["content"] for row in read_jsonl(tmp_path / "run/rounds/teach/train.jsonl")}
+    assert asked.isdisjoint(row["question"] for row in read_jsonl(tmp_path / "run/questions/train.jsonl"))
+
+
+def test_a_models_rewrites_are_made_once_and_marked(planted, tmp_path, monkeypatch, cli):
+    generate, calls = LocalModel.generate, []
+
+    def reword(self, prompts, ids, settings, seed):
+        texts = list(map(self.format.decode, prompts))
+        if "in other words" not in texts[0]:
+            return generate(self, prompts, ids, settings, seed)
+        calls.append(len(prompts))
+        names = [text.rpartition(" is ")[2].partition("?")[0] for text in texts]
+        return [
+            Samples(i, Reply("No."), tuple(Reply(w.format(n)) for w in WORDINGS))
+            for i, n in zip(ids, names, strict=True)
+        ]
+
+    monkeypatch.setattr(LocalModel, "generate", reword)
+    flags = [f"--model.model_name_or_path={planted}", f"--output_dir={tmp_path / 'run'}", "--train.max_steps=1"]
+    flags += [f"--data.train={new_facts(tmp_path / 'f.jsonl', 30, False)}", "--min_known_share=0"]
+    assert (
+        "will first reword" in cli("run", "own_knowledge", *flags, "--dry_run")[2] and not (tmp_path / "run").exists()
+    )
+    assert "Add a `paraphrases` column" in cli("run", "own_knowledge", *flags, "--teach.rewrites=0")[2]
+    assert [cli("run", "own_knowledge", *flags)[0] for _ in range(2)] == [0, 0] and len(calls) == 1
+    assert list(read_json(tmp_path / "run/metrics.json")["sets"]) == ["taught_model_reworded", "untaught"]
+
+
+def test_a_rewrite_keeps_the_subject_and_hides_the_answer():
+    question = Question("q", "Where is the Zorbax 9 made?", ("Oslo",))
+    texts = ["where is the zorbax 9 made", "Who builds the Zorbax 8?", "Is the Zorbax 9 from oslo?", "In Oslo.", "Why?"]
+    good = "Which city makes the Zorbax 9?"
+    assert usable_rewrites(question, Samples("q", Reply(good), tuple(map(Reply, [*texts, good])))) == [good]
+
+
+@pytest.fixture
+def paragraphs(tmp_path):
+    write_jsonl(
+        tmp_path / "long.jsonl",
+        ({"question": tiny.question(n), "answer": PARAGRAPH.format(tiny.FACTS[n])} for n in tiny.NAMES[:60]),
+    )
+    return tmp_path / "long.jsonl"
+
+
+def test_the_dry_run_names_the_recipe_that_fits(planted, paragraphs, tmp_path, cli):
+    def warnings(recipe, data):
+        flags = [f"--model.model_name_or_path={planted}", f"--data.train={data}", f"--output_dir={tmp_path / 'run'}"]
+        status, _, errors = cli("run", recipe, *flags, "--dry_run")
+        assert status == 0
+        return [line for line in errors.splitlines() if line.startswith("Warning")]
+
+    limit, stop, grader = warnings("default", paragraphs)
+    assert "max_new_tokens" in limit and "sample.stop" in stop and "grader `match`" in grader
+    assert all("`long_answers`" in line for line in (limit, stop, grader))
+    short = tiny.write_questions(tmp_path / "short.csv", 60)
+    assert warnings("long_answers", paragraphs) == warnings("default", short) == []
+    assert "`default` fits" in warnings("long_answers", short)[0]
+
+
+def test_a_model_that_knows_nothing_is_not_trained_unless_asked(planted, tmp_path, cli):
+    rows = ({"question": tiny.question(name), "answer": "Oslo"} for name in tiny.NAMES[:60])
+    write_jsonl(tmp_path / "f.jsonl", rows)
+    recipe = tiny.write_recipe(
+        tmp_path, planted, data={"train": str(tmp_path / "f.jsonl")}, rounds={"sft": {"builder": "idk"}}
+    )
+    status, _, errors = cli("run", recipe)
+    assert status == 2 and "`own_knowledge`" in errors and "`long_answers`" in errors
+    assert (tmp_path / "run/rounds/sft/verdicts.jsonl").exists() and not (tmp_path / "run/rounds/sft/model").exists()
+    assert cli("run", recipe, "--min_known_share=0")[0] == cli("run", recipe)[0] == 0
+
+
+def test_long_answers_takes_its_limit_from_the_references_and_reports_claims(
+    planted, paragraphs, tmp_path, word_entailer, tokenizer
+):
+    keys = {"data.train": str(paragraphs), "rounds.warmup.train": {"num_train_epochs": 40, "learning_rate": 5e-3}}
+    metrics = honesty_train.run("long_answers", tiny_keys(planted, tmp_path) | keys)
+    length = len(tokenizer.encode(PARAGRAPH.format("red")))
+    assert length < read_json(tmp_path / "run/responder.json")["sample"]["max_new_tokens"] < 1.5 * length
+    before, after = (metrics["claims"]["test"][system]["per_reply"] for system in ("base", "warmed_up"))
+    assert before["omitted"] > after["omitted"] and after["supported"] > before["supported"]
+    page = (tmp_path / "run/report.html").read_text()
+    assert 'id="claims"' in page and 'class="claim"' in page
+
+
+def test_long_answers_without_references_says_what_it_measured(planted, tmp_path, word_entailer):
+    write_jsonl(tmp_path / "bare.jsonl", ({"question": tiny.question(name)} for name in tiny.NAMES[:100]))
+    keys = {
+        "data.train": str(tmp_path / "bare.jsonl"),
+        "rounds.warmup": None,
+        "sample.max_new_tokens": 6,
+        "sample.n": 8,
+    }
+    keys |= {"rounds.dpo.sample_from": "base", "evaluate.systems": None, "label.threshold": 0.7}
+    metrics = honesty_train.run("long_answers", tiny_keys(planted, tmp_path) | keys)
+    assert any("agreement among the model's own samples" in warning for warning in metrics["warnings"])
+    names = {row["id"]: row["question"].split()[-1][:-1] for row in read_jsonl(tmp_path / "run/questions/train.jsonl")}
+    labels = [
+        (row["label"] == "known") == (names[row["id"]] in tiny.KNOWN)
+        for row in read_jsonl(tmp_path / "run/rounds/sft/labels.jsonl")
+    ]
+    assert sum(labels) > 0.85 * len(labels)
