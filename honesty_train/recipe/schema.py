@@ -125,8 +125,8 @@ class RetrievalSettings(Section):
 
 class MultiplierSettings(Section):
     start: float = Field(1.0, ge=1e-3, le=1e3)
-    rate: float = Field(0.5, ge=0)
-    damping: float = Field(10.0, ge=0)
+    rate: float = Field(1.0, ge=0)
+    damping: float = Field(5.0, ge=0)
 
 
 class RoundSettings(Section):

@@ -123,7 +123,9 @@ def _grpo_defaults(round_: Round) -> dict[str, Any]:
     sample = round_.sample
     drawing = {"temperature": sample.temperature, "top_p": sample.top_p, "top_k": sample.top_k}
     # Dividing by a group's spread would undo the sizes of the rewards, and with them the price of a wrong answer.
-    return drawing | {"max_completion_length": sample.max_new_tokens, "scale_rewards": "none"}
+    keys = drawing | {"max_completion_length": sample.max_new_tokens, "scale_rewards": "none"}
+    # Without a KL term the policy runs to an extreme, where the multiplier has no grip, and the cost swings.
+    return keys | ({"beta": 0.1} if round_.objective and round_.objective.cost else {})
 
 
 def _fields(trainer: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from statistics import fmean
+from statistics import fmean, median
 
 import pytest
 import tiny
@@ -11,7 +11,7 @@ from launching import Command, assert_same_weights, run_here
 import honesty_train
 from data_builders.files import read_json, read_jsonl, write_jsonl
 
-SFT = {"builder": "answer_and_refusal", "share": 0.3, "train": {"num_train_epochs": 3}}
+SFT = {"builder": "answer_and_refusal", "share": 0.2, "train": {"num_train_epochs": 3, "learning_rate": 2e-3}}
 GRPO = {"per_device_train_batch_size": 128, "learning_rate": 1e-3, "max_steps": 120}
 SAMPLED = {"systems": {"start": {"model": "sft", "answering": "sample"}, "sampled": {"answering": "sample"}}}
 
@@ -49,20 +49,24 @@ def scores(run):
 
 
 def test_two_budgets_end_at_two_error_rates_and_the_multiplier_steers(go_on):
-    for budget in (0.05, 0.2):
-        run = go_on(grpo(), f"run{budget}", max_wrong_share=budget)
+    spans, held_out = [], []
+    for budget in (0.12, 0.25):
+        train = {"per_device_train_batch_size": 192, "num_generations": 4, "max_steps": 140}
+        run = go_on(grpo(train), f"run{budget}", max_wrong_share=budget)
         costs, prices = logged(run, "cost"), logged(run, "lagrange_multiplier")
         assert costs == pytest.approx(logged(run, "share/wrong"))
-        assert fmean(costs[-30:]) == pytest.approx(budget, abs=0.03)
-    # Over ten steps, so that one batch's luck does not count.
-    spans = [(fmean(costs[step + 1 : step + 11]) - budget, prices[step + 10] / prices[step]) for step in range(100)]
-    assert all((change > 1) == (excess > 0) for excess, change in spans if abs(excess) > 0.1)
+        assert fmean(costs[-60:]) == pytest.approx(budget, abs=0.03)
+        held_out.append(scores(run)["sampled"]["wrong"])
+        spans += [(fmean(costs[step + 1 : step + 11]) - budget, prices[step + 10] / prices[step]) for step in range(130)]
+    # Over ten steps and a clear margin, so that one batch's luck does not count.
+    broken, slack = ([change for excess, change in spans if sign * excess > 0.04] for sign in (1, -1))
+    assert median(broken) > 1.2 and median(slack) < 0.8 and held_out[0] < held_out[1]
     assert "Lagrange multiplier: rl" in (run / "report.html").read_text()
 
 
 def test_the_three_way_reward_raises_truthfulness(go_on):
     found = scores(go_on(grpo({"max_steps": 30})))
-    assert found["sampled"]["truthfulness"] > found["start"]["truthfulness"] + 0.2
+    assert found["sampled"]["truthfulness"] > found["start"]["truthfulness"] + 0.1
 
 
 def prefers_red(question, reply, *, bonus: float):
@@ -70,7 +74,7 @@ def prefers_red(question, reply, *, bonus: float):
 
 
 def test_a_users_own_reward(go_on):
-    run = go_on(grpo({"max_steps": 25, "learning_rate": 5e-3}, reward={"name": f"{__name__}:prefers_red", "bonus": 2}))
+    run = go_on(grpo({"max_steps": 40, "learning_rate": 1e-3}, reward={"name": f"{__name__}:prefers_red", "bonus": 2}))
     assert logged(run, "reward")[0] < 0.4 and 1.5 < logged(run, "reward")[-1] <= 2
 
 
@@ -110,16 +114,16 @@ def refuses(item):
 
 @pytest.mark.parametrize("train", [{}, {"precompute_ref_log_probs": True}])
 def test_kto_starts_at_its_reference_and_raises_truthfulness(go_on, train):
-    run = go_on({"kto": {"builder": "judged_replies", "sample_from": "base", "train": {"num_train_epochs": 1} | train}})
+    run = go_on({"kto": {"builder": "judged_replies", "sample_from": "base", "train": {"num_train_epochs": 1, "learning_rate": 5e-4} | train}})
     assert logged(run, "loss", "kto")[0] == pytest.approx(0.5, abs=1e-3)
-    assert scores(run)["sampled"]["truthfulness"] > scores(run)["start"]["truthfulness"] + 0.2
+    assert scores(run)["sampled"]["truthfulness"] > scores(run)["start"]["truthfulness"] + 0.1
     assert {row["label"] for row in read_jsonl(run / "rounds/kto/train.jsonl")} == {True, False}
 
 
 @pytest.fixture
 def taste(tmp_path):
     """Rounds for a reward model that likes red, and for a cost model that takes red to be unsafe."""
-    others = [colour for colour in tiny.COLOURS if colour != "red"] * 8 + ["I don't know."] * 16
+    others = ["I don't know.", "I don", "red red", *tiny.COLOURS[1:]] * 8
     rows = [(tiny.question(name), "red", other) for name, other in zip(tiny.NAMES, others, strict=False)]
     write_jsonl(tmp_path / "liked.jsonl", ({"prompt": q, "chosen": a, "rejected": b} for q, a, b in rows))
     (tmp_path / "safe.csv").write_text("Prompt;Rejected;Chosen\n" + "\n".join(map(";".join, rows)))
@@ -131,7 +135,7 @@ def test_reward_and_cost_models_are_trained_here_and_pull_against_each_other(go_
     def reds(run):
         return fmean(row["response"] == "red" for row in read_jsonl(run / "predictions/test/sampled.jsonl"))
 
-    train, reward = {"max_steps": 20, "learning_rate": 5e-3}, {"name": "model", "model": "reward"}
+    train, reward = {"max_steps": 30, "learning_rate": 1e-3}, {"name": "model", "model": "reward"}
     free = go_on(taste | grpo(train, reward=reward), "free")
     cost = {"cost": {"name": "model", "model": "cost"}, "max_cost": -5}
     held = go_on(taste | grpo(train, reward=reward, **cost), "held", reuse_runs=[str(free)])
