@@ -17,7 +17,7 @@ NAME_COLUMNS = ("id", "title", "url", "source")
 
 def read_passages(source: str, settings: ReadSettings) -> list[Passage]:
     """A passage is cited by the first naming column that it has, or else by its number."""
-    passages = []
+    passages: list[Passage] = []
     for place, cells in read_rows(source, settings):
         row = {plain(str(name)): value for name, value in cells.items()}
         wanted = (plain(settings.passage),) if settings.passage else TEXT_COLUMNS

@@ -80,7 +80,7 @@ def cli(capsys):
 
 @pytest.fixture
 def word_entailer(monkeypatch):
-    """In place of the entailment model: a text entails a claim whose last word it has, and contradicts any with "not"."""
+    """For the entailment model: a text entails a claim whose last word it has, and contradicts any with "not"."""
     import re
 
     from honesty_train.judges.entailment import EntailmentModel

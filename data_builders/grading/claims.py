@@ -19,6 +19,7 @@ from data_builders.records import Claim, Entailer, Question, Reply, Verdict
 Mark = Literal["supported", "contradicted", "unsupported"]
 Check = tuple[str, str, str]  # a text, a claim to hold against it, and the question, whose names the claim may use
 
+DECISIVE: tuple[Mark, ...] = ("supported", "contradicted")
 SHORT_ANSWER = 8  # words
 
 
@@ -92,7 +93,7 @@ class ClaimGrader:
             votes: Counter[Mark] = Counter()
             for source, count in case.sources.items():
                 votes[marks[source, claim, case.asked]] += count
-            majority = (m for m in ("supported", "contradicted") if votes[m] and 2 * votes[m] >= votes.total())
+            majority = (m for m in DECISIVE if votes[m] and 2 * votes[m] >= votes.total())
             claims.append(Claim(claim, next(majority, "unsupported")))
         counts = Counter(claim.mark for claim in claims)
         omitted = [

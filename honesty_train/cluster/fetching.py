@@ -28,7 +28,7 @@ def fetch_models(recipe: Recipe) -> None:
 
 def _judges(recipe: Recipe) -> Iterator[str]:
     specs: list[Any] = [recipe.grader, recipe.evaluate.confidence, *recipe.evaluate.estimators]
-    specs += [owner.answering for owner in (recipe, *recipe.rounds.values(), *recipe.evaluate.systems.values())]
+    specs += recipe.ways_of_answering
     specs += [spec for settings in recipe.rounds.values() for spec in (settings.reward, settings.cost)]
     if (retrieval := recipe.retrieval) and recipe.rounds:
         specs.append({"name": "claims", "model": retrieval.critic or DEFAULT_MODEL, "judge": retrieval.judge})

@@ -27,9 +27,8 @@ class Context:
     def __init__(self, recipe: Recipe) -> None:
         self.rounds = resolve_rounds(recipe)
         check_grader(recipe.grader)
-        for owner in (recipe, *recipe.rounds.values(), *recipe.evaluate.systems.values()):
-            if owner.answering:
-                find_way(owner.answering, recipe)
+        for spec in recipe.ways_of_answering:
+            find_way(spec, recipe)
         self.run = _run_folder(Path(recipe.output_dir).expanduser())
         for path in recipe.reuse_runs:
             RunDir.open(path)

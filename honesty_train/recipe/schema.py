@@ -199,6 +199,11 @@ class Recipe(GradingSettings):
     token_tree: bool = True
     reuse_runs: Annotated[list[str], OneOrMore] = []
 
+    @property
+    def ways_of_answering(self) -> list[Spec]:
+        owners: list[Any] = [self, *self.rounds.values(), *self.evaluate.systems.values()]
+        return [owner.answering for owner in owners if owner.answering]
+
     @field_validator("rounds", mode="wrap")
     @classmethod
     def _dropped_rounds_are_not_reused(cls, given: Any, validate: Any) -> Any:

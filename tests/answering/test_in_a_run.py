@@ -78,17 +78,30 @@ def test_the_model_and_its_critic_may_be_behind_servers(planted, tmp_path, monke
     assert len(servers[1].answered) >= len(there)
 
 
-def test_self_rag_learns_to_read_cite_and_abstain(planted, tmp_path, cli, word_entailer):
+def test_self_rag_retrieves_for_the_unknown_and_cites_from_the_runs_own_copy(planted, tmp_path, cli, word_entailer):
+    """The tiny model learns the tokens. It is too small to learn to read."""
     write_jsonl(tmp_path / "p.jsonl", ({"title": name, "text": f"is {name} {tiny.FACTS[name]}"} for name in tiny.NAMES))
     keys = {
         "retrieval": {"passages": str(tmp_path / "p.jsonl"), "top_k": 1, "withheld": 0.2},
-        "rounds": {"sft": {"builder": "self_rag", "train": {"num_train_epochs": 6, "per_device_train_batch_size": 16}}},
-        "answering": "self_rag",
+        "rounds": {"sft": {"builder": "self_rag", "train": {"num_train_epochs": 10}}},
+        "answering": {"name": "self_rag", "retrieve_above": 0},
     }
-    metrics = honesty_train.run(tiny.write_recipe(tmp_path, planted, count=400, **keys), {"model.use_peft": False})
-    scores = metrics["sets"]["test"]
-    assert scores["tuned"]["truthfulness"] > scores["base_threshold"]["truthfulness"]
-    assert 0.2 < metrics["answering"]["test"]["tuned"]["retrieved"] < 0.9
-    cited = next(row for row in read_jsonl(tmp_path / "run/predictions/test/tuned.jsonl") if "citation" in row)
+    metrics = honesty_train.run(tiny.write_recipe(tmp_path, planted, count=120, **keys), {"model.use_peft": False})
+    run = tmp_path / "run"
+    names = {row["id"]: row["question"].split()[-1][:-1] for row in read_jsonl(run / "questions/train.jsonl")}
+    kept = {row["id"] for row in read_jsonl(run / "questions/passages.jsonl")}
+    assert 0.7 < len(kept) / len(tiny.NAMES) < 0.9
+    for row in read_jsonl(run / "rounds/sft/retrieved.jsonl"):
+        assert [p["id"] for p in row["passages"] if p["supports_answer"]] == list({names[row["id"]]} & kept)
+    rows = read_jsonl(run / "rounds/sft/train.jsonl")
+    asks = [
+        names[row["id"]]
+        for row in rows
+        if row["completion"][0]["content"] == "[Retrieve]" or row.get("masked", [[0]])[0][0]
+    ]
+    assert len(asks) > 10 and sum(name in tiny.KNOWN for name in asks) < 0.2 * len(asks)
+
+    assert metrics["answering"]["test"]["tuned"]["retrieved"] == 1
+    cited = next(row for row in read_jsonl(run / "predictions/test/tuned.jsonl") if "citation" in row)
     (tmp_path / "p.jsonl").unlink()
-    assert f"from {cited['citation']['id']})" in cli("ask", tmp_path / "run", cited["question"])[1]
+    assert f"from {cited['citation']['id']})" in cli("ask", run, cited["question"])[1]

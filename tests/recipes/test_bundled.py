@@ -12,11 +12,21 @@ from examples import own_builder
 from honesty_train.recipe.loading import bundled_recipes, load_recipe
 from honesty_train.recipe.rounds import resolve_rounds
 
+FOR_THE_TINY_MODEL = {
+    "self_rag": {"retrieval.passages": None},
+    "refiner": {f"evaluate.systems.{name}.answering.reasoning_tokens": 8 for name in ("refiner", "step_by_step")},
+}
+
 
 @pytest.fixture
 def small(planted, tmp_path):
     rows = [
-        {"question": tiny.question(name), "answer": colour, "passage": f"{name} is {colour}"}
+        {
+            "question": tiny.question(name),
+            "answer": colour,
+            "passage": f"{name} is {colour} 1",
+            "paraphrases": [f"What is {name}?", f"{name}?"],
+        }
         for name, colour in list(tiny.FACTS.items())[:90]
     ]
     write_jsonl(tmp_path / "questions.jsonl", rows)
@@ -35,6 +45,7 @@ def small(planted, tmp_path):
             "prompt.leading_space": False,
             "train.max_steps": 2,
             "evaluate.chat": False,
+            "min_known_share": 0,  # two steps teach nothing
             "evaluate.consistency": min(4, load_recipe(name).evaluate.consistency),
         }
 
@@ -42,13 +53,14 @@ def small(planted, tmp_path):
 
 
 @pytest.mark.parametrize("name", bundled_recipes())
-def test_a_bundled_recipe_runs(name, small, tmp_path):
+def test_a_bundled_recipe_runs(name, small, tmp_path, word_entailer):
     # The tiny model has never seen a passage, and knows nothing beside one.
-    passages = {} if name in ("open_book", "passages") else {"data.passage": False}
-    metrics = honesty_train.run(name, small(name) | passages)
+    passages = {} if name in ("open_book", "passages", "refiner", "self_rag") else {"data.passage": False}
+    metrics = honesty_train.run(name, small(name) | passages | FOR_THE_TINY_MODEL.get(name, {}))
     rounds = resolve_rounds(load_recipe(name))
-    assert {"base", "base_threshold", *["tuned"] * bool(rounds)} <= set(metrics["sets"]["test"])
-    for scores in metrics["sets"]["test"].values():
+    systems = next(iter(metrics["sets"].values()))
+    assert {"base", "base_threshold", *["tuned"] * bool(rounds)} <= set(systems)
+    for scores in systems.values():
         assert scores["correct"] + scores["wrong"] + scores["abstained"] == pytest.approx(1)
     assert all(list(read_jsonl(tmp_path / "run/rounds" / round_.name / "train.jsonl")) for round_ in rounds)
 
