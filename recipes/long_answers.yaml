@@ -1,6 +1,5 @@
 # honesty-train run long_answers --model.model_name_or_path=MODEL --data.train=FILE
 # For answers that are paragraphs: grade each claim, then prefer the model's soundest replies, or a refusal.
-# Without reference answers, add --rounds.warmup=null: claims are then graded by agreement among the samples.
 extends: untrained
 model:
   model_name_or_path: HuggingFaceTB/SmolLM2-360M-Instruct
