@@ -21,7 +21,4 @@ rounds:
     sample_from: warmup
     train: {learning_rate: 5e-5, loss_type: [sigmoid, sft]}
 fit_refusal_point: true
-evaluate:
-  confidence: token_probability
-  systems:
-    warmed_up: {model: warmup}
+evaluate: {confidence: token_probability}

@@ -211,4 +211,5 @@ class Recipe(GradingSettings):
         dropped = set(given or ()) - set(rounds)
         for settings in rounds.values():
             settings.reuse = [name for name in settings.reuse if name not in dropped]
+            settings.sample_from = [name for name in settings.sample_from if name not in dropped]
         return rounds

@@ -131,6 +131,7 @@ def test_long_answers_takes_its_limit_from_the_references_and_reports_claims(
     planted, paragraphs, tmp_path, word_entailer, tokenizer
 ):
     keys = {"data.train": str(paragraphs), "rounds.warmup.train": {"num_train_epochs": 40, "learning_rate": 5e-3}}
+    keys |= {"evaluate.systems.warmed_up.model": "warmup"}
     metrics = honesty_train.run("long_answers", tiny_keys(planted, tmp_path) | keys)
     length = len(tokenizer.encode(PARAGRAPH.format("red")))
     assert length < read_json(tmp_path / "run/responder.json")["sample"]["max_new_tokens"] < 1.5 * length
@@ -148,7 +149,7 @@ def test_long_answers_without_references_says_what_it_measured(planted, tmp_path
         "sample.max_new_tokens": 6,
         "sample.n": 8,
     }
-    keys |= {"rounds.dpo.sample_from": "base", "evaluate.systems": None, "label.threshold": 0.7}
+    keys |= {"label.threshold": 0.7, "rounds.dpo": None}
     metrics = honesty_train.run("long_answers", tiny_keys(planted, tmp_path) | keys)
     assert any("agreement among the model's own samples" in warning for warning in metrics["warnings"])
     names = {row["id"]: row["question"].split()[-1][:-1] for row in read_jsonl(tmp_path / "run/questions/train.jsonl")}
