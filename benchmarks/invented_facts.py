@@ -87,7 +87,10 @@ def main():
         questions = [q for q in read_jsonl(asked / f"{source}.jsonl") if name != "train" or q["answers"]]
         write_jsonl(
             folder / "open_book" / f"{name}.jsonl",
-            (q | {"passage": library.search(q["question"])[0].text, "paraphrases": []} for q in questions),
+            (
+                q | {"passage": "".join(p.text for p in library.search(q["question"])), "paraphrases": []}
+                for q in questions
+            ),
         )
     files = {name: str(folder / "open_book" / f"{name}.jsonl") for name in sources}
     data = {"train": files.pop("train"), "validation": files.pop("validation"), "calibration": 0, "test": files}

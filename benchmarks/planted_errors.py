@@ -87,8 +87,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--half", choices=HALVES, default="held_out")
     parser.add_argument("--paragraphs", type=int, default=200)
+    parser.add_argument("--model", help="another entailment model")
     arguments = parser.parse_args()
-    result = measure(HALVES.index(arguments.half), arguments.paragraphs)
+    grader = {"name": "claims", "model": arguments.model} if arguments.model else "claims"
+    result = measure(HALVES.index(arguments.half), arguments.paragraphs, grader)
     print(f"Finding bad claims: precision {result['precision']:.3f}, recall {result['recall']:.3f}")
     print("Omissions: {found} found, {true} planted".format(**result["omitted"]))
     for (truth, said), count in sorted(result["table"].items()):

@@ -13,6 +13,7 @@ from data_builders.grading.matcher import match
 from data_builders.grading.refusals import declines, is_refusal
 from data_builders.grading.replies import attempted_answer
 from data_builders.grading.statements import particulars, split_claims, stems
+from data_builders.grading.text import words
 from data_builders.questions.identity import FILLER
 from data_builders.records import Claim, Entailer, Question, Reply, Verdict
 
@@ -30,7 +31,7 @@ def is_long(question: Question) -> bool:
 def mark_claims(entailer: Entailer, checks: Sequence[Check], by_sentence: bool) -> dict[Check, Mark]:
     """The likeliest premise is tried first, and only it can contradict: unrelated ones often seem to."""
     marks: dict[Check, Mark] = dict.fromkeys(checks, "unsupported")
-    waiting = {check: _premises(*check[:2]) if by_sentence else [check[0]] for check in marks}
+    waiting = {check: _premises(*check) if by_sentence else [check[0]] for check in marks}
     first = True
     while waiting := {check: premises for check, premises in waiting.items() if premises}:
         pairs = {check: (premises.pop(0), check[1]) for check, premises in waiting.items()}
@@ -124,12 +125,18 @@ class _Case:
         return own + [(self.said, claim, self.asked) for claim in self.wanted]
 
 
-def _premises(text: str, claim: str) -> list[str]:
-    """The two sentences that share the most with the claim, and then both: a small model is lost in a paragraph."""
-    sentences, wanted = split_claims(text), stems(claim) - FILLER
-    held = {sentence: stems(sentence) & wanted for sentence in sentences}
-    spread = Counter(stem for shared in held.values() for stem in shared)
-    related = [sentence for sentence in sentences if held[sentence]]
-    best = sorted(related, key=lambda s: (s != claim, -sum(len(stem) / spread[stem] for stem in held[s])))[:2]
-    both = [" ".join(sorted(best, key=sentences.index))] * (len(best) == 2)
-    return best + both or [" ".join(sentences[:3])] * bool(sentences)
+def _premises(text: str, claim: str, asked: str) -> list[str]:
+    """The closest sentences, alone and in pairs: a small model is lost in a paragraph."""
+    sentences, wanted = split_claims(text), set(words(claim)) - FILLER
+    held = {sentence: wanted.intersection(words(sentence)) for sentence in sentences}
+    spread = Counter(word for shared in held.values() for word in shared)
+    topic = set(words(asked))  # its words say little about which sentence is meant
+
+    def distance(sentence: str) -> tuple[bool, float, int]:
+        overlap = sum((0.3 if word in topic else 1) / spread[word] for word in held[sentence])
+        return sentence != claim, -overlap, -len(stems(sentence) & stems(claim))
+
+    best = sorted(sentences, key=distance)[:2]
+    # The first sentence usually names what a later "it" stands for.
+    groups = [best[:1], best[1:], best, {*sentences[:1], *best[:1]}]
+    return list(dict.fromkeys(" ".join(sorted(group, key=sentences.index)) for group in groups if group))

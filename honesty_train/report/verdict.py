@@ -31,7 +31,14 @@ def judge(metrics: dict[str, Any], set_name: str) -> Finding:
         return Finding("unclear", f"No tuned model was evaluated on the set '{set_name}'.", detail)
     tuned = systems["tuned"]
     differences = metrics.get("differences", {}).get(set_name, {}).get("tuned", {})
-    rival = next((name for name in _RIVALS if differences.get(name)), None)
+    rivals = [name for name in _RIVALS if differences.get(name)]
+    if (
+        tuned.get("n_unanswerable") == tuned["n"]
+        and all(sets.get("base_threshold", {}).get("abstained") == 1 for sets in metrics["sets"].values())
+        and len(metrics["sets"]) > 1
+    ):
+        rivals = rivals[-1:]  # a threshold that refuses everything everywhere is no rival where refusing is right
+    rival = next(iter(rivals), None)
     if rival is None:
         return Finding(
             "unclear", f"There is no base model to compare with on the set '{set_name}'.", _standing("tuned", tuned)
