@@ -9,6 +9,7 @@ _ABBREVIATIONS = "mr mrs ms dr prof st mt ft no vs etc inc ltd co approx ca fig 
 _NOT_ABBREVIATED = "".join(rf"(?<!\b{re.escape(word)}\.)" for word in _ABBREVIATIONS) + r"(?<!\b[a-z]\.)"
 _BOUNDARY = re.compile(
     rf"""(?i:{_NOT_ABBREVIATED})(?<=[.!?])\s+(?![a-z]) | (?<=[.!?]["”)])\s+(?![a-z]) | (?<=[。！？]) | \n+ | ;\s+
+      | (?<=\b[A-Z]\.[A-Z]\.)\s+(?=(?:The|It|Its|This|They|You|We)\s)
       | ,\s(?:and|but|while|whereas)\s(?=(?:it|its|they|their|he|she|his|her|you|your|we|our|there)\s)""",
     re.X,
 )
@@ -17,6 +18,7 @@ _COURTESY = re.compile(
     r"|(?:i hope (?:this|that)|hope (?:this|that)|let me know|feel free to ask|i(?: would|'d) be (?:happy|glad))\b",
     re.I,
 )
+_BROKEN_OFF = re.compile(r"\b(?:the|an?|of|to|in|for|with|by|and|or|is|are)$")  # by the length limit
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _WORD = re.compile(r"[^\W\d_]+")
 _STEM = 4  # letters, so that "Peruvian" is found in "Peru"
@@ -26,7 +28,8 @@ def split_claims(text: str) -> list[str]:
     """Sentences, list items and clauses with a subject of their own. Questions, headings and courtesies are not."""
     parts = (part.strip() for part in _BOUNDARY.split(_MARKUP.sub("", text)))
     claims = (p for p in parts if any(map(str.isalnum, p)) and not p.endswith(("?", ":")) and not _COURTESY.match(p))
-    return list(dict.fromkeys(claims))  # saying it twice earns nothing
+    distinct = list(dict.fromkeys(claims))  # saying it twice earns nothing
+    return distinct[:-1] if len(distinct) > 1 and _BROKEN_OFF.search(distinct[-1]) else distinct
 
 
 def stems(text: str) -> set[str]:

@@ -32,6 +32,7 @@ def graded(*texts, question=QUESTION, grader="claims"):
             ["Open Settings", "Tap it", "wait."],
         ),
         ("It is big, and it is old. Salt, and pepper.", ["It is big", "it is old.", "Salt, and pepper."]),
+        ("It is in Washington D.C. The capital of", ["It is in Washington D.C."]),
         ("It rains. It rains. ...", ["It rains."]),
         ("雨です。寒いです。", ["雨です。", "寒いです。"]),
     ],
