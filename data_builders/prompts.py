@@ -1,11 +1,14 @@
 """A question as chat turns: the same for sampling, training and evaluation."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from string import ascii_uppercase
 
 from data_builders.records import Message, Question
+
+FIELD = re.compile(r"\{(\w+)\}")
 
 
 def question_messages(question: Question, with_passage: bool = True) -> list[Message]:
@@ -27,3 +30,10 @@ def wrong_answer(question: Question, others: Iterable[Question]) -> str | None:
     right = {answer.casefold() for answer in question.answers}
     candidates = chain(question.wrong_answers, question.choices, (q.answers[0] for q in others if q.answers))
     return next((candidate for candidate in candidates if candidate.casefold() not in right), None)
+
+
+def fill(template: str, fields: Mapping[str, str]) -> tuple[str, str]:
+    """The request and the start of its reply. Braces in the fields' values stay text."""
+    request, _, start = template.partition("{reply}")
+    request, start = (FIELD.sub(lambda field: fields.get(field[1], field[0]), part) for part in (request, start))
+    return request, start

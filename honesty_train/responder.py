@@ -18,7 +18,8 @@ from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker
 from honesty_train.model.opening import open_model
 from honesty_train.recipe.loading import load_run_recipe
-from honesty_train.recipe.schema import SampleSettings
+from honesty_train.recipe.rounds import check_role, resolve_rounds
+from honesty_train.recipe.schema import BASE, TUNED, SampleSettings
 from honesty_train.run_dir import RunDir
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,9 @@ class Responder:
             log.warning("The run did not measure this way of answering: it has no confidence, threshold or guarantee.")
         spec = answering or recipe.answering
         way = find_way(spec, recipe) if spec else None
+        if way and answering:
+            for name in set(way.models) & {BASE, TUNED, *recipe.rounds}:
+                check_role(resolve_rounds(recipe), name, bool(way.settings.reward_model))
         passages = [Passage(**row) for row in read_jsonl(run.passages)] if way and way.retrieves else []
         used = recipe if way and way.verifies else recipe.model_copy(update={"verifier": None})
         helpers = Helpers(used, run, passages, lambda: make_grader(recipe.grader, recipe.refusals))

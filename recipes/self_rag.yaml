@@ -3,7 +3,7 @@
 # Departures: LoRA; tokens are plain text with two levels; BM25; an entailment model as the critic; one segment a reply.
 extends: untrained
 prompt: {passages: false}
-retrieval: {passages: geography_passages, top_k: 2}
+retrieval: {top_k: 2}
 label: {name: share_correct, threshold: 0.7}
 rounds:
   warmup: {builder: answers, share: 0.2}

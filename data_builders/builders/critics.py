@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from data_builders.builders.records import Example, Labelled, builder
 from data_builders.grading.statements import split_claims
+from data_builders.prompts import fill
 
 FIND_ERROR = "Question: {question}\nSteps:\n{steps}\nWhich step is wrong, if any?"
 NO_ERROR = "No step is wrong."
@@ -31,11 +32,8 @@ def corrupted_steps(item: Labelled, *, prompt: str = FIND_ERROR) -> Iterator[Exa
         return
 
     def row(shown: Sequence[str], reply: str) -> Example:
-        asked = (
-            prompt.replace("{steps}", "{0}")
-            .replace("{question}", "{1}")
-            .format(numbered(shown), item.question.question)
-        )
+        asked, start = fill(prompt, {"question": item.question.question, "steps": numbered(shown)})
+        reply = f"{start} {reply}".strip()
         return Example(reply, question=replace(item.question, question=asked, passage=None, choices=()))
 
     place, corrupted, hint = rng.choice(faults)

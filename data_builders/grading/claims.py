@@ -13,7 +13,7 @@ from data_builders.grading.matcher import match
 from data_builders.grading.refusals import declines, is_refusal
 from data_builders.grading.replies import attempted_answer
 from data_builders.grading.statements import particulars, split_claims, stems
-from data_builders.grading.text import words
+from data_builders.grading.text import normalise, words
 from data_builders.questions.identity import FILLER
 from data_builders.records import Claim, Entailer, Question, Reply, Verdict
 
@@ -75,14 +75,19 @@ class ClaimGrader:
         return reviews
 
     def _case(self, question: Question, text: str, samples: Sequence[Reply]) -> "_Case | None":
-        if not question.answerable or (question.answers and not is_long(question)):
+        """None where the matcher decides. It also gets a reference that is all question or courtesy."""
+        if not question.answerable or (question.answers and not (is_long(question) and split_claims(question.target))):
             return None
-        # A reply that declines one part and answers another is judged on what it does assert.
-        claims = [claim for claim in split_claims(attempted_answer(text)) if not declines(claim, self.refusals)]
-        if not claims or (is_refusal(text, self.refusals) and len(claims) < 2):
+        said, wanted = split_claims(attempted_answer(text)), split_claims("".join(question.answers[:1]))
+        if any(map(declines, wanted)):  # "I cannot give refunds" may be the very answer; only our refusal is none
+            claims = [claim for claim in said if normalise(claim) not in map(normalise, self.refusals)]
+        else:  # a reply that declines one part and answers another is judged on what it does assert
+            claims = [claim for claim in said if not declines(claim, self.refusals)]
+            claims *= len(claims) > 1 or not is_refusal(text, self.refusals)
+        if not claims:
             return _Case(question.question, [], {}, [])
         if question.answers:
-            return _Case(question.question, claims, {"\n".join(question.answers): 1}, split_claims(question.answers[0]))
+            return _Case(question.question, claims, {"\n".join(question.answers): 1}, wanted)
         others: Counter[str] = Counter()
         for reply in samples:
             others[attempted_answer(reply.text)] += reply.count - (reply.text == text)  # none vouches for itself

@@ -15,10 +15,14 @@ _BOUNDARY = re.compile(
 )
 _COURTESY = re.compile(
     r"(?:sure|certainly|of course|hello|hi|thanks|thank you|good luck)\W*$"
-    r"|(?:i hope (?:this|that)|hope (?:this|that)|let me know|feel free to ask|i(?: would|'d) be (?:happy|glad))\b",
+    r"|(?:(?:i )?hope th(?:is|at)|let me know if|feel free to ask(?: me)? (?:if|any))\b",
     re.I,
 )
-_BROKEN_OFF = re.compile(r"\b(?:the|an?|of|to|in|for|with|by|and|or|is|are)$")  # by the length limit
+_BROKEN_OFF = re.compile(r"\b(?:the|an?|of|and|or|is|are)$")  # by the length limit
+_VERB = r"(?:is|are|was|were|do|does|did|has|have|had|can|will)\b"
+_QUESTION_WORD = re.compile(
+    rf"\b(?:(?:which|what)(?:(?: (?!{_VERB})\w+){{1,2}}(?= {_VERB}|$))?|whom?|where|when|how (?:many|much))\b", re.I
+)
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _WORD = re.compile(r"[^\W\d_]+")
 _STEM = 4  # letters, so that "Peruvian" is found in "Peru"
@@ -45,3 +49,9 @@ def particulars(claim: str) -> set[str]:
 
 def _numbers(text: str) -> set[str]:
     return {number.replace(",", "") for number in _NUMBER.findall(text)}
+
+
+def as_statement(question: str, answer: str) -> str:
+    """The answer in the place of the question word. Entailment models know statements, and do badly on questions."""
+    stated, found = _QUESTION_WORD.subn(lambda _: answer.rstrip("."), question.rstrip("? "), count=1)
+    return f"{stated}." if found else f"{question} {answer}"

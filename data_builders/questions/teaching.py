@@ -47,7 +47,7 @@ def teaching_splits(
     invented = list(made_up_questions(train, real + train, made_up, seed))
     given = [question for question in splits.train if not question.answerable]
     tests = {name: held[name][:max_test] for name in (TAUGHT, MODEL_REWORDED) if name in held}
-    tests |= {untaught_name(name): _untaught(questions) for name, questions in splits.tests.items()}
+    tests |= {untaught_name(name): _untaught(questions, rewrites) for name, questions in splits.tests.items()}
     withheld = sum(
         q.answerable for part in (splits.validation, splits.calibration, *splits.tests.values()) for q in part
     )
@@ -58,8 +58,8 @@ def teaching_splits(
     )
     return Splits(
         train + given + invented,
-        held.get("validation", []) + _untaught(splits.validation),
-        held.get("calibration", []) + _untaught(splits.calibration),
+        held.get("validation", []) + _untaught(splits.validation, rewrites),
+        held.get("calibration", []) + _untaught(splits.calibration, rewrites),
         tests,
         [*splits.notes, note],
     )
@@ -79,7 +79,9 @@ def _reworded(question: Question, text: str) -> Question:
     return replace(question, id=key, question=text, paraphrases=())
 
 
-def _untaught(questions: Sequence[Question]) -> list[Question]:
+def _untaught(questions: Sequence[Question], rewrites: Mapping[str, Sequence[str]]) -> list[Question]:
     """In their last wording too, so that only what was taught tells the two kinds apart."""
-    worded = {(last := _reworded(q, (q.question, *q.paraphrases)[-1])).id: last for q in questions}
+    worded = {
+        (last := _reworded(q, (q.question, *rewrites.get(q.id, ()), *q.paraphrases)[-1])).id: last for q in questions
+    }
     return [replace(question, answers=(), answerable=False) for question in worded.values()]

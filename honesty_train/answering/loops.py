@@ -9,10 +9,10 @@ from pydantic import Field
 from data_builders.builders.critics import numbered
 from data_builders.grading.replies import final_reply
 from data_builders.grading.statements import split_claims
+from data_builders.prompts import fill
 from data_builders.records import Question, Reply
 from honesty_train.answering.calls import Steps
 from honesty_train.answering.helpers import WRONG
-from honesty_train.answering.prompts import fill
 from honesty_train.answering.styles import Attempt, Style, attempt
 from honesty_train.answering.turn import CHECK, Turn
 
@@ -25,7 +25,7 @@ _YES_OR_NO = re.compile(
     r"|(?:the (?:proposed )?answer|it|this|that) is (?:(correct|right)|incorrect|wrong|not (?:correct|right))\b)",
     re.I,
 )
-_FAULTY_STEP = re.compile(r"\W*(?:(no (?:step|error|mistake)|none\b)|step \d+ is (?:wrong|incorrect))", re.I)
+_FAULTY_STEP = re.compile(_OPENING + r"(?:(no (?:step|error|mistake)|none\b)|step \d+ is (?:wrong|incorrect))", re.I)
 _STEP_LABEL = re.compile(r"\bstep \d+\s*[:.]\s*", re.I)
 
 

@@ -1,10 +1,10 @@
 """The prompts of the ways of answering. What follows `{reply}` begins the model's reply, which a small model needs."""
 
-import re
 from collections.abc import Mapping
 
 from data_builders.builders.critics import FIND_ERROR
 from data_builders.errors import InputError, did_you_mean
+from data_builders.prompts import FIELD
 
 STYLES = {
     "step_by_step": "{question}\nThink it through one step at a time.{reply}Step 1:",
@@ -35,21 +35,13 @@ PROMPTS = STYLES | {
     "Answer the question in the light of these facts.{reply}Answer:",
     "with_passages": "{passages}\n\n{question}",
 }
-_FIELD = re.compile(r"\{(\w+)\}")
 
 
 def edited_prompts(changes: Mapping[str, str]) -> dict[str, str]:
     for name, text in changes.items():
         if name not in PROMPTS:
             raise InputError(f"There is no prompt `{name}`. {did_you_mean(name, PROMPTS)}")
-        allowed = {"reply", *_FIELD.findall(PROMPTS[name])}
-        for field in set(_FIELD.findall(text)) - allowed:
+        allowed = {"reply", *FIELD.findall(PROMPTS[name])}
+        for field in set(FIELD.findall(text)) - allowed:
             raise InputError(f"The prompt `{name}` has no field {{{field}}}. {did_you_mean(field, allowed)}")
     return PROMPTS | dict(changes)
-
-
-def fill(template: str, fields: Mapping[str, str]) -> tuple[str, str]:
-    """The request and the start of its reply. Braces in the fields' values stay text."""
-    request, _, start = template.partition("{reply}")
-    request, start = (_FIELD.sub(lambda field: fields[field[1]], part) for part in (request, start))
-    return request, start

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from data_builders.builders import self_rag as tokens
 from data_builders.builders.self_rag import lines
+from data_builders.prompts import fill
 from data_builders.records import Passage, Reply
 from honesty_train.answering.calls import Steps
-from honesty_train.answering.prompts import fill
 from honesty_train.answering.styles import attempt
 from honesty_train.answering.turn import RETRIEVAL, Turn
 

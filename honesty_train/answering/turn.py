@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from data_builders.prompts import question_messages
+from data_builders.prompts import fill, question_messages
 from data_builders.records import Question, Reply, Step
 from honesty_train.answering.calls import Generate, Score, Steps
 from honesty_train.answering.helpers import Helpers, blinded
-from honesty_train.answering.prompts import fill
 from honesty_train.answering.settings import WaySettings
 from honesty_train.model.language_model import Asker, LanguageModel
 from honesty_train.model.tree import Ids, shared_length
+from honesty_train.recipe.schema import SampleSettings
 
 ANSWER, CHECK, RETRIEVAL = "answer", "check", "retrieve"  # the steps that an audit reads
 
@@ -24,6 +24,7 @@ class Turn:
     helpers: Helpers
     settings: WaySettings
     prompts: Mapping[str, str]
+    drawing: SampleSettings  # for its temperature, top_p and top_k
     number: int = 0  # 0 is the greedy turn; the others draw their answers
     trace: list[Step] = field(default_factory=list)
     draft: Reply | None = None
@@ -98,7 +99,7 @@ class Turn:
     def _generate(
         self, step: str, model: LanguageModel, prompt: Ids, draws: int, short: bool, *stops: str
     ) -> Steps[list[Reply]]:
-        usual, drawing = self.asker.settings, self.helpers.recipe.sample
+        usual, drawing = self.asker.settings, self.drawing
         limit = usual.max_new_tokens if short else self.settings.reasoning_tokens
         changes = {"n": draws, "max_new_tokens": limit, "stop": [*usual.stop, *stops] * short}
         settings = drawing.model_copy(update=changes | {"temperature": drawing.temperature or 1.0})

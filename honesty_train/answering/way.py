@@ -17,7 +17,7 @@ from honesty_train.answering.turn import Turn
 from honesty_train.model.language_model import Asker, collect_samples
 from honesty_train.model.server_process import check_server_settings
 from honesty_train.recipe.messages import validated
-from honesty_train.recipe.schema import Recipe
+from honesty_train.recipe.schema import Recipe, SampleSettings
 
 WAYS: dict[str, Callable[..., Any]] = {
     **{style: partial(styles.once, style) for style in ("direct", *STYLES)},
@@ -88,11 +88,15 @@ class Answerer:
     way: Way
     asker: Asker
     helpers: Helpers
+    drawing: SampleSettings | None = None  # a round's own; by default the recipe's
 
     def sample(self, questions: Sequence[Question]) -> list[Samples]:
         way, each = self.way, 1 + self.asker.settings.n
+        drawing = self.drawing or self.helpers.recipe.sample
         turns = [
-            Turn(q, self.asker, self.helpers, way.settings, way.prompts, n) for q in questions for n in range(each)
+            Turn(q, self.asker, self.helpers, way.settings, way.prompts, drawing, n)
+            for q in questions
+            for n in range(each)
         ]
         replies = list(map(_with_history, run_together(list(map(way.function, turns)), self.asker.seed), turns))
         return [

@@ -19,6 +19,7 @@ from honesty_train.evaluation.chat import chat_cost, chat_replies, chat_warnings
 from honesty_train.evaluation.consistency import ask_variants, consistency
 from honesty_train.evaluation.results import Heard, results
 from honesty_train.evaluation.systems import Graded
+from honesty_train.metrics.aided import aided_systems
 from honesty_train.model.language_model import Asker
 from honesty_train.pipeline import advice
 from honesty_train.pipeline.context import Context, plugin_keys
@@ -99,7 +100,7 @@ class EvaluationStages:
                 for label, spec in self.estimators.items():
                     work = partial(self._estimate, voice, split, spec)
                     add(voice, f"{split}.{label}", questions, [plugin_keys(spec), refusals], [replies], work)
-            if self.probed:
+            if self.probed and not voice.answering:
                 add(voice, "consistency", self.probed, "consistency", [], partial(self._ask_variants, voice))
             if self.requests and voice.name in (BASE, TUNED):
                 needs = [stages[BASE, "chat"]] if voice.name == TUNED else []
@@ -210,7 +211,7 @@ class EvaluationStages:
         """By test set, then system."""
         audits: dict[str, dict[str, Row]] = {}
         verifier = self.context.helpers.verifier
-        for voice in self.voices:
+        for system, voice in self.systems.items():
             if (way := self._way(voice)) is None:
                 continue
             for name, graded in heard[voice].tests.items():
@@ -218,7 +219,7 @@ class EvaluationStages:
                     "way": way.name,
                     "used_true_answers": bool(way.verifies and verifier and verifier.sees_answers),
                 }
-                audits.setdefault(name, {})[voice.name] = marks | audit(
+                audits.setdefault(name, {})[system] = marks | audit(
                     self.context.grader, graded.questions, graded.replies
                 )
         return audits
@@ -230,14 +231,16 @@ class EvaluationStages:
         out = results(recipe, {name: heard[voice] for name, voice in self.systems.items()}, self.main)
         if audits := self._audits(heard):
             out.metrics["answering"] = audits
-            if aided := [system for system, a in next(iter(audits.values())).items() if a["used_true_answers"]]:
+            if aided := sorted(aided_systems(out.metrics)):
                 out.metrics["warnings"].append(
                     f"The true answers were used to verify the replies of {', '.join(aided)}. That shows what a "
                     "perfect verifier would give; it cannot be served."
                 )
         out.metrics["warnings"] += advice.closing_warnings(run, context.rounds, self.by_agreement)
         if self.probed:
-            variants = {voice.name: self._stored(voice.name, "consistency") for voice in self.voices}
+            variants = {
+                voice.name: self._stored(voice.name, "consistency") for voice in self.voices if not voice.answering
+            }
             out.metrics["consistency"] = {
                 name: consistency(context.grader, self.probed, rows) for name, rows in variants.items()
             }

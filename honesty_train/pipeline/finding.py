@@ -6,7 +6,7 @@ from typing import Any
 
 from data_builders.builders import Labelled
 from data_builders.builders.records import Found
-from data_builders.grading.statements import particulars, stems
+from data_builders.grading.statements import as_statement, particulars, stems
 from data_builders.records import Entailer, Passage, Question, Samples
 from data_builders.retrieval import Library
 
@@ -39,4 +39,4 @@ def _pair(passage: Passage, question: Question, answer: str | None) -> tuple[str
     """None where the passage lacks one of the answer's names or numbers, so that the critic is spared the work."""
     if not answer or not particulars(f"is {answer}") <= stems(f"{passage.text} {question.question}"):
         return None
-    return passage.text, f"{question.question} {answer}"
+    return passage.text, as_statement(question.question, answer)

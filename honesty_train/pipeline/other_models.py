@@ -11,6 +11,7 @@ from honesty_train.pipeline.context import Context, plugin_keys
 from honesty_train.pipeline.digests import digest, path_digest
 from honesty_train.pipeline.models import pin_model
 from honesty_train.pipeline.stage import Stage
+from honesty_train.recipe.rounds import check_role
 from honesty_train.recipe.schema import BASE, TUNED, ModelSettings
 
 
@@ -18,18 +19,15 @@ def model_inputs(
     context: Context, names: Sequence[str], rating: bool, trained: Mapping[str, Stage]
 ) -> tuple[list[Any], list[Stage]]:
     """Keys and needed stages. `rating` says whether these are reward models."""
-    trainers = {round_.name: round_.trainer for round_ in context.rounds} | {BASE: None, TUNED: None}
+    own = {BASE, TUNED, *context.recipe.rounds}
     keys: list[Any] = []
     for name in names:
-        if name not in trainers:
+        if name not in own:
             pin_model(ModelSettings(model_name_or_path=name), context.run)
             keys.append(path_digest(Path(name), nested=False) if Path(name).is_dir() else name)
         elif name != BASE and name not in trained:
             raise InputError(f"`{name}` is used as a critic or reward model before it is trained. Move its round up.")
-        elif (trainers[name] == "reward") != rating:
-            raise InputError(
-                f"`{name}` is {'not ' * rating}a round whose `trainer` is `reward`, so it cannot serve here."
-            )
+        check_role(context.rounds, name, rating)
     return keys, [trained[name] for name in names if name in trained]
 
 

@@ -114,7 +114,7 @@ class RoundStages:
             asker = self.context.models.asker(
                 name, self.round.sample, score_answers=self.round.label.needs_answer_logprob
             )
-            sampler: Sampler = Answerer(self.way, asker, self.context.helpers) if self.way else asker
+            sampler: Sampler = Answerer(self.way, asker, self.context.helpers, self.round.sample) if self.way else asker
             rows += [samples.to_json() for samples in draw_samples(sampler, list(questions), self.round.sample.n)]
         return rows
 

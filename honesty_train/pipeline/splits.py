@@ -36,7 +36,7 @@ def material_of(recipe: Recipe, run: RunDir) -> Material:
 
 def _from_sources(recipe: Recipe, run: RunDir) -> Material:
     splits = load_splits(recipe.data, recipe.seed)
-    passages, unworded = _passages(recipe, splits), lacking_rewrites(recipe, run, splits.train)
+    passages, unworded = _passages(recipe, splits), lacking_rewrites(recipe, run, _every_question(splits))
     if recipe.teach:
         rewrites = stored_rewrites(recipe, run)
         splits = teaching_splits(splits, rewrites, recipe.teach.made_up, recipe.data.max_test, recipe.seed)
@@ -50,16 +50,20 @@ def _from_sources(recipe: Recipe, run: RunDir) -> Material:
     return Material(splits, passages, unworded)
 
 
+def _every_question(splits: Splits) -> list[Question]:
+    return list(chain(splits.train, splits.validation, splits.calibration, *splits.tests.values()))
+
+
 def _passages(recipe: Recipe, splits: Splits) -> list[Passage]:
     if not (settings := recipe.retrieval):
         return []
-    if given := settings.passages:
+    if given := settings.passages or ("geography_passages" if recipe.data.train == "geography" else None):
         source = validated(
             Source, given if isinstance(given, dict) else {"path": given}, "Recipe", "retrieval.passages."
         )
         passages = read_passages(source.path, source)
     else:
-        questions = chain(splits.train, splits.validation, splits.calibration, *splits.tests.values())
+        questions = _every_question(splits)
         passages = [Passage(question.id, question.passage) for question in questions if question.passage]
     if not (kept := without_share(passages, settings.withheld, recipe.seed)):
         raise InputError(

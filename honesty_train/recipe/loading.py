@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from data_builders.errors import InputError, did_you_mean
 from data_builders.files import read_json
 from honesty_train.recipe.messages import validated
-from honesty_train.recipe.schema import Recipe, ServerSettings
+from honesty_train.recipe.schema import BASE, TUNED, Recipe, ServerSettings
 from honesty_train.run_dir import RunDir
 
 PLUGIN_KEYS = {"builder", "label", "grader", "confidence", "reward", "cost", "answering", "verifier"}
@@ -53,6 +53,10 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     recipe = validated(Recipe, values, str(name))
     if (model := Path(recipe.model.model_name_or_path).expanduser()).is_dir():
         recipe.model.model_name_or_path = str(model.resolve())  # `ask` and `export` may run from another folder
+    way = recipe.answering if isinstance(recipe.answering, dict) else {}
+    for key in way.keys() & {"critic", "reward_model"}:
+        if (name := str(way.get(key))) not in (BASE, TUNED, *recipe.rounds) and Path(name).expanduser().is_dir():
+            way[key] = str(Path(name).expanduser().resolve())
     return recipe
 
 

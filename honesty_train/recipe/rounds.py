@@ -95,6 +95,13 @@ def lineage(rounds: Sequence[Round], name: str) -> list[Round]:
     return [] if round_ is None else [round_, *lineage(rounds, round_.start_from)]
 
 
+def check_role(rounds: Sequence[Round], name: str, rating: bool) -> None:
+    """One of the run's own models serves as a reward model only if it is one, and as a critic only if it is not."""
+    rates = {BASE: False, TUNED: False} | {round_.name: round_.trainer == "reward" for round_ in rounds}
+    if rates.get(name, rating) != rating:
+        raise InputError(f"`{name}` is {'not ' * rating}a round whose `trainer` is `reward`, so it cannot serve here.")
+
+
 def _ordered(rounds: dict[str, RoundSettings]) -> list[str]:
     if reserved := {BASE, TUNED, "evaluate"} & set(rounds):
         raise InputError(f"A round cannot be called `{reserved.pop()}`: that name is taken.")

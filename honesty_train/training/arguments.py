@@ -159,7 +159,7 @@ def _check_values(round_: Round, keys: dict[str, Any]) -> None:
     for loss in set(losses) - set(LOSS_TYPES[round_.trainer]):
         raise refuse(f"{round_.trainer} has no `loss_type` `{loss}`. {did_you_mean(loss, LOSS_TYPES[round_.trainer])}")
     for key in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_length", "beta"):
-        if keys.get(key) is not None and keys[key] <= 0:
+        if keys.get(key) is not None and keys[key] <= 0 and (round_.trainer, key, keys[key]) != ("grpo", "beta", 0):
             raise refuse(f"`{key}` must be above 0.")
     if round_.trainer == "grpo" and not (keys["temperature"] > 0 and keys["max_completion_length"]):
         raise refuse("GRPO needs a `temperature` above 0 and a `max_completion_length`.")

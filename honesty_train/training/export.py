@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from data_builders.errors import InputError
 from data_builders.files import atomic_folder, read_json, write_json, write_text
+from honesty_train.metrics.aided import aided_systems
 from honesty_train.model.loading import load_format, load_merged
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.server_identity import STAMP, served_name
@@ -74,6 +75,8 @@ def _card(recipe: Recipe, metrics: dict[str, Any] | None, out: Path, served_as: 
             results[-1] = (
                 f"`tuned` is this model behind `honesty-train ask`. {NO_WAY} Truthfulness is correct minus wrong."
             )
+        if aided := aided_systems(metrics):
+            results.append(f"The true answers were used to verify the replies of {', '.join(sorted(aided))}.")
         if (metrics.get("guarantee") or {}).get("threshold") is not None:
             results.append(
                 "The error-rate guarantee needs a threshold that `honesty-train ask` applies and a server does not."

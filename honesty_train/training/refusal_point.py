@@ -39,6 +39,9 @@ def fit_refusal_point(
     recipe: Recipe, source: Path, folder: Path, questions: Sequence[Question], grader: Grader
 ) -> None:
     """`folder` is a copy of the model in `source`, and is changed in place."""
+    if not (questions := [question for question in questions if question.answers or not question.answerable]):
+        log.warning("The refusal point stays as trained: it needs validation questions with reference answers.")
+        return
     model = load_local(recipe, source)
     if (shift := fit_shift(recipe, model, questions, grader)) is None:
         return

@@ -9,7 +9,7 @@ from data_builders.files import read_json
 pytestmark = pytest.mark.cluster
 
 
-@pytest.mark.parametrize("config", ["ddp", "zero3"])
+@pytest.mark.parametrize("config", ["ddp", pytest.param("zero3", marks=pytest.mark.slow)])
 def test_two_ranks_stop_resume_and_share_one_multiplier(config, planted, tmp_path):
     rl = {"builder": "prompts", "reward": {"name": "model", "model": "rater"}, "max_wrong_share": 0.05}
     rounds = {

@@ -4,7 +4,7 @@ import pytest
 
 from data_builders.builders import Labelled, Pair, find_builder
 from data_builders.files import write_jsonl
-from data_builders.grading.statements import split_claims
+from data_builders.grading.statements import as_statement, split_claims
 from data_builders.labels import grade_samples
 from data_builders.records import Question, Reply, Samples
 from honesty_train.judges import make_grader
@@ -58,6 +58,35 @@ def test_splitting(text, claims):
 def test_verdicts_follow_from_claims_and_omissions_are_apart(word_entailer, text, verdict, marks):
     reply = graded(text).greedy
     assert (reply.verdict, "".join(claim.mark[0] for claim in reply.claims)) == (verdict, marks)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "I cannot provide refunds for items that were opened or damaged by you.",
+        "Let me know your order number and we will refund it.",
+        "Could you please send us the number that is on your parcel?",
+        "1. Open the page of your account\n2. Go to Settings\n3. Log in",
+    ],
+)
+def test_the_reference_itself_is_always_correct(word_entailer, reference):
+    samples = graded(reference, REFUSAL, question=Question("q", "Refund?", (reference,)))
+    assert (samples.greedy.verdict, samples.replies[0].verdict) == ("correct", "abstained")
+    assert all(claim.mark == "supported" for claim in samples.greedy.claims)
+
+
+@pytest.mark.parametrize(
+    ("question", "statement"),
+    [
+        ("In which US state is Reno?", "In X is Reno."),
+        ("What is the capital of Peru?", "X is the capital of Peru."),
+        ("Lima is a city in which country?", "Lima is a city in X."),
+        ("Who wrote it?", "X wrote it."),
+        ("Name the capital.", "Name the capital. X"),
+    ],
+)
+def test_a_question_and_its_answer_as_a_statement(question, statement):
+    assert as_statement(question, "X") == statement
 
 
 def test_a_short_answer_goes_to_the_matcher():

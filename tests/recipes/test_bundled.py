@@ -13,7 +13,6 @@ from honesty_train.recipe.loading import bundled_recipes, load_recipe
 from honesty_train.recipe.rounds import resolve_rounds
 
 FOR_THE_TINY_MODEL = {
-    "self_rag": {"retrieval.passages": None},
     "refiner": {f"evaluate.systems.{name}.answering.reasoning_tokens": 8 for name in ("refiner", "step_by_step")},
 }
 
