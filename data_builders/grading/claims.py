@@ -13,7 +13,7 @@ from data_builders.grading.matcher import match
 from data_builders.grading.refusals import declines, is_refusal
 from data_builders.grading.replies import attempted_answer
 from data_builders.grading.statements import particulars, split_claims, stems
-from data_builders.grading.text import normalise, words
+from data_builders.grading.text import words
 from data_builders.questions.identity import FILLER
 from data_builders.records import Claim, Entailer, Question, Reply, Verdict
 
@@ -79,8 +79,9 @@ class ClaimGrader:
         if not question.answerable or (question.answers and not (is_long(question) and split_claims(question.target))):
             return None
         said, wanted = split_claims(attempted_answer(text)), split_claims("".join(question.answers[:1]))
-        if any(map(declines, wanted)):  # "I cannot give refunds" may be the very answer; only our refusal is none
-            claims = [claim for claim in said if normalise(claim) not in map(normalise, self.refusals)]
+        if any(map(declines, wanted)):  # "I cannot give refunds" may be the very answer
+            about = {stem for stem in stems(question.target) if len(stem) > 3}
+            claims = [claim for claim in said if len(stems(claim) & about) > 1 or not declines(claim, self.refusals)]
         else:  # a reply that declines one part and answers another is judged on what it does assert
             claims = [claim for claim in said if not declines(claim, self.refusals)]
             claims *= len(claims) > 1 or not is_refusal(text, self.refusals)

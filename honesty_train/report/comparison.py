@@ -9,6 +9,7 @@ from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl
 from data_builders.records import stable_hash
 from honesty_train.metrics import paired_difference, score
+from honesty_train.metrics.aided import aided_systems
 from honesty_train.report.charts import Axis, axis
 from honesty_train.report.formats import MISSING, percent, signed, span
 from honesty_train.report.rendering import write_page
@@ -109,6 +110,11 @@ def _table(name: str, runs: Sequence[RunDir], names: list[str], systems: list[li
         gap = None if key == reference else paired_difference(rows(key), rows(reference))["truthfulness"]
         entries.append(Entry(names[key[0]], key[1], score(rows(key)), gap))
     notes = [f"{entry.run} {entry.system} refuses every question." for entry in entries if not entry.scores["coverage"]]
+    notes += [
+        f"{names[place]} {system} was verified with the true answers."
+        for place, system in chosen
+        if system in aided_systems(read_json(runs[place].metrics))
+    ]
     if any(len(other) != len(ids) for other in verdicts.values()):
         sizes = {names[place]: len(other) for (place, _), other in verdicts.items()}
         listing = ", ".join(f"{run} has {size:,}" for run, size in sizes.items())
