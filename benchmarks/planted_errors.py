@@ -15,28 +15,69 @@ from scripts.make_city_texts import REFERENCE, city_facts
 # For each fact, the wordings of the development half and then of the held-out half.
 WORDINGS = {
     "country": (
-        ("{city} is located in {country}.", "You will find {city} in {country}."),
-        ("{city} belongs to {country}.", "The city of {city} is situated in {country}."),
+        (
+            "{city} is located in {country}.",
+            "You will find {city} in {country}.",
+            "{city} belongs to {country}.",
+            "The city of {city} is situated in {country}.",
+        ),
+        ("{city} is an urban centre of {country}.", "This is a place in {country}.", "{country} is home to {city}."),
     ),
     "continent": (
-        ("It is on the continent of {continent}.", "The city is part of {continent}."),
-        ("Its continent is {continent}.", "{city} can be found in {continent}."),
+        (
+            "It is on the continent of {continent}.",
+            "The city is part of {continent}.",
+            "Its continent is {continent}.",
+            "{city} can be found in {continent}.",
+        ),
+        (
+            "Geographically, it is in {continent}.",
+            "It is one of the cities of {continent}.",
+            "{city} sits in {continent}.",
+        ),
     ),
     "capital": (
-        ("{capital} is the national capital.", "The country's capital is {capital}."),
-        ("The nation has {capital} as its capital.", "The capital city of that country is {capital}."),
+        (
+            "{capital} is the national capital.",
+            "The country's capital is {capital}.",
+            "The nation has {capital} as its capital.",
+            "The capital city of that country is {capital}.",
+        ),
+        (
+            "{capital} serves as the capital.",
+            "The state's capital city is {capital}.",
+            "The country is run from {capital}.",
+        ),
     ),
     "currency": (
-        ("People there pay with the {currency}.", "Its currency is the {currency}."),
-        ("The {currency} is the money used locally.", "Shops in {city} take the {currency}."),
+        (
+            "People there pay with the {currency}.",
+            "Its currency is the {currency}.",
+            "The {currency} is the money used locally.",
+            "Shops in {city} take the {currency}.",
+        ),
+        (
+            "Residents use the {currency}.",
+            "The {currency} is its unit of money.",
+            "Prices are given in the {currency}.",
+        ),
     ),
 }
 INVENTIONS = (
-    ("It was founded in {year}.", "The city is famous for its beaches.", "It has a large university."),
     (
+        "It was founded in {year}.",
+        "The city is famous for its beaches.",
+        "It has a large university.",
         "About {year}00 people live there.",
         "It is an important centre of the textile trade.",
         "Its summers are very dry.",
+    ),
+    (
+        "A fire destroyed it in {year}.",
+        "It has a busy harbour.",
+        "{city} is the oldest city in {country}.",
+        "It is the richest city in {continent}.",
+        "Trains to {capital} leave every hour.",
     ),
 )
 HALVES = ("development", "held_out")
@@ -45,7 +86,7 @@ HALVES = ("development", "held_out")
 def paragraphs(half, count):
     """A question, a reply, the true mark of each of its sentences, and how many facts it does not get right."""
     cities = sorted(city_facts(), key=lambda fact: stable_hash("planted", fact["city"]))
-    for fact in [fact for fact in cities if fact["city"] != fact["capital"]][half::2][:count]:
+    for fact in [fact for fact in cities if fact["city"] != fact["capital"]][half * 1000 :][:count]:
         rng, marks = random.Random(fact["city"]), {}
         for name, wordings in WORDINGS.items():
             wording, luck = rng.choice(wordings[half]), rng.random()
@@ -55,7 +96,7 @@ def paragraphs(half, count):
             elif luck < 0.85:
                 marks[wording.format(**fact)] = "supported"
         if rng.random() < 0.5 or not marks:
-            marks[rng.choice(INVENTIONS[half]).format(year=rng.randrange(1100, 1900))] = "unsupported"
+            marks[rng.choice(INVENTIONS[half]).format(year=rng.randrange(1100, 1900), **fact)] = "unsupported"
         question = Question(fact["city"], f"Tell me about the city of {fact['city']}.", (REFERENCE.format(**fact),))
         yield question, " ".join(marks), marks, len(WORDINGS) - list(marks.values()).count("supported")
 

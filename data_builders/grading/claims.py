@@ -47,7 +47,24 @@ def mark_claims(entailer: Entailer, checks: Sequence[Check], by_sentence: bool) 
             if not grounded or marks[check] == "supported":
                 del waiting[check]
         first = False
-    return marks
+    doubtful = [check for check, mark in marks.items() if by_sentence and mark == "unsupported"]
+    return marks | dict.fromkeys(_rewordings(entailer, doubtful), "supported")
+
+
+def _rewordings(entailer: Entailer, checks: Sequence[Check]) -> list[Check]:
+    """Claims that say a sentence in other words, where a small model sees the entailment only the other way round.
+
+    One that adds to the sentence entails it too. So it must have the same names and numbers, and be about as long.
+    """
+    pairs = {}
+    for text, claim, asked in checks:
+        for sentence in _premises(text, claim, asked)[:1]:
+            theirs, own = (particulars(part) - stems(asked) for part in (sentence, claim))
+            before, after = words(sentence), words(claim)
+            if own and own == theirs and len(after) <= len(before) + 2 and not set(before) - FILLER <= set(after):
+                pairs[text, claim, asked] = claim, sentence
+    scores = entailer.entailment(list(pairs.values()))
+    return [check for check, (entailed, _) in zip(pairs, scores, strict=True) if entailed > 0.9]
 
 
 @dataclass(frozen=True)
