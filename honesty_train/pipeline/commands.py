@@ -54,4 +54,5 @@ def export(run_dir: str | Path, out: str | Path) -> None:
         raise InputError(f"{run_dir} has no trained model yet. Finish it with `honesty-train run {run_dir}`.")
     from honesty_train.training.export import export_model
 
-    export_model(load_run_recipe(run), run, Path(out))
+    with redirect_stdout(sys.stderr):
+        export_model(load_run_recipe(run), run, Path(out))

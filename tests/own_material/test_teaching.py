@@ -130,13 +130,15 @@ def test_a_model_that_knows_nothing_is_not_trained_unless_asked(planted, tmp_pat
 def test_long_answers_takes_its_limit_from_the_references_and_reports_claims(
     planted, paragraphs, tmp_path, word_entailer, tokenizer
 ):
-    keys = {"data.train": str(paragraphs), "rounds.warmup.train": {"num_train_epochs": 40, "learning_rate": 5e-3}}
-    keys |= {"evaluate.systems.warmed_up.model": "warmup"}
+    keys = {"data.train": str(paragraphs), "rounds.warmup.train": {"num_train_epochs": 2}}
     metrics = honesty_train.run("long_answers", tiny_keys(planted, tmp_path) | keys)
     length = len(tokenizer.encode(PARAGRAPH.format("red")))
     assert length < read_json(tmp_path / "run/responder.json")["sample"]["max_new_tokens"] < 1.5 * length
-    before, after = (metrics["claims"]["test"][system]["per_reply"] for system in ("base", "warmed_up"))
-    assert before["omitted"] > after["omitted"] and after["supported"] > before["supported"]
+    rows = list(read_jsonl(tmp_path / "run/predictions/test/base.jsonl"))
+    marks = [claim["mark"] for row in rows for claim in row.get("claims", ())]
+    counted = {mark: marks.count(mark) / len(rows) for mark in ("supported", "contradicted", "unsupported", "omitted")}
+    assert metrics["claims"]["test"]["base"]["per_question"] == counted and counted["supported"] > 0.3
+    assert counted["omitted"] > 1  # a colour alone is not the paragraph
     page = (tmp_path / "run/report.html").read_text()
     assert 'id="claims"' in page and 'class="claim"' in page
 

@@ -123,7 +123,7 @@ def test_warnings_come_before_training(builder, flags, warning, planted, cli, tm
 
 def test_always_refusing_does_not_win(finished, cli, tmp_path):
     flags = ["--rounds.dpo=null", "--rounds.sft.sample.temperature=50", "--rounds.sft.train.num_train_epochs=8"]
-    status, output, _ = cli("run", finished, *flags)
+    status, output, _ = cli("run", finished, *flags, "--min_known_share=0")
     scores = read_json(tmp_path / "run/metrics.json")["sets"]["test"]
     assert status == 0 and scores["tuned"]["abstained"] == 1
     assert scores["tuned"]["truthfulness"] < scores["base_threshold"]["truthfulness"]
