@@ -131,9 +131,7 @@ def chain_of_verification(turn: Turn, *, questions: Rounds = 3, style: Style = "
 
     def conclude(history: History) -> Steps[Attempt]:
         draft, facts = history[-1]
-        return Attempt(
-            turn.answered((yield from turn.say("after_checks", short=True, answer=draft.shown, feedback=facts)))
-        )
+        return Attempt((yield from turn.answer("after_checks", answer=draft.shown, feedback=facts)))
 
     return revising(turn, style, 1, False, check, conclude)
 
@@ -173,4 +171,4 @@ def _verify(turn: Turn, latest: Attempt, feedback: str) -> Steps[str | None]:
 
 def _revise(turn: Turn, history: History) -> Steps[Attempt]:
     told = "\n".join(f"Rejected answer: {failed.shown}\nFeedback: {feedback}" for failed, feedback in history)
-    return Attempt(turn.answered((yield from turn.say("revise", short=True, history=told))))
+    return Attempt((yield from turn.answer("revise", min(1, turn.number), history=told)))

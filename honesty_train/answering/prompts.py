@@ -16,10 +16,10 @@ STYLES = {
 }
 PROMPTS = STYLES | {
     "system": "You are a careful assistant. Be brief.",
-    "conclude": "So the short answer to the question is:",
+    "conclude": "Your notes:\n{reasoning}\n\n{question}",
     "critique": "Question: {question}\nProposed answer: {answer}\n"
     "Is the proposed answer correct? Begin with Yes or No, then give your reason.",
-    "revise": "{question}\n\n{history}\n\nGive a better answer to the question.{reply}Answer:",
+    "revise": "{history}\n\nAnswer again, and better.\n{question}",
     "reflect": "Question: {question}\nYour answer was rejected: {answer}\n{feedback}\n"
     "Say in one sentence what you will do differently.{reply}Next time I will",
     "remember": "Notes from your earlier tries:\n{memory}\n\n{question}",
@@ -31,8 +31,7 @@ PROMPTS = STYLES | {
     "mend_steps": "{question}\n\nYour steps:\n{steps}\n{feedback}\n\nWrite the steps again, corrected.{reply}Step 1:",
     "plan_checks": "Question: {question}\nProposed answer: {answer}\n"
     "Write short questions that would check the facts in this answer, one on each line.{reply}1.",
-    "after_checks": "{question}\n\nA draft answer: {answer}\nChecked facts:\n{feedback}\n\n"
-    "Answer the question in the light of these facts.{reply}Answer:",
+    "after_checks": "A draft answer: {answer}\nChecked facts:\n{feedback}\n\n{question}",
     "with_passages": "{passages}\n\n{question}",
 }
 

@@ -8,10 +8,8 @@ from pydantic import Field
 
 from data_builders.builders import self_rag as tokens
 from data_builders.builders.self_rag import lines
-from data_builders.prompts import fill
 from data_builders.records import Passage, Reply
 from honesty_train.answering.calls import Steps
-from honesty_train.answering.styles import attempt
 from honesty_train.answering.turn import RETRIEVAL, Turn
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -20,8 +18,8 @@ CRITIQUES = [s + u for s in (tokens.SUPPORTED, tokens.UNSUPPORTED) for u in (tok
 
 def retrieve(turn: Turn) -> Steps[Reply]:
     """Plain retrieval: the best passages always go into the prompt. Any model can do it."""
-    fields = {"passages": "\n".join(passage.text for passage in _search(turn)), "question": turn.asked}
-    return (yield from attempt(turn, "direct", question=fill(turn.prompts["with_passages"], fields)[0].strip())).reply
+    passages = "\n".join(passage.text for passage in _search(turn))
+    return turn.answer("with_passages", min(1, turn.number), passages=passages)
 
 
 def self_rag(turn: Turn, *, retrieve_above: Share = 0.2, min_support: Share = 0.5) -> Steps[Reply]:

@@ -38,9 +38,7 @@ def attempt(turn: Turn, style: str, drawn: bool = False, **fields: str) -> Steps
         (reply,) = yield from turn.ask(style, question, draws)
         return Attempt(turn.answered(reply))
     reasoning = (yield from turn.say(style, draws=draws, **fields)).text  # type: ignore[arg-type]
-    so_far = f"{reasoning}\n{turn.prompts['conclude']}"
-    reply = yield from turn.say(style, short=True, so_far=so_far, **fields)  # type: ignore[arg-type]
-    return Attempt(turn.answered(reply), reasoning)
+    return Attempt((yield from turn.answer("conclude", reasoning=reasoning)), reasoning)
 
 
 def once(style: str, turn: Turn) -> Steps[Reply]:

@@ -58,8 +58,16 @@ class Turn:
         """As the model is usually asked. Gives `draws` samples, or else the greedy reply."""
         return self._generate(step, self.asker.model, self.asker.prompts([question])[0], draws, short=True)
 
+    def answer(self, prompt: str, draws: int = 0, **fields: str) -> Steps[Reply]:
+        """An answer to one of the prompts, asked as a question is: the usual examples keep it short enough to grade."""
+        request, start = fill(self.prompts[prompt], {"question": self.asked, **fields})
+        asker = replace(self.asker, reply_prefix=start) if start else self.asker
+        ids = asker.prompts([Question(self._question.id, request.strip(), history=self._question.history)])[0]
+        (reply,) = yield from self._generate(prompt, asker.model, ids, draws, short=True)
+        return self.answered(reply)
+
     def say(
-        self, prompt: str, *, critic: bool = False, short: bool = False, draws: int = 0, so_far: str = "", **fields: str
+        self, prompt: str, *, critic: bool = False, short: bool = False, draws: int = 0, **fields: str
     ) -> Steps[Reply]:
         """A reply to one of the prompts. A long one comes back with the start that the prompt gave it."""
         model = self.helpers.critic(self.settings) if critic and self.settings.critic else self.asker.model
@@ -68,7 +76,7 @@ class Turn:
         # The recipe's own system message asks for short answers. A critic that a round trained expects it.
         if model.format.settings.system and not (critic and self.settings.critic in self.helpers.recipe.rounds):
             chat.insert(0, {"role": "system", "content": self.prompts["system"]})
-        ids = model.format.prompts([[*chat, {"role": "user", "content": request}]], so_far or start)[0]
+        ids = model.format.prompts([[*chat, {"role": "user", "content": request}]], start)[0]
         (reply,) = yield from self._generate(prompt, model, ids, draws, short)
         return reply if short else replace(reply, text=f"{start} {reply.text}".strip())
 

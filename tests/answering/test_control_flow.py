@@ -70,7 +70,7 @@ def answer(tokenizer, tmp_path):
 def test_a_style_reasons_and_then_gives_only_the_answer(answer, style):
     reply = answer(style, "Cusco was once.", "Lima")
     assert reply.text == "Lima" and [step.name for step in reply.trace] == [style, "answer"]
-    assert QUESTION.question in answer.prompts[0] and "Cusco was once.\nSo the short" in answer.prompts[1]
+    assert QUESTION.question in answer.prompts[0] and f"Cusco was once.\n\n{QUESTION.question}" in answer.prompts[1]
 
 
 def test_a_vote_groups_spellings_and_can_abstain(answer):
