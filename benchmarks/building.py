@@ -32,7 +32,7 @@ def samples(question: Question) -> Samples:
 
 def measure(count: int, folder: Path) -> tuple[float, float]:
     from honesty_train.pipeline.commands import make_plan, run_command
-    from honesty_train.pipeline.ledger import Ledger
+    from honesty_train.pipeline.engine.ledger import Ledger
 
     source, held_out = folder / "questions.jsonl", 100
     write_jsonl(source, questions(count // 10 + 2 * held_out))

@@ -15,7 +15,7 @@ from data_builders.files import read_jsonl
 from data_builders.prompts import question_messages
 from data_builders.records import Message, Question
 from honesty_train.judges import make_grader
-from honesty_train.model.server_process import connect, running_server
+from honesty_train.model.server.process import connect, running_server
 from honesty_train.pipeline.commands import export
 from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.recipe.schema import TUNED, ServerSettings

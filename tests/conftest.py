@@ -34,7 +34,7 @@ def planted(pytestconfig):
 
     from data_builders.files import atomic_folder
     from data_builders.records import stable_hash
-    from honesty_train.pipeline.locks import lock
+    from honesty_train.pipeline.engine.locks import lock
 
     version = stable_hash(Path(tiny.__file__).read_text(encoding="utf-8"), torch.__version__, transformers.__version__)
     folder = pytestconfig.cache.mkdir("planted") / f"{version:x}"

@@ -78,8 +78,8 @@ def run(words, folder, fault=None):
 
 def _child(words, folder, fault, pipe):
     from honesty_train.cli import main
-    from honesty_train.pipeline import runner
-    from honesty_train.pipeline.stage import Sharded
+    from honesty_train.pipeline.engine import runner
+    from honesty_train.pipeline.engine.stage import Sharded
     from honesty_train.training.checkpoints import Checkpointing
 
     gc.freeze()

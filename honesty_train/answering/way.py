@@ -15,7 +15,7 @@ from honesty_train.answering.prompts import STYLES, edited_prompts
 from honesty_train.answering.settings import WaySettings
 from honesty_train.answering.turn import Turn
 from honesty_train.model.language_model import Asker, collect_samples
-from honesty_train.model.server_process import check_server_settings
+from honesty_train.model.server.process import check_server_settings
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import Recipe, SampleSettings
 

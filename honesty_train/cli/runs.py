@@ -20,7 +20,7 @@ def run_stages(arguments: Namespace) -> None:
     from honesty_train.report.terminal import closing_text
 
     if arguments.dry_run:
-        from honesty_train.pipeline.estimate import describe
+        from honesty_train.pipeline.preflight.estimate import describe
 
         plan.select(arguments.command, arguments.round)
         if runtime.is_main():
@@ -34,7 +34,7 @@ def run_stages(arguments: Namespace) -> None:
 
 def pilot(arguments: Namespace) -> None:
     plan = plan_of(arguments)
-    from honesty_train.pipeline.pilot import run_pilot
+    from honesty_train.pipeline.preflight.pilot import run_pilot
 
     if runtime.is_main():
         print(run_pilot(plan, arguments.questions))

@@ -9,9 +9,9 @@ from honesty_train.cluster.checks import check_jobs
 from honesty_train.cluster.fetching import fetch_models
 from honesty_train.cluster.jobs import Job, jobs_left, script
 from honesty_train.cluster.site import Site
-from honesty_train.pipeline.locks import lock
+from honesty_train.pipeline.engine.locks import lock
+from honesty_train.pipeline.engine.runner import run_stages
 from honesty_train.pipeline.plan import Plan
-from honesty_train.pipeline.runner import run_stages
 
 
 def scripts(plan: Plan, site: Site) -> dict[Job, str]:

@@ -45,7 +45,7 @@ class LanguageModelJudge:
         self.model = model
         self.endpoint = None
         if url is not None:
-            from honesty_train.model.endpoint import Endpoint  # httpx is slow to import
+            from honesty_train.model.server.endpoint import Endpoint  # httpx is slow to import
 
             self.endpoint = Endpoint(url, api_key_env, concurrency)
         identity = stable_hash(model, url, self.instructions, *_weights_stamp(model))

@@ -13,11 +13,11 @@ from data_builders.records import Reply, Samples, stable_hash
 from honesty_train import runtime
 from honesty_train.model import scorer
 from honesty_train.model.draws import GREEDY
-from honesty_train.model.fitness import takes_tree
 from honesty_train.model.language_model import collect_samples
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import Drafts, Request, sample_on_tree, sample_plainly
 from honesty_train.model.tree import Ids
+from honesty_train.model.tree.support import takes_tree
 from honesty_train.recipe.schema import SampleSettings
 
 log = logging.getLogger(__name__)

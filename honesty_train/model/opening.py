@@ -11,11 +11,11 @@ from data_builders.errors import InputError
 from data_builders.records import stable_hash
 from honesty_train import runtime
 from honesty_train.model.language_model import LanguageModel
-from honesty_train.model.server import ServerModel
-from honesty_train.model.server_identity import Identity
-from honesty_train.model.server_journal import Journal
-from honesty_train.model.server_probe import find_dialect
-from honesty_train.model.server_process import check_address_is_free, check_server_settings, connect, running_server
+from honesty_train.model.server.identity import Identity
+from honesty_train.model.server.journal import Journal
+from honesty_train.model.server.model import ServerModel
+from honesty_train.model.server.probe import find_dialect
+from honesty_train.model.server.process import check_address_is_free, check_server_settings, connect, running_server
 from honesty_train.recipe.schema import ModelSettings, PromptSettings, Recipe, ServerSettings
 from honesty_train.run_dir import RunDir
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from honesty_train.model.attention import Blocks, tree_inputs, using_tree_attention
-from honesty_train.model.cache import BranchCache, PromptBlocks
 from honesty_train.model.draws import draw
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids, TokenTree
+from honesty_train.model.tree.attention import Blocks, tree_inputs, using_tree_attention
+from honesty_train.model.tree.cache import BranchCache, PromptBlocks
 from honesty_train.recipe.schema import SampleSettings
 
 Request = tuple[Ids, list[int]]  # a prompt, and a key for each of its samples

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from honesty_train.model.attention import TreeBlocks, tree_inputs, using_tree_attention
 from honesty_train.model.tree import Ids, TokenTree, padded
+from honesty_train.model.tree.attention import TreeBlocks, tree_inputs, using_tree_attention
 
 Continuation = tuple[Ids, Ids]  # a prompt, and the tokens to score after it
 

@@ -10,10 +10,10 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.files import read_json
 from honesty_train import runtime
-from honesty_train.pipeline.fit import misfits
+from honesty_train.pipeline.engine.runner import Part, run_stages
 from honesty_train.pipeline.plan import Plan
-from honesty_train.pipeline.rewording import write_rewrites
-from honesty_train.pipeline.runner import Part, run_stages
+from honesty_train.pipeline.stages.length_limits import misfits
+from honesty_train.pipeline.stages.rewording import write_rewrites
 from honesty_train.recipe.loading import load_recipe, load_run_recipe
 from honesty_train.run_dir import RunDir
 
@@ -52,7 +52,7 @@ def export(run_dir: str | Path, out: str | Path) -> None:
     run = RunDir.open(run_dir)
     if not run.model.is_dir():
         raise InputError(f"{run_dir} has no trained model yet. Finish it with `honesty-train run {run_dir}`.")
-    from honesty_train.training.export import export_model
+    from honesty_train.export.merged import export_model
 
     with redirect_stdout(sys.stderr):
         export_model(load_run_recipe(run), run, Path(out))

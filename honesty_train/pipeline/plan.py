@@ -5,13 +5,13 @@ from dataclasses import asdict
 
 from data_builders.errors import InputError, did_you_mean
 from data_builders.files import atomic_folder, write_jsonl
-from honesty_train.pipeline.context import Context
-from honesty_train.pipeline.digests import digest, questions_digest
-from honesty_train.pipeline.evaluation_stages import EvaluationStages
-from honesty_train.pipeline.ledger import Ledger
-from honesty_train.pipeline.result_stage import result_stage
-from honesty_train.pipeline.round_stages import RoundStages
-from honesty_train.pipeline.stage import Stage
+from honesty_train.pipeline.engine.digests import digest, questions_digest
+from honesty_train.pipeline.engine.ledger import Ledger
+from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.stages.context import Context
+from honesty_train.pipeline.stages.evaluation import EvaluationStages
+from honesty_train.pipeline.stages.result import result_stage
+from honesty_train.pipeline.stages.rounds import RoundStages
 from honesty_train.recipe.rounds import final_round
 from honesty_train.recipe.schema import TUNED, Recipe
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from trl.trainer.utils import FusedCausalLMOutput
 
-from honesty_train.model.attention import TREE_ATTENTION, TreeBlocks, tree_inputs
 from honesty_train.model.tree import TokenTree
+from honesty_train.model.tree.attention import TREE_ATTENTION, TreeBlocks, tree_inputs
 from honesty_train.training.neftune import noise
 
 IGNORED = -100

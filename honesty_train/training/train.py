@@ -61,7 +61,7 @@ def _train(recipe: Recipe, round_: Round, start: Path | None, paths: RoundDir, r
     prompt_format = load_format(recipe)
     dataset = _dataset(recipe, round_, arguments, prompt_format, paths.rows)
     if rewarder:
-        from honesty_train.training.grpo import TreeGRPOTrainer  # it takes seconds to import
+        from honesty_train.training.kinds.grpo import TreeGRPOTrainer  # it takes seconds to import
 
         make: Any = partial(TreeGRPOTrainer, rewarder=rewarder, prompt_format=prompt_format, stop=round_.sample.stop)
     else:

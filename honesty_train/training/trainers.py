@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from trl import DPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer
 
 from honesty_train import runtime
-from honesty_train.model.fitness import takes_tree
+from honesty_train.model.tree.support import takes_tree
 from honesty_train.training.forward import IGNORED, TreeForward
 from honesty_train.training.sharding import launched_sharding
 

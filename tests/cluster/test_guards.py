@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from data_builders.errors import InputError
 from data_builders.files import write_json
-from honesty_train.pipeline import locks
+from honesty_train.pipeline.engine import locks
 from honesty_train.recipe.schema import ModelSettings
 from honesty_train.training.checkpoints import resume_point
 from honesty_train.training.saving import check_weights

@@ -26,7 +26,7 @@ def test_two_ranks_stop_resume_and_share_one_multiplier(config, planted, tmp_pat
 
     # The logged prices are those of one multiplier that saw all 24 replies of every step, across the resume.
     from honesty_train.recipe.schema import MultiplierSettings
-    from honesty_train.training.multiplier import Multiplier
+    from honesty_train.training.kinds.multiplier import Multiplier
 
     steps = [entry for entry in read_json(tmp_path / "run/rounds/rl/train_log.json") if "cost" in entry]
     multiplier = Multiplier(MultiplierSettings(), 0.05)

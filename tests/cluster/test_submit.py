@@ -10,7 +10,7 @@ import tiny
 from honesty_train.cluster import fetching, slurm
 from honesty_train.judges.entailment import DEFAULT_MODEL
 from honesty_train.pipeline.commands import make_plan, run_command
-from honesty_train.pipeline.splits import PINNED_VARIABLE
+from honesty_train.pipeline.stages.splits import PINNED_VARIABLE
 from honesty_train.recipe.loading import load_recipe
 
 EXAMPLE = Path(__file__).parents[2] / "slurm/site.yaml"

@@ -9,8 +9,8 @@ from data_builders.errors import InputError
 from data_builders.records import Question
 from honesty_train.judges import make_grader
 from honesty_train.judges.language_model import judge_prompt, parse_verdict
-from honesty_train.model import endpoint
-from honesty_train.model.endpoint import Endpoint, EndpointError
+from honesty_train.model.server import endpoint
+from honesty_train.model.server.endpoint import Endpoint, EndpointError
 
 CITY = Question("city", "What is the capital of France?", ("Paris",))
 

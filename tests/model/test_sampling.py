@@ -11,11 +11,11 @@ from data_builders.errors import InputError
 from data_builders.records import Question, Reply, Samples
 from data_builders.sampling import Shard, draw_samples
 from honesty_train.model import local
-from honesty_train.model.cache import BranchCache
 from honesty_train.model.draws import draw
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import TokenTree
+from honesty_train.model.tree.cache import BranchCache
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
 
 rng = random.Random(0)

@@ -12,7 +12,7 @@ from data_builders.questions.identity import wordings
 from data_builders.questions.teaching import teaching_splits
 from data_builders.records import Question, Reply, Samples
 from honesty_train.model.local import LocalModel
-from honesty_train.pipeline.rewording import usable_rewrites
+from honesty_train.pipeline.stages.rewording import usable_rewrites
 
 WORDINGS = ("What colour is {}?", "colour is {}?", "What is {}?", "is {}?", "What colour {}?")
 PARAGRAPH = "It is {0}. It stays {0} all the year.\nNobody has seen it in another colour."

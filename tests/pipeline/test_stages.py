@@ -6,8 +6,8 @@ import tiny
 from data_builders.files import read_json, read_jsonl, write_json
 from honesty_train.model.local import LocalModel
 from honesty_train.pipeline.commands import make_plan
-from honesty_train.pipeline.ledger import Ledger
-from honesty_train.pipeline.locks import lock
+from honesty_train.pipeline.engine.ledger import Ledger
+from honesty_train.pipeline.engine.locks import lock
 
 
 def undone(recipe, overrides=None):

@@ -91,7 +91,7 @@ def test_a_resumed_run_keeps_its_multiplier_and_equals_an_unbroken_one(started, 
 
 
 def test_the_tree_gives_trls_own_gradient_at_any_temperature(go_on, monkeypatch):
-    from honesty_train.training.grpo import TreeGRPOTrainer
+    from honesty_train.training.kinds.grpo import TreeGRPOTrainer
 
     def replies(trainer, prompts, *_):
         texts = [[*tiny.COLOURS, "I don't know."][place % 13] for place in range(len(prompts))]

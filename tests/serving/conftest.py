@@ -6,7 +6,7 @@ import tiny
 from serving.scripted import Scripted
 
 import honesty_train
-from honesty_train.model import endpoint
+from honesty_train.model.server import endpoint
 from honesty_train.pipeline.commands import export
 
 

@@ -12,8 +12,8 @@ from serving import scripted
 
 from data_builders.errors import InputError
 from data_builders.files import read_jsonl
-from honesty_train.model import server_process
-from honesty_train.model.server_process import check_address_is_free, check_server_settings, running_server
+from honesty_train.model.server import process as server_process
+from honesty_train.model.server.process import check_address_is_free, check_server_settings, running_server
 from honesty_train.recipe.schema import ServerSettings
 
 pytestmark = pytest.mark.cluster
@@ -63,7 +63,7 @@ def test_a_failure_stops_even_a_server_that_ignores_sigterm(settings, port, tmp_
 def test_the_server_does_not_outlive_a_killed_run(settings, port, tmp_path):
     program = (
         "import os, sys, pathlib\n"
-        "from honesty_train.model.server_process import ServerSettings, running_server\n"
+        "from honesty_train.model.server.process import ServerSettings, running_server\n"
         "with running_server(ServerSettings.model_validate_json(sys.argv[1]), pathlib.Path(), pathlib.Path('log')):\n"
         "    os.kill(os.getpid(), 9)"
     )

@@ -7,12 +7,12 @@ import pytest
 import tiny
 
 from data_builders.errors import InputError
-from honesty_train.model.endpoint import Endpoint
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.model.server import ServerModel
-from honesty_train.model.server_journal import Journal
-from honesty_train.model.server_probe import find_dialect
+from honesty_train.model.server.endpoint import Endpoint
+from honesty_train.model.server.journal import Journal
+from honesty_train.model.server.model import ServerModel
+from honesty_train.model.server.probe import find_dialect
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
 
 

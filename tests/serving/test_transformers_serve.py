@@ -12,7 +12,7 @@ from data_builders.files import read_jsonl
 from data_builders.records import Question
 from honesty_train.model.language_model import Asker
 from honesty_train.model.opening import open_model
-from honesty_train.model.server_process import connect, running_server
+from honesty_train.model.server.process import connect, running_server
 from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.recipe.schema import SampleSettings, ServerSettings
 from honesty_train.run_dir import RunDir

@@ -13,7 +13,7 @@ from data_builders.questions.teaching import MODEL_REWORDED, TAUGHT, teaching_sp
 from data_builders.records import Passage, Question
 from data_builders.retrieval import read_passages, without_share
 from honesty_train import runtime
-from honesty_train.pipeline.rewording import lacking_rewrites, stored_rewrites
+from honesty_train.pipeline.stages.rewording import lacking_rewrites, stored_rewrites
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir

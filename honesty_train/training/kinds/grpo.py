@@ -17,7 +17,7 @@ from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import Drafts, sample_on_tree
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import SampleSettings
-from honesty_train.training.multiplier import Multiplier
+from honesty_train.training.kinds.multiplier import Multiplier
 from honesty_train.training.rewarding import Rewarder, signal_warning
 from honesty_train.training.sharding import launched_sharding
 from honesty_train.training.trainers import OnTree

@@ -9,11 +9,11 @@ import numpy as np
 
 from data_builders.records import Reply, Samples, stable_hash
 from honesty_train import runtime
-from honesty_train.model.endpoint import Endpoint, EndpointError, Post
 from honesty_train.model.language_model import LanguageModel, collect_samples
-from honesty_train.model.server_journal import Journal
-from honesty_train.model.server_probe import can_score, check_sampling
-from honesty_train.model.server_requests import Body, Dialect
+from honesty_train.model.server.endpoint import Endpoint, EndpointError, Post
+from honesty_train.model.server.journal import Journal
+from honesty_train.model.server.probe import can_score, check_sampling
+from honesty_train.model.server.requests import Body, Dialect
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import SampleSettings
 

@@ -21,11 +21,11 @@ from honesty_train.evaluation.results import Heard, results
 from honesty_train.evaluation.systems import Graded
 from honesty_train.metrics.aided import aided_systems
 from honesty_train.model.language_model import Asker
-from honesty_train.pipeline import advice
-from honesty_train.pipeline.context import Context, plugin_keys
-from honesty_train.pipeline.digests import questions_digest
-from honesty_train.pipeline.other_models import way_inputs
-from honesty_train.pipeline.stage import Sharded, Stage
+from honesty_train.pipeline.engine.digests import questions_digest
+from honesty_train.pipeline.engine.stage import Sharded, Stage
+from honesty_train.pipeline.stages import advice
+from honesty_train.pipeline.stages.context import Context, plugin_keys
+from honesty_train.pipeline.stages.other_models import way_inputs
 from honesty_train.recipe.schema import BASE, TUNED, SampleSettings
 from honesty_train.report import write_report
 

@@ -13,7 +13,7 @@ from data_builders.files import atomic_folder, read_json, write_json, write_text
 from honesty_train.metrics.aided import aided_systems
 from honesty_train.model.loading import load_format, load_merged
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.model.server_identity import STAMP, served_name
+from honesty_train.model.server.identity import STAMP, served_name
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
 from honesty_train.training.saving import check_weights, save_asking_files

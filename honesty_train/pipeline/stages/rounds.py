@@ -18,12 +18,12 @@ from data_builders.records import Entailer, Question, Sampler, Samples, stable_h
 from data_builders.sampling import Shard, draw_samples, read_shards, shards
 from honesty_train.answering import Answerer, find_way
 from honesty_train.judges.claims import make_entailer
-from honesty_train.pipeline import advice
-from honesty_train.pipeline.context import Context, plugin_keys
-from honesty_train.pipeline.digests import digest, questions_digest
-from honesty_train.pipeline.finding import findings, found_in
-from honesty_train.pipeline.other_models import library_keys, model_inputs, way_inputs
-from honesty_train.pipeline.stage import Sharded, Stage
+from honesty_train.pipeline.engine.digests import digest, questions_digest
+from honesty_train.pipeline.engine.stage import Sharded, Stage
+from honesty_train.pipeline.stages import advice
+from honesty_train.pipeline.stages.context import Context, plugin_keys
+from honesty_train.pipeline.stages.other_models import library_keys, model_inputs, way_inputs
+from honesty_train.pipeline.stages.retrieve import findings, found_in
 from honesty_train.recipe.rounds import Round, lineage
 from honesty_train.recipe.schema import BASE
 

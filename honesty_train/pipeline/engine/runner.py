@@ -11,11 +11,11 @@ from tqdm import tqdm
 from data_builders.errors import InputError
 from data_builders.files import read_json, remove_scratch_files, write_json, write_text
 from honesty_train import runtime
-from honesty_train.pipeline.digests import digest
-from honesty_train.pipeline.ledger import Ledger
-from honesty_train.pipeline.locks import lock
+from honesty_train.pipeline.engine.digests import digest
+from honesty_train.pipeline.engine.ledger import Ledger
+from honesty_train.pipeline.engine.locks import lock
+from honesty_train.pipeline.engine.stage import Sharded, Stage
 from honesty_train.pipeline.plan import Plan
-from honesty_train.pipeline.stage import Sharded, Stage
 from honesty_train.recipe.loading import recipe_text
 from honesty_train.run_dir import FORMAT_VERSION, RunDir
 

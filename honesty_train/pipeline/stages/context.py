@@ -13,9 +13,9 @@ from data_builders.plugins import Spec, source_of
 from data_builders.records import Grader, Question, stable_hash
 from honesty_train.answering import Helpers, find_way
 from honesty_train.judges import check_grader, make_grader
-from honesty_train.pipeline.fit import fitting_limit
-from honesty_train.pipeline.models import Models
-from honesty_train.pipeline.splits import material_of
+from honesty_train.pipeline.stages.length_limits import fitting_limit
+from honesty_train.pipeline.stages.models import Models
+from honesty_train.pipeline.stages.splits import material_of
 from honesty_train.recipe.rounds import in_hash_order, resolve_rounds
 from honesty_train.recipe.schema import AUTO, Recipe, SampleSettings
 from honesty_train.run_dir import RunDir

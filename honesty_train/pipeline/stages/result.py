@@ -5,9 +5,9 @@ from pathlib import Path
 
 from data_builders.errors import InputError
 from data_builders.files import atomic_folder
-from honesty_train.pipeline.context import Context
-from honesty_train.pipeline.digests import questions_digest
-from honesty_train.pipeline.stage import Stage
+from honesty_train.pipeline.engine.digests import questions_digest
+from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.stages.context import Context
 from honesty_train.recipe.rounds import Round
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.records import Reply
-from honesty_train.model.endpoint import BadResponse
 from honesty_train.model.prompt import PromptFormat
+from honesty_train.model.server.endpoint import BadResponse
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import SampleSettings
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.records import Reply
-from honesty_train.model.endpoint import BadResponse, Endpoint, EndpointError
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.model.server_requests import Body, Dialect, OtherTokens
+from honesty_train.model.server.endpoint import BadResponse, Endpoint, EndpointError
+from honesty_train.model.server.requests import Body, Dialect, OtherTokens
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import SampleSettings
 

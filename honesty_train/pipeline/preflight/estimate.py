@@ -8,7 +8,7 @@ from data_builders.prompts import question_messages
 from honesty_train import runtime
 from honesty_train.model.loading import load_config, load_format, parameter_count, weight_bytes
 from honesty_train.model.tree import TokenTree
-from honesty_train.pipeline.ledger import Ledger
+from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.rounds import Round
 from honesty_train.report.terminal import table

@@ -7,10 +7,10 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.plugins import Spec
 from honesty_train.answering import Way
-from honesty_train.pipeline.context import Context, plugin_keys
-from honesty_train.pipeline.digests import digest, path_digest
-from honesty_train.pipeline.models import pin_model
-from honesty_train.pipeline.stage import Stage
+from honesty_train.pipeline.engine.digests import digest, path_digest
+from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.stages.context import Context, plugin_keys
+from honesty_train.pipeline.stages.models import pin_model
 from honesty_train.recipe.rounds import check_role
 from honesty_train.recipe.schema import BASE, TUNED, ModelSettings
 

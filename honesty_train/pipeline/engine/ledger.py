@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.files import atomic, atomic_folder, read_json, write_json
-from honesty_train.pipeline.digests import digest, path_digest
-from honesty_train.pipeline.stage import Stage
+from honesty_train.pipeline.engine.digests import digest, path_digest
+from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.run_dir import RunDir
 
 log = logging.getLogger(__name__)

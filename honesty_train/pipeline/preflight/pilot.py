@@ -9,8 +9,8 @@ from data_builders.labels import grade_samples
 from data_builders.sampling import draw_samples
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker
-from honesty_train.pipeline.estimate import round_cost
 from honesty_train.pipeline.plan import Plan
+from honesty_train.pipeline.preflight.estimate import round_cost
 from honesty_train.recipe.schema import BASE
 
 # A training step in forward passes over the same tokens: the backward pass, the optimiser and any others.

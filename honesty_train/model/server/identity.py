@@ -15,8 +15,8 @@ from data_builders.files import read_json, read_jsonl
 from data_builders.prompts import question_messages
 from data_builders.records import Question, Reply, stable_hash
 from honesty_train import runtime
-from honesty_train.model.endpoint import Endpoint, EndpointError
 from honesty_train.model.language_model import LanguageModel
+from honesty_train.model.server.endpoint import Endpoint, EndpointError
 from honesty_train.recipe.schema import Recipe, SampleSettings
 from honesty_train.run_dir import RunDir
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from data_builders.errors import InputError
 from honesty_train import runtime
-from honesty_train.model.endpoint import Endpoint, EndpointError
+from honesty_train.model.server.endpoint import Endpoint, EndpointError
 from honesty_train.recipe.schema import ServerSettings
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from data_builders.records import Question
 from honesty_train import runtime
 from honesty_train.model.language_model import Asker, LanguageModel
 from honesty_train.model.opening import open_model
-from honesty_train.model.server_journal import Journal
-from honesty_train.model.server_process import check_server_settings
-from honesty_train.pipeline.digests import path_digest, questions_digest
+from honesty_train.model.server.journal import Journal
+from honesty_train.model.server.process import check_server_settings
+from honesty_train.pipeline.engine.digests import path_digest, questions_digest
 from honesty_train.recipe.schema import BASE, TUNED, ModelSettings, Recipe, SampleSettings
 from honesty_train.run_dir import RunDir
 

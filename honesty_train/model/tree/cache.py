@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from honesty_train.model.attention import Blocks, TreeBlocks
-from honesty_train.model.tree import TokenTree, padded
+from honesty_train.model.tree.attention import Blocks, TreeBlocks
+from honesty_train.model.tree.trie import TokenTree, padded
 
 GROWTH = 32  # slots; branching is far below its worst case, so room is added as it is needed
 SHORTEST_TRUNK = 48

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from honesty_train.model.attention import TreeBlocks, tree_inputs, using_tree_attention
-from honesty_train.model.tree import TokenTree
+from honesty_train.model.tree.attention import TreeBlocks, tree_inputs, using_tree_attention
+from honesty_train.model.tree.trie import TokenTree
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Stages, their fingerprints and their locks. Nothing here knows a recipe."""

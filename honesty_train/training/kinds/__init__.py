@@ -1,0 +1,1 @@
+"""One module for each trainer, imported when a round uses it."""
