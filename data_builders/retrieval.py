@@ -7,9 +7,9 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.grading.text import fold
 from data_builders.questions import ReadSettings, read_rows
-from data_builders.questions.cells import as_text
-from data_builders.questions.layouts import plain
 from data_builders.records import Passage, stable_hash
+from data_builders.tables.cells import as_text
+from data_builders.tables.options import plain
 
 TEXT_COLUMNS = ("passage", "passages", "context", "text", "content")
 NAME_COLUMNS = ("id", "title", "url", "source")

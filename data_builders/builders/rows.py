@@ -10,9 +10,9 @@ from data_builders.errors import InputError
 from data_builders.grading import UNSURE, is_refusal
 from data_builders.prompts import question_messages
 from data_builders.questions import read_rows
-from data_builders.questions.cells import unpack
 from data_builders.questions.chat import as_messages
 from data_builders.records import Message, Question, stable_hash
+from data_builders.tables.cells import unpack
 
 Row = dict[str, Any]
 CHAT_ID = "chat-"  # begins the id of a row of general chat

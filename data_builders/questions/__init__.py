@@ -1,10 +1,10 @@
 """Questions from files, folders, the Hub and bundled sets, and their splits."""
 
-from data_builders.questions.cells import as_bool
 from data_builders.questions.reading import question_from_row, read_questions
 from data_builders.questions.settings import DataSettings, ReadSettings
 from data_builders.questions.sources import read_rows
 from data_builders.questions.splits import Splits, load_splits
+from data_builders.tables.cells import as_bool
 
 __all__ = [
     "DataSettings",

@@ -3,8 +3,8 @@
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.questions.cells import as_text
 from data_builders.records import Message
+from data_builders.tables.cells import as_text
 
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 

@@ -6,9 +6,10 @@ from string import ascii_lowercase
 from typing import Any
 
 from data_builders.errors import InputError, did_you_mean
-from data_builders.questions.cells import unpack
-from data_builders.questions.layouts import LAYOUTS, NAMES, OTHER_NAMES, Layout, plain
+from data_builders.questions.layouts import LAYOUTS, NAMES, OTHER_NAMES, Layout
 from data_builders.questions.settings import ReadSettings
+from data_builders.tables.cells import unpack
+from data_builders.tables.options import plain
 
 Path = tuple[str, ...]  # a column, then the keys inside it
 

@@ -1,6 +1,5 @@
 """The column names that are found without a key, and the layouts of well-known sets."""
 
-import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -29,12 +28,6 @@ NAMES = {role: tuple(names.split()) for role, names in COMMON_NAMES.items()}
 # Columns of prediction files and bookkeeping: they mark a header row, and are never a question's answers.
 OTHER_NAMES = frozenset({"id", "questionid", "index", "response", "verdict", "correct", "confidence"})
 KNOWN_NAMES = OTHER_NAMES.union(*NAMES.values(), ("chosen", "rejected"))
-
-
-@functools.lru_cache(maxsize=4096)
-def plain(name: str) -> str:
-    """A column's name without case, spaces or punctuation."""
-    return re.sub(r"[\W_]+", "", name.casefold()) or name
 
 
 @dataclass(frozen=True)

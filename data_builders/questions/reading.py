@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.questions.cells import as_bool, as_text, as_texts, unpack
 from data_builders.questions.chat import as_messages, split_chat
 from data_builders.questions.choices import checked_choices, right_option
 from data_builders.questions.columns import Columns, candidates, missing_column, named_columns, value_at
 from data_builders.questions.identity import question_id
-from data_builders.questions.layouts import plain
 from data_builders.questions.settings import ReadSettings
-from data_builders.questions.sources import BUNDLED, is_bundled, source_rows
+from data_builders.questions.sources import BUNDLED, is_bundled, read_rows
 from data_builders.records import Question
+from data_builders.tables.cells import as_bool, as_text, as_texts, unpack
+from data_builders.tables.options import plain
 
 PLURALS = ("answers", "aliases", "alternatives", "references", "paraphrases", "distractors")
 NO_ANSWER = (
@@ -31,7 +31,7 @@ def read_questions(source: str, settings: ReadSettings | None = None, usual_spli
     unseen = {role: names for role, names in named_columns(settings).items() if names}
     row: dict[str, Any] = {}
     place, answered, unanswered = "", False, ""
-    for place, row in source_rows(source, settings, usual_split):
+    for place, row in read_rows(source, settings, usual_split):
         columns = reader.columns(row, place)
         question = reader.question(row, columns, place)
         for role in list(unseen):  # an optional column may be absent from some rows, but not from all

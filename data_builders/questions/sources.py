@@ -1,107 +1,43 @@
-"""What a source's name stands for: a file, a folder, a bundled set or a Hub id."""
+"""The rows of a source: a bundled set, or anything that `tables` reads."""
 
-import json
 import os
-import re
 from pathlib import Path
 
-from data_builders.errors import InputError, did_you_mean
-from data_builders.questions.arrow_files import arrow_rows, hub_rows
-from data_builders.questions.delimited import delimited_rows
-from data_builders.questions.headers import Rows
-from data_builders.questions.json_files import json_rows
-from data_builders.questions.named_splits import choose_split
+from data_builders.questions.columns import named_columns
+from data_builders.questions.layouts import KNOWN_NAMES, NAMES
 from data_builders.questions.settings import ReadSettings
-from data_builders.questions.workbooks import workbook_rows
+from data_builders.tables.headers import Rows
+from data_builders.tables.options import TableOptions, plain
+from data_builders.tables.sources import source_rows
 
 BUNDLED = {
     name: Path(__file__).parent / "bundled" / f"{name}.jsonl"
     for name in ("geography", "geography_passages", "cities", "everyday_chat")
 }
-READERS = {
-    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), delimited_rows),
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), json_rows),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), workbook_rows),
-    **dict.fromkeys((".parquet", ".arrow", ".feather"), arrow_rows),
-}
-NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
-_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|calibration)(?:ing)?(?![a-z])")
 
 
-def read_rows(path: str, settings: ReadSettings | None = None) -> Rows:
+def read_rows(path: str, settings: ReadSettings | None = None, usual_split: str = "train") -> Rows:
     """The raw rows of any source, each with its place. A CSV's or workbook's values are all text."""
     if is_bundled(path):
-        return source_rows(str(BUNDLED[path]), ReadSettings(), "train")
-    return source_rows(path, settings or ReadSettings(), "train")
+        path, settings = str(BUNDLED[path]), None
+    return source_rows(path, _table_options(settings or ReadSettings(), usual_split), BUNDLED)
 
 
 def is_bundled(source: str) -> bool:
     return source in BUNDLED and not os.path.isfile(source)
 
 
-def source_rows(source: str, settings: ReadSettings, usual_split: str) -> Rows:
-    path = Path(os.path.expanduser(source))
-    try:
-        if path.is_dir():
-            for file in _folder_files(path, settings, usual_split):
-                yield from _file_rows(file, settings, usual_split)
-        elif path.exists():
-            yield from _file_rows(path, settings, usual_split)
-        elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and _suffix(path) not in READERS:
-            yield from hub_rows(source, settings, usual_split)
-        else:
-            raise _not_found(source, path)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or source}: {error.strerror or error}.") from error
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _file_rows(path: Path, settings: ReadSettings, usual_split: str) -> Rows:
-    reader = READERS.get(_suffix(path) if path.is_file() else ".jsonl")  # a pipe has no telling name
-    if reader is None:
-        raise InputError(f"{path}: the name does not end in a format that can be read. Use {', '.join(READERS)}.")
-    if path.suffix.lower() == ".gz" and reader not in (delimited_rows, json_rows):
-        raise InputError(f"{path}: only text formats are read through gzip. Unpack it first.")
-    return reader(path, settings, usual_split)
-
-
-def _folder_files(folder: Path, settings: ReadSettings, usual_split: str) -> list[Path]:
-    if (folder / "dataset_dict.json").is_file():
-        splits = _saved_list(folder / "dataset_dict.json", "splits")
-        folder /= choose_split(splits, settings.split, usual_split, str(folder))
-    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        return [folder / name for name in _saved_list(folder / "state.json", "_data_files")]
-    if settings.config and (folder / settings.config).is_dir():
-        folder /= settings.config
-    by_split: dict[str, list[Path]] = {}
-    for file in sorted(folder.rglob("*")):
-        inside = file.relative_to(folder)
-        hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in inside.parts)
-        if file.is_file() and _suffix(file) in READERS.keys() - {".txt"} and not hidden and file.name not in NOT_DATA:
-            match = _SPLIT_NAME.search(str(inside).lower())
-            by_split.setdefault(match[1] if match else "other", []).append(file)
-    if not by_split:
-        raise InputError(f"The folder {folder} holds no CSV, JSON, workbook, Parquet or Arrow file.")
-    if list(by_split) == ["other"]:
-        return by_split["other"]
-    # Files that name no split are never passed over unless the user asks for one.
-    return by_split[choose_split(by_split, settings.split, "" if "other" in by_split else usual_split, str(folder))]
-
-
-def _saved_list(path: Path, key: str) -> list[str]:
-    """The splits or the files that `save_to_disk` recorded."""
-    try:
-        return [item["filename"] if isinstance(item, dict) else item for item in json.loads(path.read_bytes())[key]]
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged. Save the data set again with `save_to_disk`.") from None
-
-
-def _not_found(source: str, path: Path) -> InputError:
-    nearby = [str(file) for file in path.parent.glob("*") if _suffix(file) in READERS]
-    hint = did_you_mean(source, [*nearby, *BUNDLED])
-    return InputError(
-        f"There is no file or folder `{source}` (looking from {Path.cwd()}). {hint} A Hub id is written owner/name."
+def _table_options(settings: ReadSettings, usual_split: str) -> TableOptions:
+    named = [name for names in named_columns(settings).values() for name in names]
+    return TableOptions(
+        known_names=KNOWN_NAMES.union(map(plain, named), (plain(name.split(".")[0]) for name in named)),
+        main_names=frozenset(NAMES["question"]),
+        column_number=settings.question if (settings.question or "").isdecimal() else None,
+        encoding=settings.encoding,
+        delimiter=settings.delimiter,
+        sheet=settings.sheet,
+        config=settings.config,
+        revision=settings.revision,
+        split=settings.split,
+        usual_split=usual_split,
     )

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.questions.cells import as_text
-from data_builders.questions.headers import HEAD, Line, Rows, filled, find_header, header_names, table_rows
-from data_builders.questions.settings import ReadSettings
+from data_builders.tables.cells import as_text
+from data_builders.tables.headers import HEAD, Line, Rows, filled, find_header, table_rows
+from data_builders.tables.options import TableOptions
 
 
-def workbook_rows(path: Path, settings: ReadSettings, usual_split: str = "train") -> Rows:
+def workbook_rows(path: Path, options: TableOptions) -> Rows:
     try:
         with ExitStack() as stack:
             is_xlsx = path.suffix.lower() in (".xlsx", ".xlsm")
-            sheets = _xlsx_sheets(path, settings, stack) if is_xlsx else _other_sheets(path, settings, stack)
-            title, lines = _choose(sheets, settings, path)
+            sheets = _xlsx_sheets(path, options, stack) if is_xlsx else _other_sheets(path, options, stack)
+            title, lines = _choose(sheets, options, path)
             name = f"{path}, sheet {title}" if len(sheets) > 1 else str(path)
-            yield from table_rows(lines, name, settings)
+            yield from table_rows(lines, name, options)
     except InputError:
         raise
     except Exception as error:  # zip, XML and both readers each have errors of their own
@@ -30,15 +30,14 @@ def workbook_rows(path: Path, settings: ReadSettings, usual_split: str = "train"
         ) from error
 
 
-def _choose(sheets: dict[str, Iterator[Line]], settings: ReadSettings, path: Path) -> tuple[str, Iterator[Line]]:
-    if settings.sheet is not None:
+def _choose(sheets: dict[str, Iterator[Line]], options: TableOptions, path: Path) -> tuple[str, Iterator[Line]]:
+    if options.sheet is not None:
         for title, lines in sheets.items():
-            if title.strip().casefold() == settings.sheet.strip().casefold():
+            if title.strip().casefold() == options.sheet.strip().casefold():
                 return title, lines
-        raise InputError(f"{path} has no sheet `{settings.sheet}`. Set `sheet` to one of: {', '.join(sheets)}.")
+        raise InputError(f"{path} has no sheet `{options.sheet}`. Set `sheet` to one of: {', '.join(sheets)}.")
     heads = {title: head for title, lines in sheets.items() if (head := list(islice(filled(lines), HEAD)))}
-    known = header_names(settings)
-    scores = {title: min(2, find_header(head, known)[1]) for title, head in heads.items()}
+    scores = {title: min(2, find_header(head, options)[1]) for title, head in heads.items()}
     tables = [title for title, score in scores.items() if score == max(scores.values())]
     if len(tables) > 1:
         raise InputError(
@@ -47,7 +46,7 @@ def _choose(sheets: dict[str, Iterator[Line]], settings: ReadSettings, path: Pat
     return (tables[0], chain(heads[tables[0]], sheets[tables[0]])) if tables else ("", iter(()))
 
 
-def _xlsx_sheets(path: Path, settings: ReadSettings, stack: ExitStack) -> dict[str, Iterator[Line]]:
+def _xlsx_sheets(path: Path, options: TableOptions, stack: ExitStack) -> dict[str, Iterator[Line]]:
     """openpyxl is slower than calamine, but it tells 50% from 0.5 and 007 from 7."""
     import openpyxl
 
@@ -59,7 +58,7 @@ def _xlsx_sheets(path: Path, settings: ReadSettings, stack: ExitStack) -> dict[s
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions that we do not read
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
     stack.callback(book.close)
-    return {sheet.title: lines(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible" or settings.sheet}
+    return {sheet.title: lines(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible" or options.sheet}
 
 
 def _shown(cell: Any) -> str:
@@ -75,7 +74,7 @@ def _shown(cell: Any) -> str:
     return value if isinstance(value, str) else as_text(value, "")
 
 
-def _other_sheets(path: Path, settings: ReadSettings, stack: ExitStack) -> dict[str, Iterator[Line]]:
+def _other_sheets(path: Path, options: TableOptions, stack: ExitStack) -> dict[str, Iterator[Line]]:
     from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
     def lines(title: str) -> Iterator[Line]:
@@ -84,7 +83,5 @@ def _other_sheets(path: Path, settings: ReadSettings, stack: ExitStack) -> dict[
 
     book = CalamineWorkbook.from_path(path)
     stack.callback(book.close)
-    shown = [
-        sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible or settings.sheet
-    ]
+    shown = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible or options.sheet]
     return {title: lines(title) for title in shown}

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.questions.headers import Rows
-from data_builders.questions.named_splits import choose_split
-from data_builders.questions.settings import ReadSettings
+from data_builders.tables.headers import Rows
+from data_builders.tables.named_splits import choose_split
+from data_builders.tables.options import TableOptions
 
 BATCH = 1000
 
 
-def arrow_rows(path: Path, settings: ReadSettings, usual_split: str = "train") -> Rows:
+def arrow_rows(path: Path, options: TableOptions) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
@@ -34,17 +34,17 @@ def arrow_rows(path: Path, settings: ReadSettings, usual_split: str = "train") -
         ) from error
 
 
-def hub_rows(name: str, settings: ReadSettings, usual_split: str) -> Rows:
+def hub_rows(name: str, options: TableOptions) -> Rows:
     """`datasets` reads data files only: since version 4 it refuses to run a repository's script."""
     import datasets
 
     try:
-        if settings.split:
-            split = settings.split
-            table = datasets.load_dataset(name, settings.config, split=split, revision=settings.revision)
+        if options.split:
+            split = options.split
+            table = datasets.load_dataset(name, options.config, split=split, revision=options.revision)
         else:
-            splits = datasets.load_dataset(name, settings.config, revision=settings.revision)
-            split = choose_split(map(str, splits), None, usual_split, name)
+            splits = datasets.load_dataset(name, options.config, revision=options.revision)
+            split = choose_split(map(str, splits), None, options.usual_split, name)
             table = splits[split]
     except InputError:
         raise

@@ -8,28 +8,28 @@ from itertools import chain, islice
 from pathlib import Path
 
 from data_builders.errors import InputError
-from data_builders.questions.headers import HEAD, Line, Rows, filled, find_header, header_names, table_rows
-from data_builders.questions.settings import ReadSettings
-from data_builders.questions.text import MAX_LINE, lines, open_text
+from data_builders.tables.headers import HEAD, Line, Rows, filled, find_header, table_rows
+from data_builders.tables.options import TableOptions
+from data_builders.tables.text import MAX_LINE, lines, open_text
 
 DELIMITERS = ",;\t|"
 
 
-def delimited_rows(path: Path, settings: ReadSettings, usual_split: str = "train") -> Rows:
+def delimited_rows(path: Path, options: TableOptions) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    with open_text(path, settings.encoding) as file:
+    with open_text(path, options.encoding) as file:
         rest = lines(file, path)
         head = list(islice(rest, 200))
-        delimiter = settings.delimiter
+        delimiter = options.delimiter
         if head and (hint := re.fullmatch(r'"?sep=([^"\s]|\t)"?\s*', head[0])):  # Excel's own first line
             delimiter, head[0] = delimiter or hint[1], "\n"
-        delimiter = delimiter or _find_delimiter(head, settings, "\t" if ".tsv" in path.suffixes else ",")
+        delimiter = delimiter or _find_delimiter(head, options, "\t" if ".tsv" in path.suffixes else ",")
         grid: Iterator[Line]
-        if delimiter == "\t" and _quotes_are_text(path, settings):
+        if delimiter == "\t" and _quotes_are_text(path, options):
             grid = enumerate((line.rstrip("\r\n").split("\t") for line in chain(head, rest)), 1)
         else:
             grid = _cells(chain(head, rest), delimiter, path)
-        yield from table_rows(grid, str(path), settings, delimiter)
+        yield from table_rows(grid, str(path), options, delimiter)
 
 
 def _cells(text: Iterable[str], delimiter: str, path: Path) -> Iterator[Line]:
@@ -44,9 +44,8 @@ def _cells(text: Iterable[str], delimiter: str, path: Path) -> Iterator[Line]:
         ) from None
 
 
-def _find_delimiter(head: list[str], settings: ReadSettings, usual: str) -> str:
+def _find_delimiter(head: list[str], options: TableOptions, usual: str) -> str:
     """The one that gives the most known column names, then the most rows of one width."""
-    known = header_names(settings)
 
     def fit(delimiter: str) -> tuple[int, int, bool]:
         try:
@@ -55,7 +54,7 @@ def _find_delimiter(head: list[str], settings: ReadSettings, usual: str) -> str:
             rows = []
         if not rows:
             return 0, 0, delimiter == usual
-        index, score = find_header(rows, known)
+        index, score = find_header(rows, options)
         width = len(rows[index][1])
         alike = Counter(len(cells) for _, cells in rows)[width]
         return score, alike if width > 1 else 0, delimiter == usual
@@ -63,9 +62,9 @@ def _find_delimiter(head: list[str], settings: ReadSettings, usual: str) -> str:
     return max(DELIMITERS, key=fit)
 
 
-def _quotes_are_text(path: Path, settings: ReadSettings) -> bool:
+def _quotes_are_text(path: Path, options: TableOptions) -> bool:
     """Spreadsheets quote TSV cells as in CSV; scripts that join cells with tabs leave quotes as they are."""
-    with open_text(path, settings.encoding) as file:
+    with open_text(path, options.encoding) as file:
         try:
             for _ in _cells(lines(file, path), "\t", path):
                 pass

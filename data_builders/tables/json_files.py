@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.questions.cells import WrittenFloat
-from data_builders.questions.headers import Rows, header_names
-from data_builders.questions.layouts import plain
-from data_builders.questions.named_splits import choose_split
-from data_builders.questions.settings import ReadSettings
-from data_builders.questions.text import MAX_LINE, lines, open_text
+from data_builders.tables.cells import WrittenFloat
+from data_builders.tables.headers import Rows
+from data_builders.tables.named_splits import choose_split
+from data_builders.tables.options import TableOptions, plain
+from data_builders.tables.text import MAX_LINE, lines, open_text
 
 MAX_DOCUMENT = 200_000_000  # characters; a document is held in memory whole, JSON Lines is not
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -33,10 +32,10 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object, strict=False)
 
 
-def json_rows(path: Path, settings: ReadSettings, usual_split: str = "train") -> Rows:
-    known = header_names(settings)
+def json_rows(path: Path, options: TableOptions) -> Rows:
+    known = options.known_names
     header: list[str] | None = None
-    for index, (place, value) in enumerate(_items(path, settings, usual_split)):
+    for index, (place, value) in enumerate(_items(path, options)):
         if isinstance(value, dict):
             yield place, value
         elif isinstance(value, str):
@@ -53,15 +52,15 @@ def json_rows(path: Path, settings: ReadSettings, usual_split: str = "train") ->
             yield place, dict(zip(header or map(str, range(len(value))), value, strict=True))
 
 
-def _items(path: Path, settings: ReadSettings, usual_split: str) -> Iterator[tuple[str, Any]]:
+def _items(path: Path, options: TableOptions) -> Iterator[tuple[str, Any]]:
     name = str(path)
-    with open_text(path, settings.encoding) as file:
+    with open_text(path, options.encoding) as file:
         head = ""
         while not head.strip() and len(head) <= MAX_LINE and (line := file.readline(MAX_LINE + 1)):
             head += line.removeprefix("\ufeff")
         if "\0" in head:
             raise InputError(f"{name} is binary or in the UTF-16 encoding. Save it as UTF-8, or set `encoding`.")
-        if _is_row(head, path, settings):
+        if _is_row(head, path, options):
             start = len(head.splitlines()) - len(head.lstrip().splitlines()) + 1
             for number, line in enumerate(chain([head], lines(file, path, start + 1)), start):
                 if line.strip():
@@ -73,13 +72,13 @@ def _items(path: Path, settings: ReadSettings, usual_split: str) -> Iterator[tup
     values = list(_values(text, name))
     del text
     if len(values) == 1:
-        values = _table(values.pop(), name, settings, usual_split)
+        values = _table(values.pop(), name, options)
     values.reverse()
     for number in range(1, len(values) + 1):
         yield f"{name}, item {number}", values.pop()  # frees each row once it is read
 
 
-def _is_row(line: str, path: Path, settings: ReadSettings) -> bool:
+def _is_row(line: str, path: Path, options: TableOptions) -> bool:
     """Whether the first line is a row by itself, rather than a document or the start of one."""
     by_lines = not {".jsonl", ".ndjson"}.isdisjoint(path.suffixes)
     if len(line) > MAX_LINE:
@@ -92,7 +91,7 @@ def _is_row(line: str, path: Path, settings: ReadSettings) -> bool:
         return False
     if isinstance(value, list):
         return by_lines and bool(value) and not isinstance(value[0], dict | list)
-    return isinstance(value, dict) and not _holds_rows(value, settings)
+    return isinstance(value, dict) and not _holds_rows(value, options)
 
 
 def _parse_line(line: str, name: str, number: int) -> Any:
@@ -129,8 +128,8 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict | list)
 
 
-def _holds_rows(document: dict[str, Any], settings: ReadSettings) -> bool:
-    known = header_names(settings)
+def _holds_rows(document: dict[str, Any], options: TableOptions) -> bool:
+    known = options.known_names
     if len(document) > 1 and _by_column(document, known):
         return True
     if any(plain(key) in known - {"questions", "id", "index", "topic", "category", "subject"} for key in document):
@@ -150,19 +149,19 @@ def _by_column(document: dict[str, Any], known: frozenset[str]) -> bool:
     return all(isinstance(value, dict) and value and all(map(str.isdecimal, value)) for value in values)
 
 
-def _table(document: Any, name: str, settings: ReadSettings, usual_split: str) -> list[Any]:
+def _table(document: Any, name: str, options: TableOptions) -> list[Any]:
     if isinstance(document, list):
         return document
-    if not isinstance(document, dict) or not _holds_rows(document, settings):
+    if not isinstance(document, dict) or not _holds_rows(document, options):
         return [document]
-    if _by_column(document, header_names(settings)):
+    if _by_column(document, options.known_names):
         columns = {key: v if isinstance(v, dict) else dict(enumerate(v)) for key, v in document.items()}
         numbers = dict.fromkeys(chain.from_iterable(columns.values()))
         return [{key: column.get(number) for key, column in columns.items()} for number in numbers]
     tables = [key for key, value in document.items() if _is_table(value)]
     if not tables:  # rows by their ids
         return list(document.values())
-    rows = document[choose_split(tables, settings.split if len(tables) > 1 else None, usual_split, name)]
+    rows = document[choose_split(tables, options.split if len(tables) > 1 else None, options.usual_split, name)]
     if isinstance(rows[0], list) and isinstance(document.get("columns"), list):
         return [document["columns"], *rows]
     return _squad_rows(rows, name) if isinstance(rows[0], dict) and "paragraphs" in rows[0] else rows

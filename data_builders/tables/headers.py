@@ -6,9 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.questions.columns import named_columns
-from data_builders.questions.layouts import KNOWN_NAMES, NAMES, plain
-from data_builders.questions.settings import ReadSettings
+from data_builders.tables.options import TableOptions, plain
 
 Rows = Iterator[tuple[str, dict[str, Any]]]  # each with its place, for messages
 Line = tuple[int, list[str]]  # the row number that a spreadsheet shows, and the cells
@@ -16,22 +14,17 @@ Line = tuple[int, list[str]]  # the row number that a spreadsheet shows, and the
 HEAD = 30  # the header is among this many rows, blank ones aside
 
 
-def header_names(settings: ReadSettings) -> frozenset[str]:
-    named = [name for names in named_columns(settings).values() for name in names]
-    return KNOWN_NAMES.union(map(plain, named), (plain(name.split(".")[0]) for name in named))
-
-
 def filled(lines: Iterable[Line]) -> Iterator[Line]:
     return (line for line in lines if any(map(str.strip, line[1])))
 
 
-def find_header(head: list[Line], known: frozenset[str]) -> tuple[int, int]:
+def find_header(head: list[Line], options: TableOptions) -> tuple[int, int]:
     """The header's index in `head`, and the number of known names in it."""
-    scores = [len(known.intersection(plain(cell) for cell in cells if len(cell) < 200)) for _, cells in head]
+    scores = [len(options.known_names & {plain(cell) for cell in cells if len(cell) < 200}) for _, cells in head]
     widths = [sum(bool(cell.strip()) for cell in cells) for _, cells in head]
     usual = Counter(reversed(widths)).most_common(1)[0][0]
     for index, score in enumerate(scores):
-        asks = score and any(plain(cell) in NAMES["question"] for cell in head[index][1])
+        asks = score and any(plain(cell) in options.main_names for cell in head[index][1])
         if score > 1 or (asks and widths[index] >= usual > 1):
             return index, score
     for index, score in enumerate(scores):
@@ -42,19 +35,18 @@ def find_header(head: list[Line], known: frozenset[str]) -> tuple[int, int]:
     return index, scores[index]
 
 
-def table_rows(lines: Iterable[Line], name: str, settings: ReadSettings, delimiter: str | None = None) -> Rows:
+def table_rows(lines: Iterable[Line], name: str, options: TableOptions, delimiter: str | None = None) -> Rows:
     rest = filled(lines)
     head = list(islice(rest, HEAD))
     if not head:
         return
-    known = header_names(settings)
     header: list[str]
-    if _has_no_header(head, settings):
+    if _has_no_header(head, options):
         start, header, columns = 0, [], [str(i) for i in range(max(len(cells) for _, cells in head))]
     else:
-        index, _ = find_header(head, known)
+        index, _ = find_header(head, options)
         start, (number, header) = index + 1, head[index]
-        columns = _column_names(header, known, f"{name}, row {number}")
+        columns = _column_names(header, options.known_names, f"{name}, row {number}")
     widest = max(len(header), Counter(len(cells) for _, cells in head).most_common(1)[0][0], len(columns))
     for number, cells in chain(head[start:], rest):
         if cells == header:  # files joined with `cat`
@@ -74,13 +66,13 @@ def table_rows(lines: Iterable[Line], name: str, settings: ReadSettings, delimit
         yield f"{name}, row {number}", row
 
 
-def _has_no_header(head: list[Line], settings: ReadSettings) -> bool:
-    if not (settings.question or "").isdecimal():
+def _has_no_header(head: list[Line], options: TableOptions) -> bool:
+    if options.column_number is None:
         return False
     first = [cell.strip() for cell in head[0][1] if cell.strip()]
-    if len(KNOWN_NAMES.intersection(map(plain, first))) > 1:
+    if len(options.known_names & {plain(cell) for cell in first if not cell.isdecimal()}) > 1:
         raise InputError(f"The table has a header ({', '.join(first)}), so name its columns instead of numbering them.")
-    return not (settings.question in first and all(map(str.isdecimal, first)))  # pandas names columns 0, 1, 2
+    return not (options.column_number in first and all(map(str.isdecimal, first)))  # pandas names columns 0, 1, 2
 
 
 def _column_names(header: list[str], known: frozenset[str], place: str) -> list[str]:
