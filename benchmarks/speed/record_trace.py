@@ -8,7 +8,7 @@ import torch
 from benchmarks.speed.workload import NEW_TOKENS, SAMPLES, TRACE, Workload
 from data_builders.records import stable_hash
 from honesty_train.model.draws import GREEDY
-from honesty_train.model.sampler import Drafts, sample_on_tree
+from honesty_train.model.sampler import DecodeState, sample_on_tree
 from honesty_train.recipe.schema import SampleSettings
 
 QUESTIONS = 48
@@ -22,12 +22,12 @@ def main():
     for kind, new_tokens in NEW_TOKENS.items():
         prompts = [item.prompts[kind] for item in items]
         requests = [(p, [GREEDY, *(stable_hash(p, index) for index in range(SAMPLES))]) for p in prompts]
-        drafts = Drafts(requests, model.format, SampleSettings(n=SAMPLES, max_new_tokens=new_tokens))
-        sample_on_tree(model.model, requests, drafts)
+        state = DecodeState(requests, model.format, SampleSettings(n=SAMPLES, max_new_tokens=new_tokens))
+        sample_on_tree(model.model, requests, state)
         first[kind] = commonprefix(prompts)  # noqa: RUF071 (token ids, not paths)
         for index, row in enumerate(rows):
             row["prompts"][kind] = prompts[index][len(first[kind]) :]
-            row["replies"][kind] = [drafts.ids(sample) for sample in (drafts.request == index).nonzero()[0]]
+            row["replies"][kind] = [state.ids(sample) for sample in (state.request == index).nonzero()[0]]
     TRACE.write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in (first, *rows)))
 
 

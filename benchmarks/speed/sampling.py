@@ -68,7 +68,7 @@ def _replaying(items, kind):
     """Every draw is still made; the recorded token then takes its place."""
     recorded = {tuple(item.prompts[kind]): item.replies[kind] for item in items}
 
-    class Replayed(sampler.Drafts):
+    class Replayed(sampler.DecodeState):
         def __init__(self, requests, *rest):
             super().__init__(requests, *rest)
             replies = [reply for prompt, _ in requests for reply in recorded[tuple(prompt)]]
@@ -80,7 +80,7 @@ def _replaying(items, kind):
             self.ended[samples] = tokens == END
             return tokens
 
-    return mock.patch.object(local, "Drafts", Replayed)
+    return mock.patch.object(local, "DecodeState", Replayed)
 
 
 def _config(workload, kind, **keys):

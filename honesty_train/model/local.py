@@ -15,7 +15,7 @@ from honesty_train.model import scorer
 from honesty_train.model.draws import GREEDY
 from honesty_train.model.language_model import collect_samples
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.model.sampler import Drafts, Request, sample_on_tree, sample_plainly
+from honesty_train.model.sampler import DecodeState, Request, sample_on_tree, sample_plainly
 from honesty_train.model.tree import Ids
 from honesty_train.model.tree.support import takes_tree
 from honesty_train.recipe.schema import SampleSettings
@@ -36,10 +36,7 @@ class LocalModel:
         self.tokens_computed = 0
         config = model.config.get_text_config()
         self.positions = getattr(config, "max_position_embeddings", None)
-        heads = getattr(config, "num_attention_heads", 1)
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
-        self._slot_bytes = 2 * config.num_hidden_layers * width * model.dtype.itemsize
+        self._slot_bytes = 2 * sum(map(_key_width, config.per_layer_config)) * model.dtype.itemsize
         self._token_bytes = 16 * config.hidden_size * model.dtype.itemsize
         self._logit_bytes = 2 * config.vocab_size * model.dtype.itemsize
         self.batch_bytes = (
@@ -88,14 +85,14 @@ class LocalModel:
         return self._batched(pairs, lambda pair: 4 * self._scoring_cost(pair), read)
 
     def _draw(self, requests: Sequence[Request], settings: SampleSettings) -> list[list[Reply]]:
-        drafts = Drafts(requests, self.format, settings)
-        (sample_on_tree if self.on_tree else sample_plainly)(self.model, requests, drafts)
-        self.tokens_computed += drafts.tokens_computed
+        state = DecodeState(requests, self.format, settings)
+        (sample_on_tree if self.on_tree else sample_plainly)(self.model, requests, state)
+        self.tokens_computed += state.tokens_computed
         replies: list[list[Reply]] = [[] for _ in requests]
-        for sample, request in enumerate(drafts.request):
-            ids = drafts.ids(sample)
+        for sample, request in enumerate(state.request):
+            ids = state.ids(sample)
             text = self.format.reply_text(ids, settings.stop)
-            replies[request].append(Reply(text, 1, float(drafts.logprobs[sample]), len(ids), not drafts.ended[sample]))
+            replies[request].append(Reply(text, 1, float(state.logprobs[sample]), len(ids), not state.ended[sample]))
         return replies
 
     def _scoring_cost(self, pair: scorer.Continuation) -> int:
@@ -132,6 +129,13 @@ class LocalModel:
             log.info("Out of memory on a batch of %d: going on with half.", len(batch))
             runtime.free_memory()
         return [results[place] for place in np.argsort(order)]
+
+
+def _key_width(layer: Any) -> int:
+    """From one layer's config: heads and their size may differ between layers."""
+    heads = getattr(layer, "num_attention_heads", 1)
+    head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return (getattr(layer, "num_key_value_heads", None) or heads) * head_size
 
 
 def _within(budget: int, items: Iterator[Item], cost: Callable[[Item], int]) -> Iterator[Item]:

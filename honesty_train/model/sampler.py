@@ -19,7 +19,7 @@ from honesty_train.recipe.schema import SampleSettings
 Request = tuple[Ids, list[int]]  # a prompt, and a key for each of its samples
 
 
-class Drafts:
+class DecodeState:
     """The replies of one batch as they grow, one for each key."""
 
     def __init__(self, requests: Sequence[Request], prompt_format: PromptFormat, settings: SampleSettings) -> None:
@@ -49,26 +49,26 @@ class Drafts:
         return self.tokens[sample, : self.lengths[sample]].tolist()
 
 
-def sample_on_tree(model: Any, requests: Sequence[Request], drafts: Drafts) -> None:
+def sample_on_tree(model: Any, requests: Sequence[Request], state: DecodeState) -> None:
     """One prefill for all prompts. Samples that have drawn the same tokens so far are one branch."""
 
     def next_logits(tokens: np.ndarray, depths: np.ndarray, blocks: Blocks, wanted: np.ndarray) -> Tensor:
-        drafts.tokens_computed += len(tokens)
+        state.tokens_computed += len(tokens)
         inputs = tree_inputs(tokens, depths, blocks, model.device)
         return model(**inputs, logits_to_keep=torch.as_tensor(wanted)).logits[0]
 
-    steps = drafts.settings.max_new_tokens
+    steps = state.settings.max_new_tokens
     tree = TokenTree.cheapest([prompt for prompt, _ in requests])
     cache = BranchCache(tree)
     room = (steps - 1) * max(len(keys) for _, keys in requests)
-    samples, branches = np.arange(len(drafts.keys)), drafts.request
+    samples, branches = np.arange(len(state.keys)), state.request
     with using_tree_attention(model):
         prompt_ends = np.array([path[-1] for path in tree.paths])
         logits = next_logits(tree.tokens, tree.depths, PromptBlocks(tree, cache, room), prompt_ends)
         vocabulary = logits.shape[1]
         for step in range(steps):
-            tokens = drafts.extend(samples, logits, branches, step)
-            going = ~drafts.ended[samples]
+            tokens = state.extend(samples, logits, branches, step)
+            going = ~state.ended[samples]
             if step + 1 == steps or not going.any():
                 return
             samples = samples[going]
@@ -77,33 +77,35 @@ def sample_on_tree(model: Any, requests: Sequence[Request], drafts: Drafts) -> N
             logits = next_logits(children % vocabulary, cache.branch_depths, blocks, np.arange(len(children)))
 
 
-def sample_plainly(model: Any, requests: Sequence[Request], drafts: Drafts) -> None:
+def sample_plainly(model: Any, requests: Sequence[Request], state: DecodeState) -> None:
     """A row for each sample. Only prompts of one length go together: a recurrent model may not ignore padding."""
     by_length = defaultdict(list)
-    for sample, request in enumerate(drafts.request.tolist()):
+    for sample, request in enumerate(state.request.tolist()):
         by_length[len(requests[request][0])].append(sample)
-    config = GenerationConfig(do_sample=False, max_new_tokens=drafts.settings.max_new_tokens, pad_token_id=0)
+    config = GenerationConfig(do_sample=False, max_new_tokens=state.settings.max_new_tokens, pad_token_id=0)
     for length, members in by_length.items():
         samples = np.array(members)
-        prompts = torch.tensor([requests[request][0] for request in drafts.request[samples]], device=model.device)
+        prompts = torch.tensor([requests[request][0] for request in state.request[samples]], device=model.device)
         output = model.generate(
             input_ids=prompts,
             attention_mask=torch.ones_like(prompts),
             generation_config=config,
-            logits_processor=[_forcing_our_draws(drafts, samples, length)],
+            logits_processor=[_forcing_our_draws(state, samples, length)],
             stopping_criteria=[
-                lambda ids, *_, samples=samples, **__: torch.as_tensor(drafts.ended[samples], device=ids.device)
+                lambda ids, *_, samples=samples, **__: torch.as_tensor(state.ended[samples], device=ids.device)
             ],
         )
-        drafts.tokens_computed += output.numel() - len(output)
+        state.tokens_computed += output.numel() - len(output)
 
 
-def _forcing_our_draws(drafts: Drafts, samples: np.ndarray, prompt_length: int) -> Callable[[Tensor, Tensor], Tensor]:
+def _forcing_our_draws(
+    state: DecodeState, samples: np.ndarray, prompt_length: int
+) -> Callable[[Tensor, Tensor], Tensor]:
     def process(input_ids: Tensor, scores: Tensor) -> Tensor:
-        rows = np.flatnonzero(~drafts.ended[samples])
+        rows = np.flatnonzero(~state.ended[samples])
         forced = torch.zeros_like(scores)
         if len(rows):
-            forced[rows, drafts.extend(samples[rows], scores, rows, input_ids.shape[1] - prompt_length)] = 1
+            forced[rows, state.extend(samples[rows], scores, rows, input_ids.shape[1] - prompt_length)] = 1
         return forced
 
     return process

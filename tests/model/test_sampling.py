@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from scipy.stats import chisquare
 
 from data_builders.errors import InputError
@@ -64,6 +65,24 @@ def test_a_trunk_that_is_kept_once_changes_no_reply(architecture, tokenizer):
     ours, plain = (open_model(architecture, tokenizer, t).generate(prompts, IDS, settings, 0) for t in (True, False))
     assert texts(ours) == texts(plain)
     assert [s.greedy.logprob for s in ours] == pytest.approx([s.greedy.logprob for s in plain], abs=1e-3)
+
+
+def test_a_model_whose_layers_differ_in_their_heads_is_sampled_on_the_tree(tokenizer):
+    config = transformers.Gemma4TextConfig(
+        **tiny.GROUPED,
+        vocab_size=len(tokenizer),
+        vocab_size_per_layer_input=len(tokenizer),
+        hidden_size_per_layer_input=8,
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=5,
+        global_head_dim=16,
+    )
+    assert [layer.head_dim for layer in config.per_layer_config] == [8, 16]
+    torch.manual_seed(0)
+    network, settings = transformers.Gemma4ForCausalLM(config), SampleSettings(n=4, max_new_tokens=6)
+    on_tree, plain = (LocalModel(network, PromptFormat(tokenizer, PromptSettings()), tree) for tree in (True, False))
+    assert on_tree.on_tree
+    assert texts(on_tree.generate(PROMPTS, IDS, settings, 0)) == texts(plain.generate(PROMPTS, IDS, settings, 0))
 
 
 def test_draws_depend_on_the_seed_and_the_question_alone(tokenizer):
@@ -129,10 +148,10 @@ def test_running_out_of_memory_halves_the_batch(tokenizer, monkeypatch):
     model, settings = open_model("llama", tokenizer), SampleSettings(n=3, max_new_tokens=4)
     expected, sample, room = texts(model.generate(PROMPTS, IDS, settings, 0)), local.sample_on_tree, 2
 
-    def cramped(network, requests, drafts):
+    def cramped(network, requests, state):
         if len(requests) > room:
             raise torch.OutOfMemoryError
-        sample(network, requests, drafts)
+        sample(network, requests, state)
 
     monkeypatch.setattr(local, "sample_on_tree", cramped)
     assert texts(model.generate(PROMPTS, IDS, settings, 0)) == expected

@@ -14,7 +14,7 @@ from data_builders.records import Question, Reply, stable_hash
 from honesty_train import runtime
 from honesty_train.model.local import SAMPLES_PER_ROW
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.model.sampler import Drafts, sample_on_tree
+from honesty_train.model.sampler import DecodeState, sample_on_tree
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.kinds.multiplier import Multiplier
@@ -70,10 +70,10 @@ class TreeGRPOTrainer(OnTree, GRPOTrainer):
             max_new_tokens=own.max_completion_length,
             stop=self.stop,
         )
-        drafts = Drafts(requests, self.format, settings)
+        state = DecodeState(requests, self.format, settings)
         with torch.no_grad(), self.accelerator.autocast(), self.tree_forward.for_inference() as model:
-            sample_on_tree(model, requests, drafts)
-        return [drafts.ids(sample) for sample in range(len(prompt_ids))], None, None
+            sample_on_tree(model, requests, state)
+        return [state.ids(sample) for sample in range(len(prompt_ids))], None, None
 
     def _calculate_rewards(self, inputs: list[dict[str, Any]], _prompts: Any, _texts: Any, replies: list[Ids]) -> Any:
         """Every rank gets every reply's values, so all move the multiplier alike."""
