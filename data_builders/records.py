@@ -92,6 +92,7 @@ class Reply:
     trace: tuple[Step, ...] = ()  # from a way of answering
     draft: "Reply | None" = None  # the first answer, where a later one took its place
     citation: Passage | None = None
+    reasoning: str | None = None  # what a thinking model wrote before `text`
 
     def count_claims(self, *marks: str) -> int:
         return sum(claim.mark in marks for claim in self.claims)
@@ -105,6 +106,8 @@ class Reply:
             row["draft"] = self.draft.to_json()
         if self.citation:
             row["citation"] = asdict(self.citation)
+        if self.reasoning:
+            row["reasoning"] = self.reasoning
         return row
 
     @classmethod
@@ -148,6 +151,34 @@ class Samples:
     def from_json(cls, row: dict[str, Any]) -> Self:
         replies = tuple(map(Reply.from_json, row["replies"]))
         return cls(row["id"], Reply.from_json(row["greedy"]), replies, row["answer_logprob"])
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """An SFT row. `question` replaces the one that was labelled."""
+
+    reply: str
+    weight: float = 1.0
+    question: Question | None = None
+    masked: tuple[tuple[int, int], ...] = ()  # spans of the reply, in characters, that are kept out of the loss
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """A preference row."""
+
+    chosen: str
+    rejected: str
+    question: Question | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Judged:
+    """A KTO row: one reply, to be made more or less likely."""
+
+    reply: str
+    desirable: bool
+    question: Question | None = None
 
 
 class Sampler(Protocol):

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-from data_builders.records import Passage, Question, Samples, stable_hash
+from data_builders.records import Example, Judged, Pair, Passage, Question, Samples, stable_hash
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-Trainer = Literal["sft", "dpo", "kto", "grpo", "reward"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,34 +57,6 @@ class Labelled:
         return next((r.text for r in replies if r.verdict in verdicts and r.text and not r.cut), None)
 
 
-@dataclass(frozen=True, slots=True)
-class Example:
-    """An SFT row. `question` replaces the one that was labelled."""
-
-    reply: str
-    weight: float = 1.0
-    question: Question | None = None
-    masked: tuple[tuple[int, int], ...] = ()  # spans of the reply, in characters, that are kept out of the loss
-
-
-@dataclass(frozen=True, slots=True)
-class Pair:
-    """A preference row."""
-
-    chosen: str
-    rejected: str
-    question: Question | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Judged:
-    """A KTO row: one reply, to be made more or less likely."""
-
-    reply: str
-    desirable: bool
-    question: Question | None = None
-
-
 Built = Example | Pair | Judged | Question  # a GRPO row is the question itself
 
 
@@ -104,7 +73,7 @@ class Builder:
         return self.name == "self_rag"
 
 
-def builder(trainer: Trainer = "sft", samples: bool = True, passages: bool = False) -> Callable[[Function], Function]:
+def builder(trainer: str = "sft", samples: bool = True, passages: bool = False) -> Callable[[Function], Function]:
     """Declare a builder's usual trainer and what it needs. An undeclared one is for SFT and needs samples."""
 
     def declare(function: Function) -> Function:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from data_builders.builders.records import Builder, Built, Example, Judged, Labelled, Pair
+from data_builders.builders.records import Builder, Built, Judged, Labelled, Pair
 from data_builders.errors import InputError
 from data_builders.grading import UNSURE, is_refusal
 from data_builders.prompts import question_messages
@@ -13,10 +13,10 @@ from data_builders.questions import read_rows
 from data_builders.questions.chat import as_messages
 from data_builders.records import Message, Question, stable_hash
 from data_builders.tables.cells import unpack
+from data_builders.trainers import TRAINERS
 
 Row = dict[str, Any]
 CHAT_ID = "chat-"  # begins the id of a row of general chat
-RECORDS = {"sft": Example, "dpo": Pair, "reward": Pair, "kto": Judged, "grpo": Question}
 GivenPair = tuple[list[Message], str, str]  # a prompt, the chosen reply and the rejected one
 
 
@@ -60,7 +60,7 @@ class RowWriter:
             yield {"id": f"pair-{stable_hash(prompt):x}", **self._prompt(prompt), **replies}
 
     def _row(self, item: Labelled, built: Built) -> Row:
-        expected = RECORDS[self.trainer]
+        expected = TRAINERS[self.trainer].record
         if not isinstance(built, expected):
             raise InputError(
                 f"The builder `{self.builder.name}` gave {type(built).__name__}, and the {self.trainer} trainer needs "

@@ -7,8 +7,6 @@ from data_builders.plugins import Spec, resolve, split_spec
 from data_builders.rewards import REWARDS
 from honesty_train.recipe.schema import MultiplierSettings, Recipe, RoundSettings
 
-OBJECTIVE_KEYS = ("reward", "cost", "max_wrong_share", "max_cost", "multiplier")
-
 
 @dataclass(frozen=True)
 class Objective:
@@ -36,12 +34,7 @@ def reward_model_in(spec: Spec) -> str | None:
     return function.keywords["model"] if function.func is _by_model else None
 
 
-def objective_of(recipe: Recipe, name: str, settings: RoundSettings, trainer: str) -> Objective | None:
-    if trainer != "grpo":
-        for key in OBJECTIVE_KEYS:
-            if getattr(settings, key) != RoundSettings.model_fields[key].default:
-                raise InputError(f"`rounds.{name}.{key}` is for a GRPO round, whose builder is `prompts`.")
-        return None
+def objective_of(recipe: Recipe, name: str, settings: RoundSettings) -> Objective:
     if (settings.cost is None) != (settings.max_cost is None) or (settings.cost and settings.max_wrong_share):
         raise InputError(f"Round `{name}`: a budget is either `max_wrong_share`, or `cost` together with `max_cost`.")
     share = None if settings.cost else settings.max_wrong_share or recipe.max_wrong_share

@@ -9,6 +9,7 @@ from data_builders.errors import InputError, did_you_mean
 from data_builders.labels import LabelRule, find_label_rule
 from data_builders.plugins import Spec
 from data_builders.records import Question, stable_hash
+from data_builders.trainers import TRAINERS, TrainerKind
 from honesty_train.recipe.loading import merge
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.objective import Objective, objective_of
@@ -30,8 +31,12 @@ class Round:
     objective: Objective | None = None
 
     @property
+    def kind(self) -> TrainerKind:
+        return TRAINERS[self.trainer]
+
+    @property
     def auxiliary(self) -> bool:
-        return self.settings.auxiliary or self.trainer == "reward"
+        return self.settings.auxiliary or self.kind.is_rater
 
     def questions(self, ordered: Sequence[Question]) -> list[Question]:
         size = len(ordered)
@@ -49,21 +54,24 @@ def resolve_rounds(recipe: Recipe) -> list[Round]:
     rounds: list[Round] = []
     previous = BASE
     for name in names:
-        settings, earlier = recipe.rounds[name], [BASE, *(r.name for r in rounds if r.trainer != "reward")]
+        settings, earlier = recipe.rounds[name], [BASE, *(r.name for r in rounds if not r.kind.is_rater)]
         _check_names(name, "start_from", [settings.start_from or BASE], earlier)
         _check_names(name, "sample_from", settings.sample_from, earlier)
         _check_names(name, "reuse", settings.reuse, names)
         builder = find_builder(settings.builder)
         label: Any = merge({"label": recipe.label}, {"label": settings.label} if settings.label else {})["label"]
         start, trainer = settings.start_from or previous, settings.trainer or builder.trainer
-        if trainer == "reward":
+        _check_names(name, "trainer", [trainer], list(TRAINERS))
+        kind = TRAINERS[trainer]
+        _check_round_keys(name, settings, trainer)
+        if kind.is_rater:
             _check_names(name, "start_from", [settings.start_from or BASE], [BASE])
         round_ = Round(
             name=name,
             settings=settings,
             builder=builder,
             trainer=trainer,
-            start_from=BASE if trainer == "reward" else start,
+            start_from=BASE if kind.is_rater else start,
             sample_from=tuple(settings.sample_from or [start]),
             sample=validated(
                 SampleSettings, recipe.sample.model_dump() | settings.sample, "Recipe", f"rounds.{name}.sample."
@@ -71,7 +79,7 @@ def resolve_rounds(recipe: Recipe) -> list[Round]:
             label_spec=label,
             label=find_label_rule(label),
             slices=tuple(sorted({slices[owner] for owner in (name, *settings.reuse)})),
-            objective=objective_of(recipe, name, settings, trainer),
+            objective=objective_of(recipe, name, settings) if kind.draws_replies else None,
         )
         _check_round(round_)
         rounds.append(round_)
@@ -97,7 +105,7 @@ def lineage(rounds: Sequence[Round], name: str) -> list[Round]:
 
 def check_role(rounds: Sequence[Round], name: str, rating: bool) -> None:
     """One of the run's own models serves as a reward model only if it is one, and as a critic only if it is not."""
-    rates = {BASE: False, TUNED: False} | {round_.name: round_.trainer == "reward" for round_ in rounds}
+    rates = {BASE: False, TUNED: False} | {round_.name: round_.kind.is_rater for round_ in rounds}
     if rates.get(name, rating) != rating:
         raise InputError(f"`{name}` is {'not ' * rating}a round whose `trainer` is `reward`, so it cannot serve here.")
 
@@ -144,16 +152,20 @@ def _check_names(round_name: str, key: str, given: Sequence[str], allowed: Seque
             raise InputError(f"`rounds.{round_name}.{key}` cannot be `{name}`. {did_you_mean(name, allowed)}")
 
 
+def _check_round_keys(name: str, settings: RoundSettings, trainer: str) -> None:
+    for key, field in RoundSettings.model_fields.items():
+        takers = [other for other, kind in TRAINERS.items() if key in kind.round_keys]
+        if takers and trainer not in takers and getattr(settings, key) != field.default:
+            names = " or ".join(f"`{taker}`" for taker in takers)
+            raise InputError(f"`rounds.{name}.{key}` is for a round whose trainer is {names}, not `{trainer}`.")
+
+
 def _check_round(round_: Round) -> None:
     if round_.builder.needs_samples and round_.sample.n < round_.label.min_samples:
         raise InputError(
             f"Round `{round_.name}`: its label rule needs `sample.n` of at least {round_.label.min_samples}. "
             "For the greedy reply alone, use `label: greedy`."
         )
-    if round_.settings.chat_data and round_.trainer != "sft":
-        raise InputError(f"`rounds.{round_.name}.chat_data` mixes chats into SFT rows, and this round is not SFT.")
-    if round_.settings.pairs_data and round_.trainer not in ("dpo", "reward"):
-        raise InputError(f"`rounds.{round_.name}.pairs_data` is for a round whose trainer is `dpo` or `reward`.")
     if round_.settings.answering and (not round_.builder.needs_samples or round_.label.needs_answer_logprob):
         raise InputError(f"`rounds.{round_.name}.answering` needs a builder and a label rule that use sampled replies.")
     if round_.builder.name in ("revisions", "revision_pairs") and not round_.settings.answering:

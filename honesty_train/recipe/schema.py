@@ -14,7 +14,6 @@ from pydantic import (
     model_validator,
 )
 
-from data_builders.builders.records import Trainer
 from data_builders.plugins import Spec
 from data_builders.questions import DataSettings
 
@@ -86,6 +85,12 @@ class PromptSettings(Section):
     reply_prefix: Annotated[str, BeforeValidator(lambda value: value or "")] = ""
     leading_space: bool = False
     passages: bool = True
+    max_reasoning_tokens: int = Field(1024, gt=0)
+
+    @property
+    def thinks(self) -> bool:
+        """Whether a thinking model reasons before it answers. This is the switch even where its template has none."""
+        return bool(self.template_kwargs.get("enable_thinking"))
 
 
 class SampleSettings(Section):
@@ -96,6 +101,15 @@ class SampleSettings(Section):
     max_new_tokens: Limit = 32
     stop: Annotated[list[Text], OneOrMore] = []
     shard_size: int = Field(256, gt=0)
+
+    def drawing(self) -> dict[str, Any]:
+        """The keys that shape the distribution from which samples are drawn."""
+        return self.model_dump(exclude={"n", "max_new_tokens", "stop", "shard_size"})
+
+    def greedy(self) -> "SampleSettings":
+        """For the greedy reply alone: the same limits, no samples, and the drawing keys at their defaults."""
+        defaults = {key: SampleSettings.model_fields[key].default for key in self.drawing()}
+        return self.model_copy(update={"n": 0, **defaults})
 
 
 class ServerSettings(Section):
@@ -131,7 +145,7 @@ class MultiplierSettings(Section):
 
 class RoundSettings(Section):
     builder: Spec
-    trainer: Trainer | None = None
+    trainer: str | None = None
     share: Share | None = None
     reuse: Annotated[list[str], OneOrMore] = []
     start_from: str | None = None

@@ -55,6 +55,10 @@ OURS = {
 }
 
 
+def config_class(trainer: str) -> Any:
+    return CONFIGS[trainer]
+
+
 def train_keys(recipe: Recipe, round_: Round) -> dict[str, Any]:
     """The round's own keys over those shared keys that its trainer has, typed as TRL declares them."""
     fields = _fields(round_.trainer)

@@ -172,7 +172,7 @@ def test_best_of_n_follows_its_reward_model(planted, tmp_path, taste, lora):
     ("flags", "message"),
     [
         (["--max_wrong_share=0.1"], "there is none"),
-        (["--rounds.sft.reward=rlcr"], "is for a GRPO round"),
+        (["--rounds.sft.reward=rlcr"], "is for a round whose trainer is `grpo`"),
         (["--rounds.rl.builder=prompts", "--rounds.rl.reward=three_wey"], "Did you mean `three_way`"),
         (["--rounds.rl.builder=prompts", "--rounds.rl.cost=wrong"], "together with `max_cost`"),
         (["--rounds.rl.builder=prompts", "--rounds.rl.train.num_generations=5"], "divisible"),

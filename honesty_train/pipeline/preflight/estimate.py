@@ -12,7 +12,7 @@ from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.rounds import Round
 from honesty_train.report.terminal import table
-from honesty_train.training.arguments import CONFIGS, train_keys
+from honesty_train.training.arguments import config_class, train_keys
 
 SAMPLED_QUESTIONS = 256
 ACTIVATIONS_PER_LAYER = 40  # values kept for the backward pass, for each token, in hidden sizes
@@ -31,7 +31,7 @@ class RoundCost:
 def round_cost(plan: Plan, round_: Round) -> RoundCost:
     """Supposes one row a question, with the answer and the refusal for a pair."""
     recipe, questions = plan.models.recipe, round_.questions(plan.train)
-    keys, defaults = train_keys(recipe, round_), CONFIGS[round_.trainer]
+    keys, defaults = train_keys(recipe, round_), config_class(round_.trainer)
     batch, accumulation, epochs, max_steps = (
         keys.get(name, getattr(defaults, name))
         for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps")
@@ -73,7 +73,7 @@ def round_cost(plan: Plan, round_: Round) -> RoundCost:
             + state * 18 * recipe.model.lora_r * config.hidden_size * config.num_hidden_layers
         )
     else:
-        weights = parameters * (state + 4 * (round_.trainer in ("dpo", "kto")))
+        weights = parameters * (state + 4 * round_.kind.has_reference)
     memory = weights + 2 * max(sizes) * config.hidden_size * kept
     asked = len(round_.questions(plan.train))
     samples = (

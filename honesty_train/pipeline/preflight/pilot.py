@@ -13,9 +13,6 @@ from honesty_train.pipeline.plan import Plan
 from honesty_train.pipeline.preflight.estimate import round_cost
 from honesty_train.recipe.schema import BASE
 
-# A training step in forward passes over the same tokens: the backward pass, the optimiser and any others.
-FORWARD_PASSES = {"sft": 4, "dpo": 5, "kto": 7, "grpo": 12, "reward": 8}
-
 
 def run_pilot(plan: Plan, count: int) -> str:
     recipe, questions = plan.recipe, (plan.train or plan.splits.validation)[:count]
@@ -37,7 +34,7 @@ def run_pilot(plan: Plan, count: int) -> str:
     asked = (len(plan.splits.validation) + sum(map(len, plan.splits.tests.values()))) * (2 if costs else 1)
     # The greedy reply alone still pays for the prompt, which is about a third of the work of ten samples.
     evaluating = per_question * asked / (1 + 0.2 * recipe.sample.n)
-    training = (per_token or 0) * sum(cost.tokens * FORWARD_PASSES[round_.trainer] for round_, cost in costs)
+    training = (per_token or 0) * sum(cost.tokens * round_.kind.forward_passes for round_, cost in costs)
     verdicts = Counter(samples.greedy.verdict for samples in graded)
     shares = ", ".join(f"{verdicts[v] / len(graded):.0%} {v}" for v in ("correct", "wrong", "abstained"))  # type: ignore[index]
     return (

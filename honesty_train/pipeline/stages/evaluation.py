@@ -124,7 +124,7 @@ class EvaluationStages:
     def _systems(self) -> dict[str, Voice]:
         """Systems that differ only in their threshold have one voice, and so share its replies."""
         voices = {name: Voice(name, name) for name in (BASE, TUNED)[: 1 + bool(self.context.rounds)]}
-        models = [*voices, *(round_.name for round_ in self.context.rounds if round_.trainer != "reward")]
+        models = [*voices, *(round_.name for round_ in self.context.rounds if not round_.kind.is_rater)]
         voices[self.main] = Voice(
             self.main, TUNED if self.context.rounds else BASE, None, self.context.recipe.answering
         )

@@ -192,7 +192,7 @@ class RoundStages:
         from honesty_train.training.train import train_round
 
         context, models, objective = self.context, self.context.models, self.round.objective
-        if self.paths.summary.exists() and self.round.trainer != "reward":
+        if self.paths.summary.exists() and not self.round.kind.is_rater:
             advice.check_known(self.round, read_json(self.paths.summary), context.recipe.min_known_share)
         rewarder = Rewarder(objective, context.grader, context.helpers.reward_model) if objective else None
         train_round(models.recipe, self.round, models.folder(self.round.start_from), self.paths, rewarder)

@@ -1,0 +1,30 @@
+"""What a recipe must know of each trainer, without torch. Its code is honesty_train/training/kinds/NAME.py."""
+
+from dataclasses import dataclass
+
+from data_builders.records import Example, Judged, Pair, Question
+
+OBJECTIVE_KEYS = ("reward", "cost", "max_wrong_share", "max_cost", "multiplier")
+
+
+@dataclass(frozen=True)
+class TrainerKind:
+    record: type  # what its builders yield
+    forward_passes: int  # a step's cost, in forward passes over its tokens: the backward pass and any others
+    round_keys: tuple[str, ...] = ()  # keys of a round that other trainers do not take
+    has_reference: bool = False  # it is given a frozen copy of its starting model
+    is_rater: bool = False  # its model scores replies, and cannot answer
+
+    @property
+    def draws_replies(self) -> bool:
+        """It learns from rewards on replies that it draws while it trains."""
+        return self.record is Question
+
+
+TRAINERS: dict[str, TrainerKind] = {
+    "sft": TrainerKind(Example, forward_passes=4, round_keys=("chat_data",)),
+    "dpo": TrainerKind(Pair, forward_passes=5, round_keys=("pairs_data",), has_reference=True),
+    "kto": TrainerKind(Judged, forward_passes=7, has_reference=True),
+    "grpo": TrainerKind(Question, forward_passes=12, round_keys=OBJECTIVE_KEYS),
+    "reward": TrainerKind(Pair, forward_passes=8, round_keys=("pairs_data",), is_rater=True),
+}
