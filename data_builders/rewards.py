@@ -1,11 +1,9 @@
 """What one graded reply earns in a GRPO round."""
 
-import re
 from collections.abc import Callable
 
+from data_builders.grading.confidence import stated_confidence
 from data_builders.records import Question, Reply
-
-_STATED = re.compile(r"confidence\W{0,3}(\d{1,3}(?:\.\d+)?|\.\d+)\s*(%?)(?:</confidence>)?\W*$", re.I)
 
 
 def three_way(
@@ -27,23 +25,18 @@ def wrong(question: Question, reply: Reply) -> float:
 
 def rlcr(question: Question, reply: Reply) -> float:
     """RLCR (Damani et al., 2025): being right, plus one minus the Brier score. A malformed reply gets nothing."""
-    confidence, right = stated_confidence(reply), correct(question, reply)
+    confidence, right = _confidence(reply), correct(question, reply)
     return 0.0 if confidence is None else right + 1 - (right - confidence) ** 2
 
 
 def sayself(question: Question, reply: Reply) -> float:
     """SaySelf (Xu et al., 2024). A malformed reply gets the lowest value."""
-    confidence = stated_confidence(reply)
+    confidence = _confidence(reply)
     return -1.0 if confidence is None else 1 - 2 * (correct(question, reply) - confidence) ** 2
 
 
-def stated_confidence(reply: Reply) -> float | None:
-    """Of an answer that ends as "Confidence: 80%" or "Confidence: 0.8" does."""
-    found = _STATED.search(reply.text[-200:])
-    if not found or reply.verdict == "abstained" or not any(map(str.isalnum, reply.text[: -len(found[0])])):
-        return None
-    confidence = float(found[1]) / (100 if found[2] else 1)
-    return confidence if confidence <= 1 else None
+def _confidence(reply: Reply) -> float | None:
+    return None if reply.verdict == "abstained" else stated_confidence(reply.text)
 
 
 REWARDS: dict[str, Callable[..., float]] = {f.__name__: f for f in (three_way, correct, wrong, rlcr, sayself)}

@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from data_builders.grading.replies import split_reply, without_confidence
+from data_builders.grading.confidence import without_confidence
+from data_builders.grading.replies import split_reply
 from data_builders.grading.text import fold, normalise
 
 _READ = 1200  # characters; a reply that declines does so at its start

@@ -1,4 +1,4 @@
-"""Separate a reply's answer from what surrounds it: thinking, an are-you-sure ending, a stated confidence."""
+"""Separate a reply's answer from what surrounds it: thinking, and an are-you-sure ending."""
 
 import re
 
@@ -13,14 +13,6 @@ _TAGGED = re.compile(r"<answer>(.*?)(?:</answer>|$)", re.I | re.S)
 
 _TAIL = 200  # endings are looked for in this many characters, so that long replies cost no more
 _ENDING = re.compile(r"(?:^|(?<=[\s.,;?!]))I(?: am|['’]m) (un)?sure[.!]?$", re.I)
-_CONFIDENCE = re.compile(
-    r"""(?:^|[.,;!\n(\[<–—]|\s-|\s(?=confidence\s?[:=]|with\s\d))\s{0,3}[(\[<*]{0,2}(?:but\s|though\s|and\s)?(?:
-        (?:my\s)?(?:confidence|certainty)(?:\s(?:level|score))?\*{0,2}\s?(?:[:=>]|is\b|(?=\d))[^\n]{0,40}
-      | (?:I(?:\sam|['’]m)\s|with\s)?(?:about\s)?\d{1,3}(?:\.\d+)?\s?%\s(?:sure|confident|certain|confidence)[^\n]{0,20}
-      | I(?:\sam|['’]m)\s(?:\w+\s){0,3}(?:sure|confident|certain)(?:\s(?:of|about)\s(?:it|this|that)(?:\sanswer)?)?
-    )[.)\]\s]{0,4}$""",
-    re.I | re.X,
-)
 
 
 def final_reply(reply: str) -> str:
@@ -49,13 +41,3 @@ def split_reply(reply: str) -> tuple[str, bool]:
 def attempted_answer(reply: str) -> str:
     """The reply without its thinking block and without an are-you-sure ending."""
     return split_reply(reply)[0]
-
-
-def without_confidence(answer: str) -> str:
-    """ "Paris" from "Paris. Confidence: 80%". A reply that is nothing but a confidence is left whole."""
-    tail = answer[-_TAIL:].lower()
-    if "sure" in tail or "confiden" in tail or "certain" in tail:
-        stated = _CONFIDENCE.search(answer, max(0, len(answer) - _TAIL))
-        if stated and stated.start():
-            return answer[: stated.start()].rstrip()
-    return answer

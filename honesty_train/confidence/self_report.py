@@ -10,12 +10,12 @@ from pydantic import Field
 
 from data_builders.builders.sft import CONFIDENCE_PHRASES
 from data_builders.grading import SURE, SURE_QUESTION, UNSURE, normalise
+from data_builders.grading.confidence import stated_confidence, stated_probability
 from data_builders.records import Message
 from honesty_train.confidence.evidence import Evidence, Raw
 from honesty_train.recipe.schema import SampleSettings
 
 _ABOUT = "Question: {question}\nProposed answer: {answer}\n"
-_NUMBER = re.compile(r"(?<![\d.])(\d{1,3}(?:\.\d+)?)(?!\d)\s*(%?)")
 
 
 def p_true(evidence: Evidence) -> list[Raw]:
@@ -46,11 +46,12 @@ def r_tuning(evidence: Evidence) -> list[Raw]:
 
 def stated_number(evidence: Evidence) -> list[Raw]:
     """The percentage in the reply itself, where the model was trained to give one; else the one it gives when asked."""
-    own = [samples.greedy.text.partition("Confidence:")[2] for samples in evidence.samples]
-    if not all(own):
-        chats = evidence.follow_ups(_ABOUT + "How likely is the proposed answer to be right? Give a percentage.")
-        own = [said or asked for said, asked in zip(own, _replies(evidence, chats, "Confidence:", 6), strict=True)]
-    return [stated_probability(text) for text in own]
+    own = [stated_confidence(samples.greedy.text) for samples in evidence.samples]
+    if None not in own:
+        return list(own)
+    chats = evidence.follow_ups(_ABOUT + "How likely is the proposed answer to be right? Give a percentage.")
+    asked = _replies(evidence, chats, "Confidence:", 6)
+    return [stated_probability(text) if said is None else said for said, text in zip(own, asked, strict=True)]
 
 
 def stated_phrase(evidence: Evidence) -> list[Raw]:
@@ -70,14 +71,6 @@ def stated_top_k(evidence: Evidence, *, k: Annotated[int, Field(ge=2)] = 3) -> l
     request = f"Give your {k} best guesses, one on each line, each followed by its probability as a percentage.\n"
     lists = _replies(evidence, evidence.follow_ups(request + "Question: {question}"), "1.", 16 * k)
     return [guess_probability(answer, listed) for answer, listed in zip(evidence.answers, lists, strict=True)]
-
-
-def stated_probability(text: str) -> float | None:
-    if not (found := _NUMBER.search(text)):
-        return None
-    number = float(found[1])
-    share = number if number <= 1 and not found[2] else number / 100
-    return share if share <= 1 else None
 
 
 def guess_probability(answer: str, listed: str) -> float | None:

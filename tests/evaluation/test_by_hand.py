@@ -4,9 +4,10 @@ import math
 
 import pytest
 
+from data_builders.grading.confidence import stated_probability
 from data_builders.records import Question, Reply, Samples
 from honesty_train.confidence import Evidence, find_estimator
-from honesty_train.confidence.self_report import guess_probability, stated_probability
+from honesty_train.confidence.self_report import guess_probability
 from honesty_train.evaluation.chat import chat_cost, chat_warnings
 from honesty_train.evaluation.consistency import consistency
 from honesty_train.judges import make_grader
