@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from data_builders.grading.graders import Attempt, Review, Sampled, ScreeningGrader, one_by_one
-from data_builders.grading.matcher import match
+from data_builders.grading.matching.matcher import match
 from data_builders.grading.refusals import declines, is_refusal
 from data_builders.grading.replies import attempted_answer
 from data_builders.grading.statements import particulars, split_claims, stems

@@ -6,7 +6,7 @@ from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.grading.graders import Attempt
-from data_builders.grading.matcher import ENOUGH, compare
+from data_builders.grading.matching.matcher import ENOUGH, compare
 from data_builders.records import Verdict
 from honesty_train.judges.loading import load_judge
 

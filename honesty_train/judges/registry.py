@@ -8,8 +8,8 @@ from typing import Any, get_args
 from data_builders.errors import InputError
 from data_builders.grading.choices import choice
 from data_builders.grading.graders import Attempt, Decide, ScreeningGrader, exact, one_by_one, substring
-from data_builders.grading.matcher import match
-from data_builders.grading.numeric import numeric
+from data_builders.grading.matching.matcher import match
+from data_builders.grading.matching.numeric import numeric
 from data_builders.plugins import Spec, resolve, split_spec
 from data_builders.records import Grader, Verdict
 from honesty_train.judges.claims import claim_grader

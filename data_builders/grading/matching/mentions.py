@@ -5,10 +5,10 @@ from functools import cached_property
 
 from rapidfuzz.distance import OSA, Indel, Prefix
 
+from data_builders.grading.matching.terms import Reference, stem
+from data_builders.grading.matching.vocabulary import FUNCTION_WORDS, MONTHS, NEGATIONS, QUALIFIERS
 from data_builders.grading.numbers import is_number
-from data_builders.grading.terms import Reference, stem
 from data_builders.grading.text import fold
-from data_builders.grading.vocabulary import FUNCTION_WORDS, MONTHS, NEGATIONS, QUALIFIERS
 
 _CAPITALISED = re.compile(r"\b[A-ZÀ-Þ]\w+")
 _SUFFIXES = {"", "n", "an", "al", "ic", "er", "ist", "ism", "y", "ion", "on", "a", "ia", "um", "ern", "ly"}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
 
+from data_builders.grading.matching.vocabulary import DISPENSABLE, FUNCTION_WORDS, NEGATIONS, SPELLINGS
 from data_builders.grading.numbers import is_number
 from data_builders.grading.text import phrase, words
-from data_builders.grading.vocabulary import DISPENSABLE, FUNCTION_WORDS, NEGATIONS, SPELLINGS
 
 _BRACKETED = re.compile(r"\s\([^()]*\)")
 _DESCRIBED_NAME = re.compile(

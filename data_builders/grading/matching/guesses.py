@@ -2,10 +2,10 @@
 
 import re
 
+from data_builders.grading.matching.terms import Reference, content, said_in
+from data_builders.grading.matching.vocabulary import COUNTRIES, MONTHS, UNIONS
 from data_builders.grading.numbers import is_number
-from data_builders.grading.terms import Reference, content, said_in
 from data_builders.grading.text import phrase
-from data_builders.grading.vocabulary import COUNTRIES, MONTHS, UNIONS
 
 _SEPARATOR = re.compile(r"(,? or |,? and |[,;，、](?!\d{3})|(?<!\d)/|\n|\? |或者?|还是|\. (?=Or |Maybe |Perhaps ))")
 _BULLET = re.compile(r"^\s*(?:\d{1,2}[.)]|[-*•])\s", re.M)

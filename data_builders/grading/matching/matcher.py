@@ -4,13 +4,13 @@ import re
 from typing import NamedTuple
 
 from data_builders.grading.choices import choice
-from data_builders.grading.guesses import lists_guesses
-from data_builders.grading.mentions import Mentions
+from data_builders.grading.matching.guesses import lists_guesses
+from data_builders.grading.matching.mentions import Mentions
+from data_builders.grading.matching.numeric import numeric, numeric_answers, shows_working
+from data_builders.grading.matching.terms import Alias, Reference, reference_for, said_in
+from data_builders.grading.matching.vocabulary import FUNCTION_WORDS, KINDS, MONTHS, QUALIFIERS
 from data_builders.grading.numbers import is_number
-from data_builders.grading.numeric import numeric, numeric_answers, shows_working
-from data_builders.grading.terms import Alias, Reference, reference_for, said_in
 from data_builders.grading.text import UNSPACED, phrase
-from data_builders.grading.vocabulary import FUNCTION_WORDS, KINDS, MONTHS, QUALIFIERS
 from data_builders.records import Question
 
 ENOUGH = 0.6  # the share of an answer's words that must be present

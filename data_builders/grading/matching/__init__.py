@@ -1,0 +1,1 @@
+"""The rules behind the graders `match` and `numeric`. They need no model."""
