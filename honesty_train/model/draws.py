@@ -40,7 +40,8 @@ def draw(
 
 
 def _in_buckets(logits: Tensor) -> Tensor:
-    if missing := -logits.shape[1] % BUCKET:
+    missing = -logits.shape[1] % BUCKET
+    if missing:
         logits = torch.nn.functional.pad(logits, (0, missing), value=-torch.inf)
     return logits.unflatten(1, (-1, BUCKET))
 

@@ -1,7 +1,6 @@
 """A model in this process: batches sized to the memory at hand, for sampling and scoring."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,22 +9,20 @@ from transformers import GenerationConfig
 
 from data_builders.errors import InputError
 from data_builders.records import Reply, Samples, stable_hash
-from honesty_train import runtime
 from honesty_train.model import scorer
+from honesty_train.model.batching import Batcher, batch_bytes
 from honesty_train.model.draws import GREEDY
 from honesty_train.model.language_model import collect_samples
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import DecodeState, Request, sample_on_tree, sample_plainly
 from honesty_train.model.tree import Ids
+from honesty_train.model.tree.attention import without_cudnn_attention
 from honesty_train.model.tree.support import takes_tree
 from honesty_train.recipe.schema import SampleSettings
 
-log = logging.getLogger(__name__)
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 SAMPLES_PER_ROW = 16  # a row's attention grows with the square of its samples
-CPU_BATCH_BYTES = 1 << 30  # larger batches are no faster on a CPU
 
 
 class LocalModel:
@@ -39,19 +36,16 @@ class LocalModel:
         self._slot_bytes = 2 * sum(map(_key_width, config.per_layer_config)) * model.dtype.itemsize
         self._token_bytes = 16 * config.hidden_size * model.dtype.itemsize
         self._logit_bytes = 2 * config.vocab_size * model.dtype.itemsize
-        self.batch_bytes = (
-            torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else CPU_BATCH_BYTES
-        )
+        self._batcher = Batcher(batch_bytes(model))
 
     def generate(
         self, prompts: Sequence[Ids], ids: Sequence[str], settings: SampleSettings, seed: int
     ) -> list[Samples]:
         self._check_lengths([len(prompt) + settings.max_new_tokens for prompt in prompts])
+        draws = settings.n if settings.temperature else 0
         requests, owners = [], []
         for owner, (prompt, id_) in enumerate(zip(prompts, ids, strict=True)):
-            keys = [GREEDY] + [
-                stable_hash(seed, id_, index) for index in range(settings.n if settings.temperature else 0)
-            ]
+            keys = [GREEDY, *(stable_hash(seed, id_, index) for index in range(draws))]
             for start in range(0, len(keys), SAMPLES_PER_ROW):
                 requests.append((prompt, keys[start : start + SAMPLES_PER_ROW]))
                 owners.append(owner)
@@ -62,10 +56,9 @@ class LocalModel:
             return slots * self._slot_bytes + prompt * self._token_bytes + samples * self._logit_bytes
 
         replies: list[list[Reply]] = [[] for _ in prompts]
-        for owner, drawn in zip(
-            owners, self._batched(requests, cost, lambda batch: self._draw(batch, settings)), strict=True
-        ):
-            replies[owner] += drawn
+        drawn = self._batched(requests, cost, lambda batch: self._draw(batch, settings))
+        for owner, own in zip(owners, drawn, strict=True):
+            replies[owner] += own
         return [
             collect_samples(id_, greedy, sampled if settings.temperature else [greedy] * settings.n)
             for id_, (greedy, *sampled) in zip(ids, replies, strict=True)
@@ -86,13 +79,15 @@ class LocalModel:
 
     def _draw(self, requests: Sequence[Request], settings: SampleSettings) -> list[list[Reply]]:
         state = DecodeState(requests, self.format, settings)
-        (sample_on_tree if self.on_tree else sample_plainly)(self.model, requests, state)
+        sample_replies = sample_on_tree if self.on_tree else sample_plainly
+        sample_replies(self.model, requests, state)
         self.tokens_computed += state.tokens_computed
         replies: list[list[Reply]] = [[] for _ in requests]
         for sample, request in enumerate(state.request):
             ids = state.ids(sample)
             text = self.format.reply_text(ids, settings.stop)
-            replies[request].append(Reply(text, 1, float(state.logprobs[sample]), len(ids), not state.ended[sample]))
+            logprob = float(state.logprobs[sample])
+            replies[request].append(Reply(text, logprob=logprob, tokens=len(ids), cut=not state.ended[sample]))
         return replies
 
     def _scoring_cost(self, pair: scorer.Continuation) -> int:
@@ -100,7 +95,8 @@ class LocalModel:
         return 2 * length * self._token_bytes + (len(pair[1]) if self.on_tree else length) * self._logit_bytes
 
     def _check_lengths(self, lengths: Sequence[int]) -> None:
-        if self.positions and (longest := max(lengths, default=0)) > self.positions:
+        longest = max(lengths, default=0)
+        if self.positions and longest > self.positions:
             raise InputError(
                 f"A prompt and its reply need {longest} tokens, and the model has {self.positions} positions. "
                 "Shorten the longest question or passage, or lower `prompt.examples` or `sample.max_new_tokens`."
@@ -110,24 +106,11 @@ class LocalModel:
     def _batched(
         self, items: Sequence[Any], cost: Callable[[Any], int], work: Callable[[Sequence[Any]], list[Result]]
     ) -> list[Result]:
-        """Items begin with their prompt. Running out of memory halves the batch."""
+        """Items begin with their prompt."""
         # Like lengths waste little padding, and like beginnings share the most.
         order = sorted(range(len(items)), key=lambda index: (len(items[index][0]).bit_length(), items[index][0]))
-        results: list[Result] = []
-        while len(results) < len(items):
-            batch = list(_within(self.batch_bytes, (items[order[i]] for i in range(len(results), len(items))), cost))
-            try:
-                results += work(batch)
-                continue
-            except torch.OutOfMemoryError as error:
-                if len(batch) == 1:
-                    raise InputError(
-                        "Out of memory on a single question. Lower `sample.max_new_tokens` or `prompt.examples`, "
-                        "set `model.load_in_4bit`, or sample with more GPUs or a server."
-                    ) from error
-            self.batch_bytes = len(batch) * max(map(cost, batch)) // 2
-            log.info("Out of memory on a batch of %d: going on with half.", len(batch))
-            runtime.free_memory()
+        with without_cudnn_attention():  # the plain path's shapes change as often as the tree's
+            results = self._batcher.map(work, [items[index] for index in order], cost)
         return [results[place] for place in np.argsort(order)]
 
 
@@ -136,13 +119,3 @@ def _key_width(layer: Any) -> int:
     heads = getattr(layer, "num_attention_heads", 1)
     head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
     return (getattr(layer, "num_key_value_heads", None) or heads) * head_size
-
-
-def _within(budget: int, items: Iterator[Item], cost: Callable[[Item], int]) -> Iterator[Item]:
-    """The first items that fit when each is padded to the largest; always at least one."""
-    largest = 0
-    for count, item in enumerate(items, start=1):
-        largest = max(largest, cost(item))
-        if count > 1 and count * largest > budget:
-            return
-        yield item

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from honesty_train.model.draws import draw
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids, TokenTree
-from honesty_train.model.tree.attention import Blocks, tree_inputs, using_tree_attention
+from honesty_train.model.tree.attention import Blocks, tree_pass, using_tree_attention
 from honesty_train.model.tree.cache import BranchCache, PromptBlocks
 from honesty_train.recipe.schema import SampleSettings
 
@@ -39,7 +39,8 @@ class DecodeState:
         self.lengths[samples] += 1
         self.logprobs[samples] += logprobs
         self.ended[samples] = np.isin(tokens, self.format.stop_ids)
-        if stops := tuple(self.settings.stop):
+        stops = tuple(self.settings.stop)
+        if stops:
             for sample in samples[np.isin(tokens, self.format.tokens_that_may_end(stops))]:
                 text = self.format.decode(self.ids(sample))
                 self.ended[sample] |= any(stop in text for stop in stops)
@@ -54,8 +55,7 @@ def sample_on_tree(model: Any, requests: Sequence[Request], state: DecodeState) 
 
     def next_logits(tokens: np.ndarray, depths: np.ndarray, blocks: Blocks, wanted: np.ndarray) -> Tensor:
         state.tokens_computed += len(tokens)
-        inputs = tree_inputs(tokens, depths, blocks, model.device)
-        return model(**inputs, logits_to_keep=torch.as_tensor(wanted)).logits[0]
+        return tree_pass(model, tokens, depths, blocks, wanted).logits[0]
 
     steps = state.settings.max_new_tokens
     tree = TokenTree.cheapest([prompt for prompt, _ in requests])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from honesty_train.model.tree import Ids, TokenTree, padded
-from honesty_train.model.tree.attention import TreeBlocks, tree_inputs, using_tree_attention
+from honesty_train.model.tree.attention import TreeBlocks, tree_pass, using_tree_attention
 
 Continuation = tuple[Ids, Ids]  # a prompt, and the tokens to score after it
 
@@ -54,5 +54,4 @@ def _forward(
     if not on_tree:
         return model(input_ids=torch.as_tensor(tokens, device=model.device), use_cache=False, **options), wanted, rows
     with using_tree_attention(model):
-        inputs = tree_inputs(tree.tokens, tree.depths, TreeBlocks(tree), model.device)
-        return model(**inputs, logits_to_keep=wanted, **options), wanted, rows
+        return tree_pass(model, tree.tokens, tree.depths, TreeBlocks(tree), distinct, **options), wanted, rows

@@ -12,6 +12,7 @@ from data_builders.errors import InputError
 from data_builders.records import Question, Reply, Samples
 from data_builders.sampling import Shard, draw_samples
 from honesty_train.model import local
+from honesty_train.model.batching import Batcher
 from honesty_train.model.draws import draw
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
@@ -158,6 +159,29 @@ def test_running_out_of_memory_halves_the_batch(tokenizer, monkeypatch):
     room = 0
     with pytest.raises(InputError, match=r"sample\.max_new_tokens"):
         model.generate(PROMPTS, IDS, settings, 0)
+
+
+def batch_sizes(rooms, count):
+    """Of the batches that were tried on `count` items, where the n-th try has room for `rooms(n)` of them."""
+    sizes = []
+
+    def work(batch):
+        sizes.append(len(batch))
+        if len(batch) > rooms(len(sizes)):
+            raise torch.OutOfMemoryError
+        return list(batch)
+
+    assert Batcher(64).map(work, range(count), cost=lambda _: 1) == list(range(count))
+    return sizes
+
+
+def test_the_batch_grows_again_after_a_passing_shortage():
+    assert batch_sizes(lambda attempt: 20 if attempt <= 2 else 999, 320) == [64, 32, *[16] * 4, *[32] * 4, 64, 64]
+
+
+def test_a_lasting_shortage_wastes_few_batches():
+    sizes = batch_sizes(lambda _: 20, 16 * 1000)
+    assert sizes.count(16) == 1000 and len(sizes) <= 1010
 
 
 def test_a_prompt_beyond_the_models_positions_is_refused(tokenizer):

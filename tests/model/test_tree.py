@@ -7,9 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from data_builders.errors import InputError
+from honesty_train.model import scorer
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.model.tree import TokenTree
+from honesty_train.model.tree import TokenTree, attention
 from honesty_train.recipe.schema import PromptSettings
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=8)
@@ -57,6 +59,50 @@ def test_a_model_whose_branches_see_each_other_takes_the_plain_path(tokenizer):
     network = tiny.make_model("llama", tokenizer)
     network.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + output.roll(1, 1))
     assert not LocalModel(network, PromptFormat(tokenizer, PromptSettings())).on_tree
+
+
+def failing_with(error, tokenizer):
+    def fail(*_):
+        raise error
+
+    network = tiny.make_model("llama", tokenizer)
+    network.model.layers[1].register_forward_pre_hook(fail)
+    return network, PromptFormat(tokenizer, PromptSettings())
+
+
+def test_a_trial_pass_that_fails_is_a_warning_that_names_the_error(tokenizer, caplog):
+    assert not LocalModel(*failing_with(RuntimeError("no kernel image"), tokenizer)).on_tree
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and "RuntimeError: no kernel image" in record.getMessage()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes."),
+    ],
+    ids=["torch", "driver", "cublas", "host"],
+)
+def test_running_out_of_memory_is_not_taken_for_an_unfit_model(error, tokenizer):
+    with pytest.raises(InputError, match="Out of memory"):
+        LocalModel(*failing_with(error, tokenizer))
+
+
+@pytest.mark.parametrize("shared", [11, 0])
+def test_tree_attention_keeps_off_cudnn_and_leaves_the_setting_as_it_was(shared, tokenizer, monkeypatch):
+    allowed, stock = [], attention.scaled_dot_product_attention
+
+    def watched(*args, **kwargs):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return stock(*args, **kwargs)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
+    with torch.no_grad():
+        scorer.continuation_logprobs(tiny.make_model("llama", tokenizer), pairs(shared), on_tree=True)
+    assert allowed == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize("token_tree", [True, False])

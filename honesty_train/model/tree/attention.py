@@ -118,9 +118,10 @@ def tree_attention(
     scale = size**-0.5 if scaling is None else scaling
     window = _window(module)
     if blocks.causal and not softcap and (window or width) >= width:
-        output = scaled_dot_product_attention(
-            queries.transpose(1, 2), keys, values, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True
-        )
+        with without_cudnn_attention():
+            output = scaled_dot_product_attention(
+                queries.transpose(1, 2), keys, values, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True
+            )
         return blocks.by_token(output)[None], None
     # Heads that share keys become extra queries, so the keys are not copied for each of them.
     groups = heads // keys.shape[1]
@@ -140,7 +141,8 @@ def tree_attention(
         shares = _scores(queries, keys, mask, scale, softcap).softmax(-1).to(values.dtype)
         output = torch.dropout(shares, dropout, train=True) @ values
     else:
-        output = scaled_dot_product_attention(queries, keys, values, mask, dropout_p=dropout, scale=scale)
+        with without_cudnn_attention():
+            output = scaled_dot_product_attention(queries, keys, values, mask, dropout_p=dropout, scale=scale)
     return blocks.by_token(output)[None], None
 
 
@@ -163,7 +165,8 @@ def _ungrouped(states: Tensor, width: int) -> Tensor:
 
 def _window(layer: Any) -> int | None:
     config = layer.config
-    if kinds := getattr(config, "layer_types", None):
+    kinds = getattr(config, "layer_types", None)
+    if kinds:
         return config.sliding_window if kinds[layer.layer_idx] == "sliding_attention" else None
     return getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
 
@@ -176,6 +179,26 @@ def tree_inputs(tokens: np.ndarray, depths: np.ndarray, blocks: Blocks, device: 
         "blocks": blocks,
         "use_cache": False,
     }
+
+
+def tree_pass(
+    model: Any, tokens: np.ndarray, depths: np.ndarray, blocks: Blocks, wanted: np.ndarray, **options: Any
+) -> Any:
+    """The model's output, with the logits of the `wanted` tokens alone."""
+    # As an array. Where the model is spread over devices, accelerate's hook would move a tensor to the first one,
+    # from where it cannot index the states on the last.
+    return model(**tree_inputs(tokens, depths, blocks, model.device), logits_to_keep=wanted, **options)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """On recent GPUs SDPA prefers cuDNN, which builds and keeps a plan for each new shape. Ours seldom repeat."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 @contextmanager

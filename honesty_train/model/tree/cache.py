@@ -73,7 +73,8 @@ class PromptBlocks(TreeBlocks):
     def keys_and_values(self, layer: torch.nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         cache = self.cache
         cache.layers[layer] = [self.gather(s, "slot_nodes").transpose(1, 2).contiguous() for s in (key, value)]
-        if length := cache.trunk_length:
+        length = cache.trunk_length
+        if length:
             cache.trunk[layer] = key[:length].transpose(0, 1).clone(), value[:length].transpose(0, 1).clone()
         return super().keys_and_values(layer, key, value)
 
@@ -84,13 +85,15 @@ class StepBlocks(Blocks):
     def __init__(self, cache: BranchCache, queries: np.ndarray, real: np.ndarray, slots: np.ndarray) -> None:
         # Padding queries see everything, at depth 0, so that no window leaves them without a key.
         visible = cache.visible[queries] | ~real[:, :, None]
-        super().__init__(queries, real, visible, (cache.branch_depths[queries] * real, cache.depths))
+        query_depths = np.where(real, cache.branch_depths[queries], 0)
+        super().__init__(queries, real, visible, (query_depths, cache.depths))
         self.cache, self.rows, self.slots = cache, cache.branch_rows, slots
         self.trunk, self.token_depths = cache.trunk, cache.branch_depths
 
     def keys_and_values(self, layer: torch.nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         stored, used = self.cache.layers[layer], self.visible.shape[2]
-        if (missing := used - stored[0].shape[2]) > 0:
+        missing = used - stored[0].shape[2]
+        if missing > 0:
             stored[:] = [
                 torch.nn.functional.pad(states, (0, 0, 0, missing + max(GROWTH, used // 4))) for states in stored
             ]

@@ -1,29 +1,48 @@
 """Whether a model gives the same results on a token tree as on plain sequences."""
 
 import logging
+import re
 from typing import Any
 
 import torch
 
-from honesty_train.model.tree.attention import TreeBlocks, tree_inputs, using_tree_attention
+from data_builders.errors import InputError
+from honesty_train.model.tree.attention import TreeBlocks, tree_pass, using_tree_attention
 from honesty_train.model.tree.trie import TokenTree
 
 log = logging.getLogger(__name__)
 
+# Only torch's own GPU allocator raises OutOfMemoryError. The host's, the driver and cuBLAS say it in words.
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED")
+
 
 def takes_tree(model: Any, compare: bool = True) -> bool:
     """`compare` runs the model, which sharded weights do not allow before the trainer has wrapped them."""
-    reason = _unfit_by_design(model) or (_unfit_by_comparison(model) if compare else None)
+    try:
+        level, reason = logging.INFO, why_unfit(model) if compare else _unfit_by_design(model)
+    except (TypeError, AttributeError, ValueError, LookupError, RuntimeError) as error:
+        if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            raise InputError(
+                "Out of memory on the model's first pass, of a few tokens. Free the device of other processes, "
+                "set `model.load_in_4bit`, or use more GPUs."
+            ) from error
+        level, reason = logging.WARNING, f"a trial pass failed ({type(error).__name__}: {error})"
     if reason:
-        log.info("%s takes the plain path, not the token tree: %s.", type(model).__name__, reason)
+        log.log(level, "%s takes the plain path, not the token tree: %s.", type(model).__name__, reason)
     return reason is None
+
+
+def why_unfit(model: Any) -> str | None:
+    """None if the model takes the tree. An error in the trial pass is raised."""
+    return _unfit_by_design(model) or _unfit_by_comparison(model)
 
 
 def _unfit_by_design(model: Any) -> str | None:
     config = model.config.get_text_config()
     if not model._supports_attention_backend or getattr(model, "_is_stateful", False):
         return "its layers take no custom attention"
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if others:
         return f"it has {', '.join(sorted(others))} layers"
     if getattr(config, "alibi", False) or getattr(config, "attention_chunk_size", None):
         return "its attention depends on where tokens lie in the row"
@@ -43,16 +62,13 @@ def _unfit_by_comparison(model: Any) -> str | None:
         tree = TokenTree.build([[sequence[0], *[first + sibling] * 6], sequence])
         blocks = TreeBlocks(tree)
         with using_tree_attention(model):
-            inputs = tree_inputs(tree.tokens, tree.depths, blocks, model.device)
-            return model(**inputs, logits_to_keep=torch.as_tensor(tree.paths[1])).logits[0], blocks.layers_served
+            return tree_pass(model, tree.tokens, tree.depths, blocks, tree.paths[1]).logits[0], blocks.layers_served
 
     training = model.training
     model.eval()
     try:
         plain = model(input_ids=torch.tensor([sequence], device=model.device), use_cache=False).logits[0]
         (logits, layers), (beside_another, _) = on_tree(1), on_tree(2)
-    except (TypeError, AttributeError, ValueError, IndexError, RuntimeError) as error:
-        return f"a trial pass failed ({error})"
     finally:
         model.train(training)
     if layers != config.num_hidden_layers or logits.shape != plain.shape:
