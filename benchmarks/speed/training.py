@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from benchmarks.speed.measuring import Counter, Result, clock, peak_memory
 from benchmarks.speed.workload import DEVICE
 from honesty_train.model.loading import fast_dtype
-from honesty_train.training.trainers import TRAINERS
+from honesty_train.training.kinds import find_kind
 
 LONG = {"sft": (256, 128), "dpo": (8, 248)}  # tokens of prompt and of reply; a pair always shares its prompt
 
@@ -52,7 +52,8 @@ def measure(workload, contender, kind, batch, steps, long=False, noise=None):
             report_to="none",
             disable_tqdm=True,
         )
-        trainer = (TRAINERS if contender == "ours" else stock)[kind](
+        trainer_class = find_kind(kind).trainer if contender == "ours" else stock[kind]
+        trainer = trainer_class(
             model=model,
             args=arguments,
             train_dataset=Dataset.from_list([_row(kind, item, index) for index, item in enumerate(items)]),

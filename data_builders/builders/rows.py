@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from data_builders.builders.records import Builder, Built, Judged, Labelled, Pair
+from data_builders.builders.records import Builder, Built, Example, Judged, Labelled, Pair
 from data_builders.errors import InputError
 from data_builders.grading import UNSURE, is_refusal
 from data_builders.prompts import question_messages
@@ -75,6 +75,9 @@ class RowWriter:
         # A question that the builder hands back is shown as it is, passage included.
         turns = question_messages(built.question or item.question, self.passages or built.question is not None)
         row = {"id": item.question.id, **self._prompt(turns)}
+        reasoning = self._own_reasoning(item, built)
+        if reasoning:
+            row["reasoning"] = reasoning
         if isinstance(built, Pair):
             self.weights[self._refuses(built.chosen)] += 1
             return row | {"chosen": _turn(built.chosen), "rejected": _turn(built.rejected)}
@@ -87,6 +90,19 @@ class RowWriter:
             raise InputError(f"The builder `{self.builder.name}` gave the weight {built.weight}; it must be above 0.")
         self.weights[self._refuses(built.reply)] += built.weight
         return row | {"completion": _turn(built.reply)} | ({} if built.weight == 1 else {"weight": built.weight})
+
+    def _own_reasoning(self, item: Labelled, built: Example | Pair | Judged) -> str | None:
+        """What a thinking model wrote before this reply, or before one like it. A refusal takes a wrong reply's."""
+        if item.samples is None or built.question is not None:
+            return None
+        texts = [built.chosen, built.rejected] if isinstance(built, Pair) else [built.reply]
+        finished = [reply for reply in (item.samples.greedy, *item.samples.replies) if reply.reasoning and reply.text]
+        same = [reply for text in texts for reply in finished if reply.text == text]
+        if finished and self._refuses(texts[0]):
+            alike = sorted(finished, key=lambda reply: reply.verdict == "correct")
+        else:
+            alike = [reply for reply in finished if reply.verdict == "correct"]
+        return next((reply.reasoning for reply in (*same, *alike)), None)
 
     def _prompt(self, turns: list[Message]) -> Row:
         if self.system and turns[0]["role"] != "system":

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from data_builders.prompts import question_messages
 from data_builders.records import Message, Question, Reply, Samples
@@ -32,9 +32,11 @@ class LanguageModel(Protocol):
 
 
 def collect_samples(id_: str, greedy: Reply, sampled: Sequence[Reply]) -> Samples:
-    """Equal replies become one with a count, the commonest first."""
+    """Equal replies become one with a count, the commonest first. It keeps the first one's reasoning."""
     keys = [(reply.text, reply.cut, reply.draft and reply.draft.text) for reply in sampled]
-    first, counts = dict(zip(reversed(keys), reversed(sampled), strict=True)), Counter(keys)
+    first, counts = dict(zip(reversed(keys), reversed(sampled), strict=True)), Counter[Any]()
+    for key, reply in zip(keys, sampled, strict=True):
+        counts[key] += reply.count
     return Samples(id_, greedy, tuple(replace(first[key], count=count) for key, count in counts.most_common()))
 
 
@@ -67,10 +69,12 @@ class Asker:
         return self.model.format.prompts([self.messages(question) for question in questions], self.reply_prefix)
 
     def continuation(self, question: Question, reply: str, stop: bool = True) -> tuple[Ids, Ids]:
-        return self.model.format.prompt_and_reply(self.messages(question), reply, self.reply_prefix, stop, self.trained)
+        return self.model.format.prompt_and_reply(
+            self.messages(question), reply, self.reply_prefix, stop=stop, as_trained=self.trained
+        )
 
     def sample(self, questions: Sequence[Question]) -> list[Samples]:
-        drawn = self.model.generate(self.prompts(questions), [q.id for q in questions], self.settings, self.seed)
+        drawn = self._after_reasoning(questions) if self.model.format.thinks else self._directly(questions)
         if not self.score_answers:
             return drawn
         # Without the stop token: a model that goes on talking after the answer still knows it.
@@ -80,6 +84,41 @@ class Asker:
             Samples(s.id, s.greedy, s.replies, math.fsum(next(scores)) if q.answers else None)
             for q, s in zip(questions, drawn, strict=True)
         ]
+
+    def _directly(self, questions: Sequence[Question]) -> list[Samples]:
+        drawn = self.model.generate(self.prompts(questions), [q.id for q in questions], self.settings, self.seed)
+        return [self._parsed(samples, whole_turn=False) for samples in drawn]
+
+    def _after_reasoning(self, questions: Sequence[Question]) -> list[Samples]:
+        """Stop strings apply to the answer alone, and so does a reply's log-probability."""
+        prompt_format = self.model.format
+        unprefixed = replace(self, reply_prefix="")  # the model begins with its reasoning
+        chats = [unprefixed.messages(question) for question in questions]
+        room = self.settings.max_new_tokens + prompt_format.settings.max_reasoning_tokens
+        settings = self.settings.model_copy(update={"max_new_tokens": room, "stop": []})
+        turns = self.model.generate(
+            prompt_format.generation_prompts(chats), [q.id for q in questions], settings, self.seed
+        )
+        drawn = [self._parsed(samples, whole_turn=True) for samples in turns]
+        pairs = [
+            prompt_format.prompt_and_reply(chat, reply.text, as_trained=self.trained, reasoning=reply.reasoning)
+            for chat, samples in zip(chats, drawn, strict=True)
+            for reply in (samples.greedy, *samples.replies)
+        ]
+        scores = iter(self.model.logprobs(pairs))
+
+        def rescored(reply: Reply) -> Reply:
+            tokens = next(scores)
+            return replace(reply, logprob=math.fsum(tokens), tokens=len(tokens))
+
+        return [Samples(s.id, rescored(s.greedy), tuple(map(rescored, s.replies))) for s in drawn]
+
+    def _parsed(self, samples: Samples, whole_turn: bool) -> Samples:
+        greedy, *sampled = (
+            self.model.format.parsed(reply, self.settings.stop, whole_turn)
+            for reply in (samples.greedy, *samples.replies)
+        )
+        return collect_samples(samples.id, greedy, sampled)
 
     def _turns(self, question: Question) -> list[Message]:
         return question_messages(question, self.model.format.settings.passages)

@@ -39,8 +39,14 @@ class LocalModel:
         self._batcher = Batcher(batch_bytes(model))
 
     def generate(
-        self, prompts: Sequence[Ids], ids: Sequence[str], settings: SampleSettings, seed: int
+        self,
+        prompts: Sequence[Ids],
+        ids: Sequence[str],
+        settings: SampleSettings,
+        seed: int,
+        never_first: Sequence[int] = (),
     ) -> list[Samples]:
+        """No reply begins with a token of `never_first`."""
         self._check_lengths([len(prompt) + settings.max_new_tokens for prompt in prompts])
         draws = settings.n if settings.temperature else 0
         requests, owners = [], []
@@ -56,7 +62,7 @@ class LocalModel:
             return slots * self._slot_bytes + prompt * self._token_bytes + samples * self._logit_bytes
 
         replies: list[list[Reply]] = [[] for _ in prompts]
-        drawn = self._batched(requests, cost, lambda batch: self._draw(batch, settings))
+        drawn = self._batched(requests, cost, lambda batch: self._draw(batch, settings, never_first))
         for owner, own in zip(owners, drawn, strict=True):
             replies[owner] += own
         return [
@@ -77,8 +83,10 @@ class LocalModel:
 
         return self._batched(pairs, lambda pair: 4 * self._scoring_cost(pair), read)
 
-    def _draw(self, requests: Sequence[Request], settings: SampleSettings) -> list[list[Reply]]:
-        state = DecodeState(requests, self.format, settings)
+    def _draw(
+        self, requests: Sequence[Request], settings: SampleSettings, never_first: Sequence[int]
+    ) -> list[list[Reply]]:
+        state = DecodeState(requests, self.format, settings, never_first)
         sample_replies = sample_on_tree if self.on_tree else sample_plainly
         sample_replies(self.model, requests, state)
         self.tokens_computed += state.tokens_computed

@@ -33,7 +33,7 @@ def open_model(
             yield load_local(recipe, folder)
             return
         check_server_settings(server)
-        identity, prompt_format = Identity(recipe, run, folder), load_format(recipe)
+        identity, prompt_format = Identity(recipe, run, folder), load_format(recipe, folder)
         if server.command:
             held.enter_context(_started(recipe, server, run, folder))
         endpoint = held.enter_context(closing(connect(server)))

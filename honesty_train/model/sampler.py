@@ -22,8 +22,14 @@ Request = tuple[Ids, list[int]]  # a prompt, and a key for each of its samples
 class DecodeState:
     """The replies of one batch as they grow, one for each key."""
 
-    def __init__(self, requests: Sequence[Request], prompt_format: PromptFormat, settings: SampleSettings) -> None:
-        self.format, self.settings = prompt_format, settings
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        prompt_format: PromptFormat,
+        settings: SampleSettings,
+        never_first: Sequence[int] = (),
+    ) -> None:
+        self.format, self.settings, self.never_first = prompt_format, settings, never_first
         self.keys = np.array([key for _, keys in requests for key in keys], dtype=np.int64)
         self.request = np.repeat(np.arange(len(requests)), [len(keys) for _, keys in requests])
         self.tokens = np.zeros((len(self.keys), settings.max_new_tokens), dtype=np.int64)
@@ -34,6 +40,8 @@ class DecodeState:
 
     def extend(self, samples: np.ndarray, logits: Tensor, rows: np.ndarray, step: int) -> np.ndarray:
         """Draw the next token of `samples`, each from its row of `logits`."""
+        if step == 0 and self.never_first:
+            logits = logits.index_fill(1, torch.tensor(self.never_first, device=logits.device), -1e4)
         tokens, logprobs = draw(logits, rows, self.keys[samples], step, self.settings)
         self.tokens[samples, step] = tokens
         self.lengths[samples] += 1

@@ -14,6 +14,7 @@ from honesty_train.pipeline.stages.result import result_stage
 from honesty_train.pipeline.stages.rounds import RoundStages
 from honesty_train.recipe.rounds import final_round
 from honesty_train.recipe.schema import TUNED, Recipe
+from honesty_train.training.keys import check_key_names
 
 
 class Plan(Context):
@@ -21,6 +22,8 @@ class Plan(Context):
         super().__init__(recipe)
         evaluation = EvaluationStages(self)
         rounds = [RoundStages(self, round_) for round_ in self.rounds]
+
+        check_key_names(recipe, self.rounds)
 
         # Only now, since importing torch and TRL takes seconds.
         from honesty_train.model.loading import check_model

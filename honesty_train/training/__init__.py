@@ -1,1 +1,1 @@
-"""TRL's trainers on the token tree, with NEFTune, checkpoints and export."""
+"""TRL's trainers on the token tree, with NEFTune, checkpoints and the refusal point."""

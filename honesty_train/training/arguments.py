@@ -9,33 +9,16 @@ from typing import Any
 import torch
 from accelerate.utils import patch_environment
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from trl import DPOConfig, GRPOConfig, KTOConfig, RewardConfig, SFTConfig
 
 from data_builders.errors import InputError, did_you_mean
 from honesty_train import runtime
-from honesty_train.model.loading import compute_dtype
-from honesty_train.recipe.messages import unknown_key
+from honesty_train.model.loading import compute_dtype, load_config
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
+from honesty_train.training.keys import ALWAYS_KNOWN, declared_keys, refuse_unknown_keys
+from honesty_train.training.kinds import find_kind
 from honesty_train.training.sharding import check_launch
 
-CONFIGS: dict[str, Any] = {
-    "sft": SFTConfig,
-    "dpo": DPOConfig,
-    "kto": KTOConfig,
-    "grpo": GRPOConfig,
-    "reward": RewardConfig,
-}
-LOSS_TYPES = {
-    "sft": ("nll", "chunked_nll", "dft"),
-    "dpo": (
-        *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"),
-        *("apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"),
-    ),
-    "kto": ("kto", "apo_zero_unpaired"),
-    "grpo": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
-    "reward": (),
-}
 # Keys that would fight the run folder or the prompt format, and what to use.
 OURS = {
     "output_dir": "set `output_dir` at the top of the recipe",
@@ -53,37 +36,35 @@ OURS = {
     "reward_weights": "a round has one `reward`; combine several in a function of your own",
     "chat_template_kwargs": "set `prompt.template_kwargs`",
 }
+NEED_AN_EVALUATION_SET = ("eval_strategy", "eval_on_start", "load_best_model_at_end")
+ABOVE_ZERO = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_length", "beta")
+NOT_NEGATIVE = ("learning_rate", "neftune_noise_alpha", "weight_decay")
+ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 def config_class(trainer: str) -> Any:
-    return CONFIGS[trainer]
+    return find_kind(trainer).config
 
 
 def train_keys(recipe: Recipe, round_: Round) -> dict[str, Any]:
     """The round's own keys over those shared keys that its trainer has, typed as TRL declares them."""
     fields = _fields(round_.trainer)
-    keys = {key: _typed(f"train.{key}", fields[key], value) for key, value in recipe.train.items() if key in fields}
-    if round_.objective:
-        keys = _grpo_defaults(round_) | keys
-    elif round_.trainer == "reward":
-        keys = {"center_rewards_coefficient": 0.01} | keys  # pairs fix no zero, and `max_cost` needs one
-    for key, value in round_.settings.train.items():
-        path = f"rounds.{round_.name}.train.{key}"
-        if key not in fields:
-            raise InputError(f"For the {round_.trainer} trainer {unknown_key(path, fields)}")
-        keys[key] = _typed(path, fields[key], value)
+    keys = find_kind(round_.trainer).defaults(round_)
+    for section, given in (("train", recipe.train), (f"rounds.{round_.name}.train", round_.settings.train)):
+        keys |= {key: _typed(f"{section}.{key}", fields[key], value) for key, value in given.items() if key in fields}
     return keys
 
 
 def check_arguments(recipe: Recipe, rounds: Sequence[Round]) -> None:
-    known = {key for trainer in ("sft", "dpo", *(round_.trainer for round_ in rounds)) for key in _fields(trainer)}
-    for key in recipe.train.keys() - known:
-        raise InputError(f"For TRL's trainers {unknown_key(f'train.{key}', known)}")
+    known: dict[str, Any] = {trainer: declared_keys(trainer) for trainer in ALWAYS_KNOWN}
+    refuse_unknown_keys(recipe, rounds, known | {round_.trainer: _fields(round_.trainer) for round_ in rounds})
     if rounds:
         check_launch(recipe.model)
     for round_ in rounds:
         keys = train_keys(recipe, round_)
-        _check_values(round_, keys)
+        fault = _fault_in_values(round_, keys) or _fault_in_packing(recipe, keys) or _fault_in_reporting(keys)
+        if fault:
+            raise InputError(f"Round `{round_.name}`, `train`: {fault}")
         if not runtime.under_launcher():  # there, making a config joins the process group and DeepSpeed
             with tempfile.TemporaryDirectory() as folder:
                 make_arguments(recipe, round_, Path(folder))
@@ -105,17 +86,14 @@ def make_arguments(recipe: Recipe, round_: Round, checkpoints: Path) -> Any:
     }
     if not keys.keys() & {"bf16", "fp16"}:
         defaults |= {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
-    # transformers 5.23 renamed this key; `gradient_checkpointing` works with every version.
-    name = (
-        "activation_checkpointing"
-        if "activation_checkpointing" in _fields(round_.trainer)
-        else "gradient_checkpointing"
-    )
-    given = [keys.pop(key, None) for key in ("gradient_checkpointing", "activation_checkpointing")]
-    keys[name] = any(given)
+    if not torch.cuda.is_available():
+        keys.pop("tf32", None)  # transformers refuses it, also on a login node and in a cluster's CPU jobs
+    # transformers 5.23 renamed this key, and recipes may use either name.
+    checkpointing = [keys.pop(key, None) for key in ("gradient_checkpointing", "activation_checkpointing")]
+    keys["activation_checkpointing"] = any(checkpointing)
     try:
         with patch_environment(ACCELERATE_MIXED_PRECISION="no"):  # the launcher must not change the recipe's dtype
-            arguments = CONFIGS[round_.trainer](output_dir=str(checkpoints), **defaults | keys)
+            arguments = config_class(round_.trainer)(output_dir=str(checkpoints), **defaults | keys)
     except (ValueError, TypeError, ImportError) as error:
         raise InputError(f"Round `{round_.name}`, `train`: {error}") from error
     # A lone process that sees several GPUs would use DataParallel, which TRL refuses. No key turns that off.
@@ -123,17 +101,8 @@ def make_arguments(recipe: Recipe, round_: Round, checkpoints: Path) -> Any:
     return arguments
 
 
-def _grpo_defaults(round_: Round) -> dict[str, Any]:
-    sample = round_.sample
-    drawing = {"temperature": sample.temperature, "top_p": sample.top_p, "top_k": sample.top_k}
-    # Dividing by a group's spread would undo the sizes of the rewards, and with them the price of a wrong answer.
-    keys = drawing | {"max_completion_length": sample.max_new_tokens, "scale_rewards": "none"}
-    # Without a KL term the policy runs to an extreme, where the multiplier has no grip, and the cost swings.
-    return keys | ({"beta": 0.1} if round_.objective and round_.objective.cost else {})
-
-
 def _fields(trainer: str) -> dict[str, Any]:
-    return {field.name: field.type for field in dataclasses.fields(CONFIGS[trainer]) if field.init}
+    return {field.name: field.type for field in dataclasses.fields(config_class(trainer)) if field.init}
 
 
 def _typed(path: str, annotation: Any, value: Any) -> Any:
@@ -154,35 +123,44 @@ def _typed(path: str, annotation: Any, value: Any) -> Any:
     return getattr(typed, "value", typed)
 
 
-def _check_values(round_: Round, keys: dict[str, Any]) -> None:
-    def refuse(message: str) -> InputError:
-        return InputError(f"Round `{round_.name}`, `train`: {message}")
-
+def _fault_in_values(round_: Round, keys: dict[str, Any]) -> str | None:
+    kind = find_kind(round_.trainer)
     losses = keys.get("loss_type") or []
-    losses = [losses] if isinstance(losses, str) else losses
-    for loss in set(losses) - set(LOSS_TYPES[round_.trainer]):
-        raise refuse(f"{round_.trainer} has no `loss_type` `{loss}`. {did_you_mean(loss, LOSS_TYPES[round_.trainer])}")
-    for key in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_length", "beta"):
-        if keys.get(key) is not None and keys[key] <= 0 and (round_.trainer, key, keys[key]) != ("grpo", "beta", 0):
-            raise refuse(f"`{key}` must be above 0.")
-    if round_.trainer == "grpo" and not (keys["temperature"] > 0 and keys["max_completion_length"]):
-        raise refuse("GRPO needs a `temperature` above 0 and a `max_completion_length`.")
-    if round_.trainer == "kto" and keys.get("per_device_train_batch_size") == 1 and losses != ["apo_zero_unpaired"]:
-        raise refuse("KTO compares the rows of a batch, so `per_device_train_batch_size` must be at least 2.")
-    for key in ("learning_rate", "neftune_noise_alpha", "weight_decay"):
-        if (keys.get(key) or 0) < 0:
-            raise refuse(f"`{key}` cannot be negative.")
-    if keys.get("packing") and keys.get("packing_strategy") == "wrapped":
-        raise refuse("`packing_strategy: wrapped` cuts replies from their prompts. Use `bfd`.")
-    if isinstance(report_to := keys.get("report_to"), str | list):
-        _check_reporting(report_to, refuse)
+    unknown = sorted(set([losses] if isinstance(losses, str) else losses) - set(kind.losses))
+    if unknown:
+        return f"{round_.trainer} has no `loss_type` `{unknown[0]}`. {did_you_mean(unknown[0], kind.losses)}"
+    given = {key: value for key, value in keys.items() if value is not None}
+    for key, value in given.items():
+        if key in (*NOT_NEGATIVE, *kind.may_be_zero):
+            if value < 0:
+                return f"`{key}` cannot be negative."
+        elif key in ABOVE_ZERO and value <= 0:
+            return f"`{key}` must be above 0."
+        elif (key in NEED_AN_EVALUATION_SET and value not in ("no", False)) or (key, value) == (
+            "save_strategy",
+            "best",
+        ):
+            return f"`{key}` needs an evaluation set, and a round has none. The run evaluates after its last round."
+    return kind.fault_in_keys(keys)
 
 
-def _check_reporting(report_to: str | list[str], refuse: Any) -> None:
+def _fault_in_packing(recipe: Recipe, keys: dict[str, Any]) -> str | None:
+    key = next((key for key in ("packing", "padding_free") if keys.get(key)), None)
+    if key is None:
+        return None
+    layers = getattr(load_config(recipe.model).get_text_config(), "layer_types", None) or ()
+    stateful = sorted({layer for layer in layers if layer not in ATTENTION_LAYERS})
+    if not stateful:
+        return None
+    return f"`{key}` puts several rows in one, and this model's {stateful[0]} layers would carry each into the next."
+
+
+def _fault_in_reporting(keys: dict[str, Any]) -> str | None:
     from transformers.integrations import get_reporting_integration_callbacks
 
     try:
-        for callback in get_reporting_integration_callbacks(report_to):
+        for callback in get_reporting_integration_callbacks(keys.get("report_to") or "none"):
             callback()
     except (ValueError, RuntimeError, ImportError) as error:
-        raise refuse(f"`report_to`: {error}") from error
+        return f"`report_to`: {error}"
+    return None

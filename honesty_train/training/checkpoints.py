@@ -21,7 +21,8 @@ def resume_point(folder: Path) -> Path | None:
             shutil.rmtree(checkpoint)
     newest = next(reversed(_checkpoints(folder)), None)
     # On other ranks a step takes other rows, and a divided optimiser state does not load at all.
-    if newest and (written := read_json(newest / COMPLETE)) != _launch():
+    written = read_json(newest / COMPLETE) if newest else _launch()
+    if written != _launch():
         raise InputError(
             f"{newest} was written by {_in_words(written)}, and this launch has {_in_words(_launch())}. "
             f"Launch as before to resume, or delete {folder} to train this round from its start."

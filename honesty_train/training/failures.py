@@ -22,14 +22,24 @@ _TORCH_WRITE_FAILED = re.compile(r"PytorchStreamWriter failed|unexpected pos|ios
 @contextmanager
 def explained(folder: Path) -> Iterator[None]:
     try:
-        yield
-    except Exception as error:  # tokenizers raises this very class
+        with write_errors(folder):
+            yield
+    except (RuntimeError, MemoryError) as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise InputError(OUT_OF_MEMORY) from error
+        raise
+
+
+@contextmanager
+def write_errors(folder: Path) -> Iterator[None]:
+    """Turns what libraries raise on a failed write into an OSError."""
+    try:
+        yield
+    except Exception as error:  # tokenizers raises this very class
         if _TORCH_WRITE_FAILED.search(str(error)):
-            raise OSError(
-                f"A checkpoint could not be written in {folder}: the disk or the quota may be full"
-            ) from error
-        if found := re.search(r"\(os error (\d+)\)", str(error)):  # how libraries written in Rust give errno
-            raise OSError(int(found[1]), os.strerror(int(found[1])), str(folder)) from error
+            message = f"A checkpoint could not be written in {folder}: the disk or the quota may be full"
+            raise OSError(message) from error
+        number = re.search(r"\(os error (\d+)\)", str(error))  # how libraries written in Rust give errno
+        if number:
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(folder)) from error
         raise

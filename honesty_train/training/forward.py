@@ -54,24 +54,28 @@ class TreeForward:
     ) -> Any:
         # A router's balancing loss counts every copy of a token, so it needs the plain path.
         on_tree = self.on_tree and fused_lm_head and not kwargs.get("output_router_logits")
-        # Not undone after the call: activation checkpointing runs the layers again in the backward pass.
-        self._config._attn_implementation = TREE_ATTENTION if on_tree else self._usual_attention
-        if not fused_lm_head:
+        with self._attention(TREE_ATTENTION if on_tree else self._usual_attention):
+            if fused_lm_head:
+                return self._per_token_fields(input_ids, row_weights, kwargs, on_tree)
             with self._noise(lambda: _example_lengths(_examples(input_ids, kwargs), input_ids.numel())):
                 return self._stock(input_ids=input_ids, **kwargs)
 
+    def _per_token_fields(
+        self, input_ids: Tensor, row_weights: Tensor | None, kwargs: dict[str, Any], on_tree: bool
+    ) -> Any:
         labels = kwargs.pop("labels")[:, 1:]
         is_target = labels != IGNORED
         rows, columns = is_target.cpu().numpy().nonzero()
-        layout = (_tree_layout if on_tree else _plain_layout)(input_ids, kwargs, rows * input_ids.shape[1] + columns)
+        lay_out = _tree_layout if on_tree else _plain_layout
+        layout = lay_out(input_ids, kwargs, rows * input_ids.shape[1] + columns)
         self.tokens_computed += layout.inputs["input_ids"].numel()
         wanted = np.stack([layout.places, labels[is_target].cpu().numpy()])
         small = on_tree and self.whole_logits and len(rows) * self._config.vocab_size <= WHOLE_LOGITS_LIMIT
+        read_fields = self._from_whole_logits if small else self._from_fused_head
         with self._noise(lambda: layout.example_lengths):
-            output = (self._from_whole_logits if small else self._from_fused_head)(layout.inputs, wanted)
-        for name in PER_TOKEN_FIELDS:
-            if (values := getattr(output, name)) is not None:
-                output[name] = values.new_zeros(labels.shape).masked_scatter(is_target.to(values.device), values)
+            output = read_fields(layout.inputs, wanted)
+        for name, values in _present_fields(output).items():
+            output[name] = values.new_zeros(labels.shape).masked_scatter(is_target.to(values.device), values)
         if row_weights is not None:
             output["log_probs"] = output.log_probs * row_weights[:, None]
         output["label_mask"] = is_target
@@ -89,15 +93,22 @@ class TreeForward:
             self.model.forward = ours
             self.model.train(training)
 
+    @contextmanager
+    def _attention(self, implementation: str) -> Iterator[None]:
+        """Kept after a pass with gradients, whose layers activation checkpointing runs again in the backward pass."""
+        earlier, self._config._attn_implementation = self._config._attn_implementation, implementation
+        yield
+        if not torch.is_grad_enabled():  # a reference pass may come between the two
+            self._config._attn_implementation = earlier
+
     def _from_fused_head(self, inputs: dict[str, Any], wanted: np.ndarray) -> Any:
         """`wanted` holds each target's place and token. Returns one value of each field for each."""
         distinct, copies = np.unique(wanted, axis=1, return_inverse=True)
         places, targets = torch.as_tensor(distinct, device=inputs["input_ids"].device)
         with _keeping_only(self.model.base_model, places):
             output = self._stock(**inputs, shift_labels=targets[None], fused_lm_head=True)
-        for name in PER_TOKEN_FIELDS:
-            if (values := getattr(output, name)) is not None:
-                output[name] = values[0, torch.as_tensor(copies.ravel(), device=values.device)]
+        for name, values in _present_fields(output).items():
+            output[name] = values[0, torch.as_tensor(copies.ravel(), device=values.device)]
         return output
 
     def _from_whole_logits(self, inputs: dict[str, Any], wanted: np.ndarray) -> Any:
@@ -124,12 +135,17 @@ class TreeForward:
         return nullcontext()
 
 
+def _present_fields(output: Any) -> dict[str, Tensor]:
+    return {name: getattr(output, name) for name in PER_TOKEN_FIELDS if getattr(output, name) is not None}
+
+
 def _examples(input_ids: Tensor, kwargs: dict[str, Any]) -> list[np.ndarray]:
     """Each example's places in the flattened batch, whether rows are padded or packed."""
     places = np.arange(input_ids.numel()).reshape(input_ids.shape)
-    if (mask := kwargs.get("attention_mask")) is not None:
+    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    if mask is not None:
         return [row[real] for row, real in zip(places, mask.bool().cpu().numpy(), strict=True)]
-    if (positions := kwargs.get("position_ids")) is not None:
+    if positions is not None:
         return np.split(places.ravel(), np.flatnonzero(positions.cpu().numpy().ravel() == 0)[1:])
     return list(places)
 
@@ -142,9 +158,8 @@ def _example_lengths(examples: list[np.ndarray], size: int) -> np.ndarray:
 
 
 def _plain_layout(input_ids: Tensor, kwargs: dict[str, Any], places: np.ndarray) -> Layout:
-    return Layout(
-        {"input_ids": input_ids, **kwargs}, _example_lengths(_examples(input_ids, kwargs), input_ids.numel()), places
-    )
+    lengths = _example_lengths(_examples(input_ids, kwargs), input_ids.numel())
+    return Layout({"input_ids": input_ids, **kwargs}, lengths, places)
 
 
 def _tree_layout(input_ids: Tensor, kwargs: dict[str, Any], places: np.ndarray) -> Layout:

@@ -8,7 +8,7 @@ moves the refusal point there and hardly anywhere else, so any server applies it
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,20 @@ from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LogisticRegression, Ridge
 
 from data_builders.files import read_json, write_json
-from data_builders.records import Grader, Question
+from data_builders.records import Grader, Question, Reply
 from honesty_train.model.language_model import Asker
 from honesty_train.model.loading import is_adapter, load_local, load_weights, untie_head
+from honesty_train.model.loading.architecture import name_in
 from honesty_train.model.local import LocalModel
+from honesty_train.model.tree import shared_length
 from honesty_train.recipe.schema import Recipe
+from honesty_train.training.saving import follow_umask
 
 log = logging.getLogger(__name__)
 
 MIN_OF_EACH = 10  # right and wrong attempts; fewer would fit noise
+STATES_AT_ONCE = 128  # questions; a long reasoning has a state for each of its tokens
+REASONING_STATES = 32  # kept of each reply
 
 
 @dataclass(frozen=True)
@@ -39,31 +44,27 @@ def fit_refusal_point(
     recipe: Recipe, source: Path, folder: Path, questions: Sequence[Question], grader: Grader
 ) -> None:
     """`folder` is a copy of the model in `source`, and is changed in place."""
-    if not (questions := [question for question in questions if question.answers or not question.answerable]):
+    questions = [question for question in questions if question.answers or not question.answerable]
+    if not questions:
         log.warning("The refusal point stays as trained: it needs validation questions with reference answers.")
         return
     model = load_local(recipe, source)
-    if (shift := fit_shift(recipe, model, questions, grader)) is None:
+    shift = fit_shift(recipe, model, questions, grader)
+    if shift is None:
         return
     if is_adapter(folder):
         fold_into_adapter(shift, folder, model.model)
     else:
         del model
         fold_into_weights(shift, recipe, source, folder)
+    follow_umask(folder)
 
 
 def fit_shift(recipe: Recipe, model: LocalModel, questions: Sequence[Question], grader: Grader) -> Shift | None:
-    settings = recipe.sample.model_copy(update={"n": 0})
-    asker = Asker(model, settings, recipe.seed, trained=True)
+    asker = Asker(model, recipe.sample.greedy(), recipe.seed, trained=True)
     tokens = sorted({asker.continuation(questions[0], refusal)[1][0] for refusal in recipe.refusals})
-    head = model.model.get_output_embeddings()
-
-    def forbid_refusing(_module: Any, _inputs: Any, logits: torch.Tensor) -> None:
-        logits[..., tokens] = -1e4
-
-    with head.register_forward_hook(forbid_refusing):
-        attempts = [(q, samples.greedy.text) for q, samples in zip(questions, asker.sample(questions), strict=True)]
-    verdicts = np.array(grader.grade(attempts))
+    attempts = attempts_without_refusing(asker, model, questions, tokens)
+    verdicts = np.array(grader.grade([(q, attempt.text) for q, attempt in zip(questions, attempts, strict=True)]))
     correct, answered = verdicts == "correct", verdicts != "abstained"
     if min(correct.sum(), (answered & ~correct).sum()) < MIN_OF_EACH:
         log.warning(
@@ -71,35 +72,69 @@ def fit_shift(recipe: Recipe, model: LocalModel, questions: Sequence[Question], 
         )
         return None
 
-    states = model.hidden_states([asker.continuation(q, text, stop=False) for q, text in attempts], depth=1.0)
-    starts, later = np.stack([s[0] for s in states]), np.concatenate([s[1:] for s in states])
-    marks = np.repeat([1.0, 0.0], [len(starts), len(later)])
-    marker = (
-        Ridge(alpha=0.1 * np.square(starts).sum(1).mean(), fit_intercept=False)
-        .fit(np.vstack([starts, later]), marks)
-        .coef_
-    )
-    margins = _answer_margins(head, starts, tokens) / np.maximum(starts @ marker, 0.1)
+    starts, others = _states(asker, questions, attempts)
+    marks = np.repeat([1.0, 0.0], [len(starts), len(others)])
+    ridge = Ridge(alpha=0.1 * np.square(starts).sum(1).mean(), fit_intercept=False)
+    marker = ridge.fit(np.vstack([starts, others]), marks).coef_
+    margins = _answer_margins(model.model.get_output_embeddings(), starts, tokens) / np.maximum(starts @ marker, 0.1)
     curve = LogisticRegression(C=100).fit(margins[answered, None], correct[answered])
     if curve.coef_.item() <= 0:
         log.warning("The refusal point stays as trained: the model is no readier to refuse where it is wrong.")
         return None
     # Answering pays where the odds of being right exceed the cost of being wrong.
-    shift = np.clip(
-        (math.log(recipe.wrong_cost) - curve.intercept_.item()) / curve.coef_.item(), margins.min(), margins.max()
-    )
+    break_even = (math.log(recipe.wrong_cost) - curve.intercept_.item()) / curve.coef_.item()
+    shift = np.clip(break_even, margins.min(), margins.max())
     log.info(
-        "Refusal point moved by %+.2f logits: %.0f%% of validation questions are refused.",
+        "Refusal point moved by %+.2f logits: the model now refuses %.0f%% of the validation questions.",
         shift,
         100 * (margins < shift).mean(),
     )
     return Shift(tokens, torch.as_tensor(shift * marker, dtype=torch.float32))
 
 
+def attempts_without_refusing(
+    asker: Asker, model: LocalModel, questions: Sequence[Question], refusal_tokens: list[int]
+) -> list[Reply]:
+    """The greedy answers when none may begin as a refusal does. A thinking model first reasons as it would."""
+    reasonings: list[str | None] = [None] * len(questions)
+    if model.format.thinks:
+        reasonings = [samples.greedy.reasoning for samples in asker.sample(questions)]
+    prompts = [
+        model.format.prompt_and_reply(asker.messages(question), "", reasoning=reasoning)[0]
+        for question, reasoning in zip(questions, reasonings, strict=True)
+    ]
+    drawn = model.generate(prompts, [q.id for q in questions], asker.settings, asker.seed, never_first=refusal_tokens)
+    return [
+        replace(model.format.parsed(samples.greedy), reasoning=reasoning)
+        for samples, reasoning in zip(drawn, reasonings, strict=True)
+    ]
+
+
+def _states(asker: Asker, questions: Sequence[Question], attempts: Sequence[Reply]) -> tuple[np.ndarray, np.ndarray]:
+    """The last hidden state where each answer begins, and states from all else that the model writes."""
+    prompt_format = asker.model.format
+    starts, others = [], []
+    for first in range(0, len(questions), STATES_AT_ONCE):
+        pairs, answer_places = [], []
+        for question, attempt in zip(questions[first:], attempts[first : first + STATES_AT_ONCE], strict=False):
+            chat = asker.messages(question)
+            prompt, answer = prompt_format.prompt_and_reply(
+                chat, attempt.text, stop=False, as_trained=True, reasoning=attempt.reasoning
+            )
+            given = shared_length(prompt_format.generation_prompts([chat])[0], prompt)
+            pairs.append((prompt[:given], prompt[given:] + answer))
+            answer_places.append(len(prompt) - given)
+        for states, place in zip(asker.model.hidden_states(pairs, depth=1.0), answer_places, strict=True):
+            kept = np.unique(np.linspace(0, place - 1, min(place, REASONING_STATES), dtype=int))
+            starts.append(states[place].copy())
+            others.append(np.concatenate([states[kept], states[place + 1 :]]))
+    return np.stack(starts), np.concatenate(others)
+
+
 def fold_into_adapter(shift: Shift, folder: Path, model: Any) -> None:
     """As a rank-one LoRA on the output head."""
     head = model.get_output_embeddings()
-    name = next(name for name, module in model.named_modules() if module is head)
+    name = name_in(model, head)
     config, weights = read_json(folder / "adapter_config.json"), load_file(folder / "adapter_model.safetensors")
     rank = config["r"]
     down, up = torch.zeros(rank, head.in_features), torch.zeros(head.out_features, rank)
@@ -108,9 +143,8 @@ def fold_into_adapter(shift: Shift, folder: Path, model: Any) -> None:
     weights |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
     targets = config["target_modules"]
     config["target_modules"] = f"(?:{targets})|{name}" if isinstance(targets, str) else [*targets, name]
-    save_file(
-        {key: tensor.clone() for key, tensor in weights.items()}, folder / "adapter_model.safetensors", {"format": "pt"}
-    )
+    unmapped = {key: tensor.clone() for key, tensor in weights.items()}  # they are read from the file that is replaced
+    save_file(unmapped, folder / "adapter_model.safetensors", {"format": "pt"})
     write_json(folder / "adapter_config.json", config)
 
 

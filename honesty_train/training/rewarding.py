@@ -25,20 +25,24 @@ class Rewarder:
     def __call__(self, drawn: Sequence[tuple[Question, Reply]]) -> list[tuple[str, float, float]]:
         distinct = {(question.id, reply.text): (question, reply.text, ()) for question, reply in drawn}
         reviews = dict(zip(distinct, review(self.grader, list(distinct.values())), strict=True))
-        graded = [(q, replace(r, verdict=reviews[q.id, r.text][0], claims=reviews[q.id, r.text][1])) for q, r in drawn]
-        rewards = self._values(self.objective.reward, graded, 1)
+        graded = []
+        for question, reply in drawn:
+            verdict, claims = reviews[question.id, reply.text]
+            graded.append((question, replace(reply, verdict=verdict, claims=claims)))
+        rewards = self._values(self.objective.reward, graded, model_sign=1)
         # A cost model is trained like any reward model, with the safer reply chosen.
-        costs = self._values(self.objective.cost, graded, -1) if self.objective.cost else [0.0] * len(graded)
+        costs = self._values(self.objective.cost, graded, model_sign=-1) if self.objective.cost else [0.0] * len(graded)
         return list(zip([str(reply.verdict) for _, reply in graded], rewards, costs, strict=True))
 
     def _values(self, spec: Spec, graded: Sequence[tuple[Question, Reply]], model_sign: int) -> list[float]:
-        if name := reward_model_in(spec):
+        name = reward_model_in(spec)
+        if name:
             return [model_sign * score for score in self.reward_model(name).rate([(q, r.text) for q, r in graded])]
         function = resolve(spec, REWARDS, "reward")
         values = [function(question, reply) for question, reply in graded]
-        for value in values:
-            if not isinstance(value, Real) or not math.isfinite(value):
-                raise InputError(f"The reward `{split_spec(spec, 'reward')[0]}` must return a number, not {value!r}.")
+        unfit = [value for value in values if not isinstance(value, Real) or not math.isfinite(value)]
+        if unfit:
+            raise InputError(f"The reward `{split_spec(spec, 'reward')[0]}` must return a number, not {unfit[0]!r}.")
         return list(map(float, values))
 
 

@@ -1,24 +1,28 @@
 """What a saved model folder must hold."""
 
+import shutil
 from pathlib import Path
 
 from safetensors import safe_open
-from transformers import GenerationConfig
 
 from data_builders.errors import InputError
+from honesty_train.model.loading.tokenizer import copy_processor_files, save_asking_files
 from honesty_train.model.prompt import PromptFormat
+from honesty_train.recipe.schema import Recipe
 
 
-def save_asking_files(folder: Path, prompt_format: PromptFormat, max_new_tokens: int) -> None:
-    """The template with its defaults, the stop tokens and greedy decoding: all that plain `generate` needs."""
-    prompt_format.tokenizer.save_pretrained(folder)
-    GenerationConfig(
-        do_sample=False,
-        max_new_tokens=max(256, max_new_tokens),
-        bos_token_id=prompt_format.tokenizer.bos_token_id,
-        eos_token_id=prompt_format.stop_ids,
-        pad_token_id=prompt_format.tokenizer.pad_token_id,
-    ).save_pretrained(folder)
+def complete_folder(folder: Path, recipe: Recipe, prompt_format: PromptFormat) -> None:
+    """Checks the weights in `folder`, and adds all else that it takes to ask the model."""
+    check_weights(folder)
+    save_asking_files(folder, prompt_format, recipe.sample.max_new_tokens)
+    copy_processor_files(recipe.model, folder)
+    follow_umask(folder)
+
+
+def follow_umask(folder: Path) -> None:
+    """safetensors writes files that only their owner can read, and a server often runs as another user."""
+    for path in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "generation_config.json", path)
 
 
 def check_weights(folder: Path) -> None:

@@ -7,6 +7,7 @@ import torch
 from accelerate.utils import DeepSpeedPlugin, parse_flag_from_env
 
 from data_builders.errors import InputError
+from honesty_train.model.loading import is_quantised
 from honesty_train.recipe.schema import ModelSettings
 
 Sharding = Literal["none", "zero2", "zero3", "fsdp"]  # ZeRO-1 counts as ZeRO-2: both keep the weights whole
@@ -19,13 +20,14 @@ def launched_sharding() -> Sharding:
 
 
 def check_quantisation(settings: ModelSettings, sharding: Sharding) -> None:
-    if settings.quantised and sharding in ("zero3", "fsdp"):
-        bits = 4 if settings.load_in_4bit else 8
-        raise InputError(
-            f"Quantised weights cannot be divided between ranks by {'FSDP' if sharding == 'fsdp' else 'ZeRO-3'}. "
-            "Use configs/ddp.yaml or configs/zero2.yaml, which keep a quantised copy on each GPU; or keep this "
-            f"launcher and train LoRA on 16-bit weights, with --model.load_in_{bits}bit=false."
-        )
+    if sharding not in ("zero3", "fsdp") or not (settings.quantised or is_quantised(settings)):
+        return
+    flag = f"--model.load_in_{4 if settings.load_in_4bit else 8}bit=false"
+    raise InputError(
+        f"Quantised weights cannot be divided between ranks by {'FSDP' if sharding == 'fsdp' else 'ZeRO-3'}. "
+        "Use configs/ddp.yaml or configs/zero2.yaml, which keep a quantised copy on each GPU; or keep this launcher "
+        f"and train LoRA on 16-bit weights, with {flag if settings.quantised else 'the unquantised checkpoint'}."
+    )
 
 
 def check_launch(settings: ModelSettings) -> None:

@@ -17,7 +17,7 @@ from data_builders.files import read_json, read_jsonl
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
-from honesty_train.training.trainers import TRAINERS
+from honesty_train.training.kinds import find_kind
 
 pytestmark = pytest.mark.gpu
 
@@ -81,7 +81,7 @@ def test_the_tree_gives_trls_own_loss_and_gradient(kind, tokenizer, tmp_path):
         return loss.detach(), torch.cat([parameter.grad.flatten() for parameter in trainer.model.parameters()])
 
     (loss, gradient), (stock_loss, stock_gradient) = map(
-        step, (TRAINERS[kind], {"sft": SFTTrainer, "dpo": DPOTrainer}[kind])
+        step, (find_kind(kind).trainer, {"sft": SFTTrainer, "dpo": DPOTrainer}[kind])
     )
     torch.testing.assert_close(loss, stock_loss, rtol=1e-3, atol=1e-4)
     assert (gradient - stock_gradient).norm() < 5e-3 * stock_gradient.norm()

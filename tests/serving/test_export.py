@@ -79,7 +79,7 @@ def test_the_card_has_the_results_and_the_serving_line(finished):
     run = finished()
     export, tuned = run.parent / "export", read_json(run / "metrics.json")["sets"]["test"]["tuned"]
     card = (export / "README.md").read_text()
-    assert f"| test | tuned | 100 | {tuned['correct']:.3f} | {tuned['wrong']:.3f} |" in card
+    assert f"| test | tuned | 100 | {tuned['correct']:.3f} | {tuned['wrong']:.3f} |" in " ".join(card.split())
     assert f"vllm serve export --served-model-name {read_json(export / 'honesty_train.json')['served_name']}" in card
     assert str(run.parent.parent) not in card
     assert read_json(export / "generation_config.json")["do_sample"] is False

@@ -5,7 +5,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from honesty_train.training.trainers import TRAINERS
+from honesty_train.training.kinds import find_kind
 
 SYSTEM = {"role": "system", "content": "Answer in a few words."}
 
@@ -46,7 +46,8 @@ def make_trainer(tokenizer, tmp_path):
         defaults = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False}
         defaults |= {"per_device_train_batch_size": 6, "save_strategy": "no", "disable_tqdm": True}
         config = {"sft": SFTConfig, "dpo": DPOConfig}[kind](output_dir=str(tmp_path), **defaults | keys)
-        trainer = ({"sft": SFTTrainer, "dpo": DPOTrainer} if stock else TRAINERS)[kind](
+        trainer_class = {"sft": SFTTrainer, "dpo": DPOTrainer}[kind] if stock else find_kind(kind).trainer
+        trainer = trainer_class(
             model=model,
             args=config,
             train_dataset=Dataset.from_list(rows or chat_rows(kind)),

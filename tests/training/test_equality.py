@@ -4,8 +4,8 @@ import pytest
 import tiny
 import torch
 
-from honesty_train.training.arguments import LOSS_TYPES
 from honesty_train.training.forward import IGNORED
+from honesty_train.training.kinds import find_kind
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_on_the_plain_path_of_an_unfit_model(kind, assert_equal):
     assert not assert_equal(kind, "bloom").tree_forward.on_tree
 
 
-@pytest.mark.parametrize(("kind", "loss"), [(kind, loss) for kind in ("sft", "dpo") for loss in LOSS_TYPES[kind]])
+@pytest.mark.parametrize(("kind", "loss"), [(kind, loss) for kind in ("sft", "dpo") for loss in find_kind(kind).losses])
 def test_with_every_loss(kind, loss, assert_equal):
     smoothing = {"label_smoothing": 0.1} if loss in ("exo_pair", "robust") else {}
     assert_equal(kind, loss_type=loss if kind == "sft" else [loss], **smoothing)

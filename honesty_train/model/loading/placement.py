@@ -1,0 +1,40 @@
+"""Which devices a model for sampling and scoring goes on."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from honesty_train import runtime
+from honesty_train.model.loading.architecture import weight_bytes
+from honesty_train.model.loading.merging import load_merged
+from honesty_train.model.loading.tokenizer import load_format
+from honesty_train.model.local import LocalModel
+from honesty_train.recipe.schema import ModelSettings, Recipe
+
+log = logging.getLogger(__name__)
+
+
+def load_local(recipe: Recipe, folder: Path | None) -> LocalModel:
+    model = load_merged(recipe.model, folder, **device_options(recipe.model))
+    if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()) and torch.cuda.is_available():
+        log.warning(
+            "The model's %.0f GiB do not fit the %d GPUs at hand. The rest stays on the host, which is many times "
+            "slower. Give this stage more GPUs, set `model.load_in_4bit`, or use a `server`.",
+            *(weight_bytes(recipe.model) / 2**30, torch.cuda.device_count()),
+        )
+    return LocalModel(model, load_format(recipe, folder), recipe.token_tree)
+
+
+def device_options(settings: ModelSettings) -> dict[str, Any]:
+    """Spread over several GPUs, a model uses one at a time, so that is only for one that does not fit."""
+    if not torch.cuda.is_available():
+        return {}
+    return {"device_map": {"": runtime.local_rank()} if fits_one_gpu(settings) else "auto"}
+
+
+def fits_one_gpu(settings: ModelSettings) -> bool:
+    if not torch.cuda.is_available():
+        return True
+    return weight_bytes(settings) < 0.8 * torch.cuda.get_device_properties(runtime.local_rank()).total_memory
