@@ -34,7 +34,8 @@ def check_jobs(jobs: Sequence[Job], site: Site, recipe: Recipe) -> None:
 
 def _seconds(limit: str) -> int:
     """0 for no limit, and for text that is left to sbatch to judge."""
-    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)
+    if not found:
         return 0
     parts = [int(part) for part in found[2].split(":")]
     units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError
-from honesty_train.cluster.site import Site
+from honesty_train.cluster.site import Resources, Site
 from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.stage import Sharded
 from honesty_train.pipeline.plan import Plan
@@ -42,7 +42,9 @@ def jobs_left(plan: Plan, site: Site) -> list[Job]:
 
 def script(job: Job, site: Site, run: RunDir) -> str:
     """slurm/job.sbatch with the site's own beginning. Only `setup` is shell code; all else is quoted."""
-    folder, resources = run.jobs.resolve(), site.resources(job.command)
+    folder = run.jobs.resolve()
+    if "\\" in str(folder):  # sbatch reads a backslash in a log's name as a switch, and drops it
+        raise InputError(f"SLURM cannot write its logs under {folder}. Use an `output_dir` without a backslash.")
     log_name = f"{job.name}-%A_%a.log" if job.tasks > 1 else f"{job.name}-%j.log"
     options = {
         "job-name": f"{run.root.resolve().name}.{job.name}",
@@ -55,9 +57,6 @@ def script(job: Job, site: Site, run: RunDir) -> str:
         "signal": f"B:USR1@{site.save_seconds}",
         "kill-on-invalid-dep": "yes",  # after a failure, the rest of the chain would wait for ever
     } | site.options(job.command)
-    words = [f"--config_file={resources.config_file}"]
-    words += [f"--processes_per_node={resources.processes_per_node}"] * bool(resources.processes_per_node)
-    words += [job.command, f"--config={run.root}", *[f"--round={job.round}"] * bool(job.round)]
     python = site.python or ("python" if site.container or "container-image" in site.srun else sys.executable)
     common = (shipped("slurm") / "job.sbatch").read_text(encoding="utf-8")
     lines = [
@@ -72,11 +71,18 @@ def script(job: Job, site: Site, run: RunDir) -> str:
         f"python=({shlex.join([*site.container, python])})",
         f"srun_options=({shlex.join(_flags(site.srun))})",
         f"shared_folder={shlex.quote(str(folder))}",
-        f"set -- {shlex.join(words)}" + f' "--part=$SLURM_ARRAY_TASK_ID/{job.tasks}"' * (job.tasks > 1),
+        f"set -- {_arguments(job, site.resources(job.command), run)}",
         "",
         common[common.index(COMMON_PART) :],
     ]
     return "\n".join(lines)
+
+
+def _arguments(job: Job, resources: Resources, run: RunDir) -> str:
+    words = _flags({"config_file": resources.config_file, "processes_per_node": resources.processes_per_node})
+    words += [job.command, *_flags({"config": run.root, "round": job.round})]
+    part = f' "--part=$SLURM_ARRAY_TASK_ID/{job.tasks}"' if job.tasks > 1 else ""
+    return shlex.join(words) + part
 
 
 def _flags(options: Mapping[str, Any]) -> list[str]:

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 def find_config(name: str) -> Path:
     """A path, or a bundled name such as `zero3`."""
-    if (path := Path(name).expanduser()).is_file():
+    path = Path(name).expanduser()
+    if path.is_file():
         return path.resolve()
     bundled = {path.stem: path for path in shipped("configs").glob("*.yaml")}
     if name not in bundled:

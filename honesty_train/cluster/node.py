@@ -58,7 +58,8 @@ def _command(arguments: argparse.Namespace, port_file: Path) -> list[str]:
         "deepspeed_multinode_launcher": "standard",
     }
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--quiet"]
-    launcher += [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    for name, value in options.items():
+        launcher += [f"--{name}", str(value)]
     # torchrun reads each word as a template.
     return [*launcher, "-m", "honesty_train", *(word.replace("$", "$$") for word in words)]
 
@@ -68,8 +69,16 @@ def _with_part(words: list[str]) -> list[str]:
         return words
     if words[:1] != ["sample"]:
         raise InputError("Only `sample` can be a job array. Give other commands several nodes or GPUs.")
-    task, first, last = (int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in ("ID", "MIN", "MAX"))
-    return [*words, f"--part={task - first}/{last - first + 1}"]
+    return [*words, f"--part={_array_part()}"]
+
+
+def _array_part() -> str:
+    names = ("ID", "MIN", "MAX", "COUNT")
+    task, first, last, count = (int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in names)
+    step = max(1, int(os.environ.get("SLURM_ARRAY_TASK_STEP", 1)))
+    if last - first != step * (count - 1):
+        raise InputError("The array's indices have gaps, so some parts would have no task. Use --array=0-N.")
+    return f"{(task - first) // step}/{count}"
 
 
 def _gpus() -> int:

@@ -30,7 +30,8 @@ def submit_chain(scripts: Sequence[Path]) -> list[str]:
 
 
 def still_queued(ids: Sequence[str]) -> list[str]:
-    queued = set(_call("squeue", "--noheader", f"--user={getpass.getuser()}", "--format=%F").split())
+    # Without --all, squeue leaves out hidden partitions.
+    queued = set(_call("squeue", "--all", "--noheader", f"--user={getpass.getuser()}", "--format=%F").split())
     return [id_ for id_ in ids if id_ in queued]
 
 

@@ -33,7 +33,8 @@ def submit(plan: Plan, site: Site) -> Sequence[tuple[Job, str]]:
     if texts:
         fetch_models(plan.models.recipe)
     with lock(run.lock("submit"), wait=True):
-        if run.job_ids.exists() and (queued := slurm.still_queued(read_json(run.job_ids))):
+        queued = slurm.still_queued(read_json(run.job_ids)) if run.job_ids.exists() else []
+        if queued:
             raise InputError(f"{run.root} still has jobs in the queue. Wait for them, or `scancel {' '.join(queued)}`.")
         run_stages(plan, [stage for stage in plan.stages if stage.command == "run"])
         paths = [run.job_script(job.name).resolve() for job in texts]

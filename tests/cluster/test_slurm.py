@@ -60,7 +60,7 @@ def in_mid_training(job, run):
 def test_a_sampling_array_draws_what_one_process_draws(planted, folder):
     recipe = tiny.write_recipe(folder, planted, 60, rounds={"sft": {"builder": "idk"}}, sample=SAMPLE)
     words = ["sample", recipe, "--round", "sft", "--prompt.system", AWKWARD]
-    assert final_states(sbatch(folder, ["--array=1-2"], *words)) == ["COMPLETED"] * 2, logs(folder)
+    assert final_states(sbatch(folder, ["--array=1-3:2"], *words)) == ["COMPLETED"] * 2, logs(folder)
 
     assert run_here(Command([*words, "--output_dir", folder / "alone"])).status == 0
     ours, theirs = (list(read_shards(folder / name / "rounds/sft/samples")) for name in ("run", "alone"))
@@ -71,6 +71,12 @@ def test_a_sampling_array_draws_what_one_process_draws(planted, folder):
     assert not list(folder.glob(".job-*"))
 
 
+def test_an_array_with_gaps_is_refused(folder):
+    assert final_states(sbatch(folder, ["--array=0,1,5"], "sample", "quickstart")) == ["FAILED"] * 3
+    assert logs(folder).count("have gaps") == 3
+
+
+@pytest.mark.slow
 def test_a_job_warned_of_its_time_limit_requeues_and_ends_with_the_same_weights(planted, folder):
     recipe = long_training(folder, planted, 100)
     job = sbatch(folder, [], "run", recipe)

@@ -8,6 +8,7 @@ import pytest
 import tiny
 
 from honesty_train.cluster import fetching, slurm
+from honesty_train.cluster.site import load_site
 from honesty_train.judges.entailment import DEFAULT_MODEL
 from honesty_train.pipeline.commands import make_plan, run_command
 from honesty_train.pipeline.stages.splits import PINNED_VARIABLE
@@ -53,6 +54,12 @@ def test_a_dry_run_prints_the_example_sites_scripts_and_writes_nothing(cli, reci
     assert not (tmp_path / "run").exists()
 
 
+def test_the_example_site_gives_the_70b_recipe_room_to_sample():
+    site = load_site(str(EXAMPLE), {})
+    for command in ("sample", "evaluate"):
+        assert 0.8 * 80e9 * site.options(command)["gpus-per-node"] > 2 * 70.6e9
+
+
 def test_finished_stages_get_no_job(cli, recipe):
     assert cli("build", recipe)[0] == 0
     assert next(iter(printed(cli, recipe))) == "warmup.train"
@@ -80,6 +87,7 @@ def test_text_stays_text_in_a_script(cli, recipe, tmp_path):
         ("train: {config_file: single_gpu, sbatch: {nodes: 2}}", [], "starts one process"),
         ("train: {config_file: zero3}", ["--model.load_in_4bit=true"], "configs/zero2.yaml"),
         ("{}", ["--output_dir=a\nb"], "line break"),
+        ("{}", ["--output_dir=a\\b"], "without a backslash"),
     ],
 )
 def test_a_fault_in_the_settings_is_found_before_submission(cli, recipe, tmp_path, site, flags, message):
