@@ -11,11 +11,19 @@ from data_builders.errors import InputError
 from data_builders.records import stable_hash
 from honesty_train import runtime
 from honesty_train.model.language_model import LanguageModel
+from honesty_train.model.server.adapters import can_be_loaded
 from honesty_train.model.server.identity import Identity
 from honesty_train.model.server.journal import Journal
 from honesty_train.model.server.model import ServerModel
 from honesty_train.model.server.probe import find_dialect
-from honesty_train.model.server.process import check_address_is_free, check_server_settings, connect, running_server
+from honesty_train.model.server.process import (
+    Adapter,
+    check_address_is_free,
+    check_server_settings,
+    connect,
+    running_server,
+    with_concurrency,
+)
 from honesty_train.recipe.schema import ModelSettings, PromptSettings, Recipe, ServerSettings
 from honesty_train.run_dir import RunDir
 
@@ -34,10 +42,12 @@ def open_model(
             return
         check_server_settings(server)
         identity, prompt_format = Identity(recipe, run, folder), load_format(recipe, folder)
-        if server.command:
-            held.enter_context(_started(recipe, server, run, folder))
-        endpoint = held.enter_context(closing(connect(server)))
-        name, proven = identity.choose(endpoint, server.model, started_here=bool(server.command))
+        adapter = held.enter_context(_started(recipe, server, run, folder, identity.name)) if server.command else None
+        endpoint = held.enter_context(closing(connect(with_concurrency(server))))
+        if adapter:
+            name, proven = identity.choose_adapter(endpoint), True
+        else:
+            name, proven = identity.choose(endpoint, server.model, started_here=bool(server.command))
         dialect = find_dialect(endpoint, prompt_format, name)
         load = partial(load_local, recipe, folder)
         if not proven:  # with no journal: kept replies would vouch for whichever server came back
@@ -52,7 +62,10 @@ def with_other_model(recipe: Recipe, name: str) -> Recipe:
 
 
 @contextmanager
-def _started(recipe: Recipe, server: ServerSettings, run: RunDir, folder: Path | None) -> Iterator[None]:
+def _started(
+    recipe: Recipe, server: ServerSettings, run: RunDir, folder: Path | None, served_as: str
+) -> Iterator[Adapter | None]:
+    """Gives the adapter, if the server has loaded one itself."""
     from honesty_train.model.loading import is_adapter
 
     check_address_is_free(server)
@@ -61,11 +74,15 @@ def _started(recipe: Recipe, server: ServerSettings, run: RunDir, folder: Path |
     merged = run.servers / name
     try:
         shutil.rmtree(merged, ignore_errors=True)
+        adapter = None
         if folder and is_adapter(folder):
-            _merge(recipe, folder, merged)
-            folder = merged
-        with running_server(server, (folder or _base_folder(recipe)).resolve(), run.servers / f"{name}.log"):
-            yield
+            if server.adapter_command and can_be_loaded(recipe.model, folder, _base_folder(recipe)):
+                adapter, folder = Adapter(folder.resolve(), served_as), None
+            else:
+                _merge(recipe, folder, merged)
+                folder = merged
+        with running_server(server, (folder or _base_folder(recipe)).resolve(), run.servers / f"{name}.log", adapter):
+            yield adapter
     finally:
         shutil.rmtree(merged, ignore_errors=True)
 

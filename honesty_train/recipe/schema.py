@@ -116,8 +116,9 @@ class ServerSettings(Section):
     url: Annotated[str, StringConstraints(pattern=r"^https?://")]
     model: str | None = None
     command: str | list[str] | None = None
+    adapter_command: str | list[str] | None = None
     api_key_env: str = "OPENAI_API_KEY"
-    concurrency: int = Field(16, gt=0)
+    concurrency: int | None = Field(None, gt=0)
     timeout: float = Field(120, gt=0)
     retries: int = Field(5, ge=0)
     start_timeout: float = Field(1800, gt=0)

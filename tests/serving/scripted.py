@@ -1,4 +1,7 @@
-"""A loopback server with vLLM's manners, and switches for other servers' faults. As a program: PORT FOLDER RECORD."""
+"""A loopback server with vLLM's manners, and switches for other servers' faults.
+
+As a program: PORT FOLDER RECORD [NAME=ADAPTER].
+"""
 
 import json
 import os
@@ -17,7 +20,7 @@ def free_port():
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.send(200, {"data": [{"id": self.server.name}]})
+        self.send(200, {"data": [{"id": self.server.name, "owned_by": self.server.owner}]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -37,7 +40,8 @@ class Handler(BaseHTTPRequestHandler):
 class Scripted(ThreadingHTTPServer):
     """Replies come from `model`, a LocalModel, or else are made up from the prompt and the seed."""
 
-    request_queue_size = 64
+    request_queue_size = 256
+    owner = "somebody"
 
     def __init__(self, name, model=None, port=0):
         super().__init__(("127.0.0.1", port), Handler)
@@ -79,8 +83,8 @@ class Scripted(ThreadingHTTPServer):
 
 
 if __name__ == "__main__":
-    port, folder, record = sys.argv[1:]
+    port, folder, record, *adapter = sys.argv[1:]
     print("started with", os.environ.get("OPENAI_API_KEY"), flush=True)
     with open(record, "a") as file:
-        print(json.dumps({"folder": folder, "files": os.listdir(folder)}), file=file)
-    Scripted(folder, port=int(port)).serve_forever()
+        print(json.dumps({"folder": folder, "files": os.listdir(folder), "adapter": adapter}), file=file)
+    Scripted(adapter[0].partition("=")[0] if adapter else folder, port=int(port)).serve_forever()

@@ -1,5 +1,6 @@
 """`server.command`, with the scripted server as the program."""
 
+import re
 import shlex
 import socket
 import subprocess
@@ -13,8 +14,15 @@ from serving import scripted
 from data_builders.errors import InputError
 from data_builders.files import read_jsonl
 from honesty_train.model.server import process as server_process
-from honesty_train.model.server.process import check_address_is_free, check_server_settings, running_server
-from honesty_train.recipe.schema import ServerSettings
+from honesty_train.model.server.adapters import can_be_loaded
+from honesty_train.model.server.process import (
+    check_address_is_free,
+    check_server_settings,
+    connect,
+    running_server,
+    with_concurrency,
+)
+from honesty_train.recipe.schema import ModelSettings, ServerSettings
 
 pytestmark = pytest.mark.cluster
 
@@ -47,6 +55,42 @@ def test_each_model_is_served_in_turn_merged_and_stopped(run_copy, planted, sett
     assert base["folder"] == str(planted)
     assert not listens(port) and not Path(merged["folder"]).exists()
     assert next((run_copy / "servers").glob("*.log")).read_text() == "started with ***\n" * 2
+
+
+def sample_from(model, run, settings, adapter_flags, cli):
+    flags = [f"--server.url={settings.url}", f"--server.command={settings.command}"]
+    flags.append(f"--server.adapter_command={settings.command} {adapter_flags}")
+    return cli(
+        "sample", run, f"--rounds.dpo={{builder: idk_pairs, share: 0, reuse: sft, sample_from: {model}}}", *flags
+    )
+
+
+def test_a_server_that_loads_adapters_gets_the_base_model_and_the_adapter(run_copy, planted, settings, tmp_path, cli):
+    for model in ("sft", "base"):
+        status, _, errors = sample_from(model, run_copy, settings, "{name}={adapter}", cli)
+        assert status == 0, errors
+    adapted, base = read_jsonl(tmp_path / "started.jsonl")
+    assert adapted["folder"] == base["folder"] == str(planted) and not base["adapter"]
+    assert re.fullmatch(f"honesty-\\w+={re.escape(str(run_copy))}/rounds/sft/model", *adapted["adapter"])
+
+
+def test_a_server_that_does_not_list_the_adapter_is_refused(run_copy, settings, cli):
+    status, _, errors = sample_from("sft", run_copy, settings, "# {name}={adapter}", cli)
+    assert status == 2 and "does not list the adapter" in errors
+
+
+def test_an_adapter_with_a_fitted_head_or_on_quantised_weights_is_merged(finished, planted):
+    plain = ModelSettings(model_name_or_path=str(planted), use_peft=True)
+    assert can_be_loaded(plain, finished() / "rounds/sft/model", planted)
+    assert not can_be_loaded(plain, finished() / "model", planted)
+    assert not can_be_loaded(plain.model_copy(update={"load_in_4bit": True}), finished() / "rounds/sft/model", planted)
+
+
+@pytest.mark.parametrize(("owner", "given", "used"), [("vllm", None, 128), ("llamacpp", None, 16), ("vllm", 3, 3)])
+def test_a_server_that_batches_gets_more_requests_at_once(serve, owner, given, used):
+    server = serve("any")
+    server.owner = owner
+    assert connect(with_concurrency(ServerSettings(url=server.url, concurrency=given))).concurrency == used
 
 
 def test_a_failure_stops_even_a_server_that_ignores_sigterm(settings, port, tmp_path, monkeypatch):
@@ -89,4 +133,7 @@ def test_a_server_that_does_not_start_is_explained(settings, tmp_path, command, 
 def test_the_command_must_name_the_model(settings):
     settings.command = "vllm serve some/model"
     with pytest.raises(InputError, match="must contain"):
+        check_server_settings(settings)
+    settings.command, settings.adapter_command = "vllm serve {model}", "vllm serve {model} --lora-modules a={adapter}"
+    with pytest.raises(InputError, match=r"must contain \{name\}"):
         check_server_settings(settings)

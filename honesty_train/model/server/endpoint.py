@@ -60,6 +60,17 @@ class Endpoint:
     def post(self, path: str, body: dict[str, Any], read: Read | None = None) -> Any:
         return self._request(threading.Event(), "POST", path, body, read)
 
+    def models(self) -> list[dict[str, Any]]:
+        """The entries of the server's list of models, if it keeps one."""
+        try:
+            listing = self.get("models")
+        except EndpointError as error:
+            if error.status not in (404, 405):
+                raise
+            return []
+        entries = listing.get("data") if isinstance(listing, dict) else None
+        return [entry for entry in entries or [] if isinstance(entry, dict) and entry.get("id")]
+
     def post_many(self, path: str, bodies: Sequence[dict[str, Any]]) -> list[Any]:
         return self.map(lambda post, body: post(path, body, None), bodies)
 
@@ -111,7 +122,8 @@ class Endpoint:
         self, stop: threading.Event, method: str, path: str, body: dict[str, Any] | None, read: Read | None
     ) -> Any:
         address = f"{self.url}/{path.lstrip('/')}"
-        headers = {"Authorization": f"Bearer {key}"} if (key := self._key()) else {}
+        key = self._key()
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         for attempt in range(self.retries + 1):
             wait = _FIRST_WAIT * 2**attempt * random.uniform(0.75, 1.25)
             try:
@@ -134,7 +146,8 @@ class Endpoint:
                     problem = f"HTTP {status}: {problem}"
                     if status not in (408, 429) and status < 500:
                         break
-                if (asked := response.headers.get("retry-after", "")).isdecimal():
+                asked = response.headers.get("retry-after", "")
+                if asked.isdecimal():
                     wait = float(asked)
             if attempt == self.retries or stop.wait(min(wait, _LONGEST_WAIT)):
                 break

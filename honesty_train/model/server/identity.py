@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl
@@ -16,7 +15,7 @@ from data_builders.prompts import question_messages
 from data_builders.records import Question, Reply, stable_hash
 from honesty_train import runtime
 from honesty_train.model.language_model import LanguageModel
-from honesty_train.model.server.endpoint import Endpoint, EndpointError
+from honesty_train.model.server.endpoint import Endpoint
 from honesty_train.recipe.schema import Recipe, SampleSettings
 from honesty_train.run_dir import RunDir
 
@@ -55,7 +54,8 @@ class Identity:
         if started_here and len(listed) == 1:  # its name, fixed in the command, may be anything
             return next(iter(listed)), True
         verdicts = {model: self._by_name(names) for model, names in listed.items()}
-        if proven := [model for model, verdict in verdicts.items() if verdict]:
+        proven = [model for model, verdict in verdicts.items() if verdict]
+        if proven:
             return proven[0], True
         if verdicts and all(verdict is False for verdict in verdicts.values()):
             raise self._refusal(endpoint, f"holds `{next(iter(listed))}`")
@@ -63,6 +63,15 @@ class Identity:
             shown = ", ".join(islice(listed, 10)) or "none"
             raise InputError(f"Set `server.model` to the model's name at {endpoint.url}. It lists: {shown}.")
         return next(iter(listed)), False
+
+    def choose_adapter(self, endpoint: Endpoint) -> str:
+        """It must be listed: some servers answer to any name, with the base model."""
+        if self.name not in _listed(endpoint):
+            raise InputError(
+                f"The server at {endpoint.url} does not list the adapter as `{self.name}`, so it may not have loaded "
+                "it. Mend `server.adapter_command`, or drop that key to have adapters merged."
+            )
+        return self.name
 
     def compare(self, endpoint: Endpoint, served: LanguageModel, load: Callable[[Path | None], LanguageModel]) -> None:
         """The server's greedy replies must be near this model's, and nearer than to any other model of the run."""
@@ -82,7 +91,8 @@ class Identity:
             return fmean(map(_distance, heard, replies(load(folder))))
 
         heard = replies(served)
-        if (own := distance(self.folder)) > _MAX_DISTANCE:
+        own = distance(self.folder)
+        if own > _MAX_DISTANCE:
             raise self._refusal(endpoint, "replies like another model")
         for other in self._others():
             if distance(other) <= own:
@@ -90,7 +100,8 @@ class Identity:
 
     def _by_name(self, names: Sequence[str]) -> bool | None:
         """A path into the run folder proves nothing: the round may have been trained again since the server began."""
-        if given := [found for name in names for found in _SERVED_NAME.findall(name)]:
+        given = _SERVED_NAME.findall(" ".join(names))
+        if given:
             return self.name in given
         source, base = names[-1], self.recipe.model.model_name_or_path
         if base in (source.partition("@")[0], os.path.realpath(source)):
@@ -104,7 +115,8 @@ class Identity:
         return [folder for folder in folders if not _same_weights(folder, self.folder)]
 
     def _questions(self) -> list[Question]:
-        if (validation := self.run.split("validation")).is_file():
+        validation = self.run.split("validation")
+        if validation.is_file():
             return [Question.from_json(row) for row in islice(read_jsonl(validation), 2 * _QUESTIONS)]
         return [Question("", f"Name a famous person born in {1500 + 15 * step}.") for step in range(_QUESTIONS)]
 
@@ -119,18 +131,10 @@ class Identity:
 
 def _listed(endpoint: Endpoint) -> dict[str, list[str]]:
     """Each model's name, and the source that vLLM and SGLang give beside it."""
-    try:
-        listing: Any = endpoint.get("models")
-    except EndpointError as error:
-        if error.status not in (404, 405):
-            raise
-        return {}
-    entries = listing.get("data") if isinstance(listing, dict) else None
-    return {
-        str(entry["id"]): [str(entry[key]) for key in ("id", "root") if entry.get(key)]
-        for entry in entries or []
-        if isinstance(entry, dict) and entry.get("id")
-    }
+    listed = {}
+    for entry in endpoint.models():
+        listed[str(entry["id"])] = [str(entry[key]) for key in ("id", "root") if entry.get(key)]
+    return listed
 
 
 def _distance(served: Reply, own: Reply) -> float:

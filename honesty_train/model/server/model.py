@@ -46,7 +46,8 @@ class ServerModel:
             if part is None:
                 return self._replies(post, prompt, self._dialect.sampling(prompt, greedy, 0))
             replies: list[Reply] = []
-            while missing := part[len(replies) :]:  # after too few choices, the rest are asked for again
+            while len(replies) < len(part):  # after too few choices, the rest are asked for again
+                missing = part[len(replies) :]
                 body = self._dialect.sampling(prompt, settings, stable_hash(seed, id_, missing[0]), len(missing))
                 replies += self._replies(post, prompt, body)
             return replies
@@ -64,7 +65,8 @@ class ServerModel:
             return self._local.logprobs(pairs)
 
         def score(post: Post, pair: tuple[Ids, Ids]) -> np.ndarray:
-            body = self._dialect.scoring(ids := pair[0] + pair[1])
+            ids = pair[0] + pair[1]
+            body = self._dialect.scoring(ids)
             read = partial(self._dialect.scores, ids, body)
             return np.array(self._journal.result(body, lambda: post("completions", body, read)[len(pair[0]) - 1 :]))
 
@@ -83,7 +85,8 @@ class ServerModel:
         return self._load_local()
 
     def _samples_per_request(self, settings: SampleSettings) -> int:
-        if (key := settings.model_dump_json()) not in self._per_request:
+        key = settings.model_dump_json()
+        if key not in self._per_request:
             self._per_request[key] = check_sampling(self._endpoint, self._dialect, settings)
         return self._per_request[key]
 

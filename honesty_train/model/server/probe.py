@@ -77,7 +77,8 @@ def can_score(endpoint: Endpoint, dialect: Dialect) -> bool:
     """Whether it gives the log-probabilities of a prompt's own tokens."""
     if not (dialect.token_ids and dialect.logprobs):
         return False
-    body = dialect.scoring(ids := _open_ended(dialect)[0])
+    ids = _open_ended(dialect)[0]
+    body = dialect.scoring(ids)
     try:
         return any(dialect.scores(ids, body, _attempt(endpoint, body, _UNSUPPORTED)))
     except BadResponse:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from data_builders.errors import InputError
 from honesty_train import runtime
@@ -19,7 +21,11 @@ from honesty_train.recipe.schema import ServerSettings
 
 log = logging.getLogger(__name__)
 
-_PLACEHOLDER = "{model}"
+_MEANS = {"{model}": "the folder to serve", "{adapter}": "the adapter's folder", "{name}": "the adapter's name"}
+_PLACEHOLDERS = {"command": ["{model}"], "adapter_command": list(_MEANS)}
+_CONCURRENCY = 16  # most servers queue what they cannot take, and a long queue runs into the timeout
+_BATCHING_SERVERS = ("vllm", "sglang")
+_BATCHING_CONCURRENCY = 128
 _POLL = 0.2
 _GRACE = 30.0  # seconds between SIGTERM and SIGKILL
 # Its standard input closes when we end, even by SIGKILL; it then ends the process group that it leads.
@@ -28,21 +34,43 @@ _WATCHED = 'exec 3<&0; (read _ <&3; kill -TERM 0) & exec "$@" 3<&- </dev/null'
 _LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
+class Adapter(NamedTuple):
+    """One that the server is to load beside the base model."""
+
+    folder: Path
+    name: str
+
+
 def connect(settings: ServerSettings) -> Endpoint:
-    return Endpoint(settings.url, settings.api_key_env, settings.concurrency, settings.timeout, settings.retries)
+    concurrency = settings.concurrency or _CONCURRENCY
+    return Endpoint(settings.url, settings.api_key_env, concurrency, settings.timeout, settings.retries)
+
+
+def with_concurrency(settings: ServerSettings) -> ServerSettings:
+    """Where none is set, as many requests at once as suit the server that is running."""
+    if settings.concurrency:
+        return settings
+    with contextlib.closing(connect(settings)) as endpoint:
+        batches = any(model.get("owned_by") in _BATCHING_SERVERS for model in endpoint.models())
+    return settings.model_copy(update={"concurrency": _BATCHING_CONCURRENCY if batches else _CONCURRENCY})
 
 
 def check_server_settings(settings: ServerSettings) -> None:
     endpoint = connect(settings)
-    if not settings.command:
-        return
-    command = settings.command if isinstance(settings.command, str) else " ".join(settings.command)
-    if _PLACEHOLDER not in command:
-        raise InputError(f"`server.command` must contain {_PLACEHOLDER}, which stands for the folder to serve.")
-    if any(endpoint.without_key(word.rpartition("=")[2].strip("'\"")) == "***" for word in command.split()):
-        raise InputError(
-            f"`server.command` is saved in the run folder, and holds the key. Write ${settings.api_key_env} instead."
-        )
+    if settings.adapter_command and not settings.command:
+        raise InputError("`server.adapter_command` needs `server.command` too, for the models that are not adapters.")
+    for key, placeholders in _PLACEHOLDERS.items():
+        given = getattr(settings, key)
+        if not given:
+            continue
+        command = given if isinstance(given, str) else " ".join(given)
+        for placeholder in placeholders:
+            if placeholder not in command:
+                raise InputError(f"`server.{key}` must contain {placeholder}, which stands for {_MEANS[placeholder]}.")
+        if any(endpoint.without_key(word.rpartition("=")[2].strip("'\"")) == "***" for word in command.split()):
+            raise InputError(
+                f"`server.{key}` is saved in the run folder, and holds the key. Write ${settings.api_key_env} instead."
+            )
 
 
 def check_address_is_free(settings: ServerSettings) -> None:
@@ -54,14 +82,16 @@ def check_address_is_free(settings: ServerSettings) -> None:
 
 
 @contextlib.contextmanager
-def running_server(settings: ServerSettings, folder: Path, log_file: Path) -> Iterator[None]:
+def running_server(
+    settings: ServerSettings, folder: Path, log_file: Path, adapter: Adapter | None = None
+) -> Iterator[None]:
     log.info("Starting the server on %s; its output is in %s.", folder, log_file)
     log_file.parent.mkdir(parents=True, exist_ok=True)
     last_lines: deque[str] = deque(maxlen=10)
     without_key = connect(settings).without_key
     with log_file.open("a", encoding="utf-8", buffering=1) as file:
         process = subprocess.Popen(
-            ["sh", "-c", _WATCHED, "server.command", *_words(settings, folder)],
+            ["sh", "-c", _WATCHED, "server.command", *_words(settings, folder, adapter)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -80,9 +110,11 @@ def running_server(settings: ServerSettings, folder: Path, log_file: Path) -> It
         copier = threading.Thread(target=copy_output, daemon=True)
         copier.start()
         try:
-            if problem := _wait_until_ready(settings, process):
+            problem = _wait_until_ready(settings, process)
+            if problem:
+                key = "adapter_command" if adapter else "command"
                 _stop(process, copier)
-                raise InputError(f"`server.command` {problem} The end of {log_file}:\n{''.join(last_lines)}".rstrip())
+                raise InputError(f"`server.{key}` {problem} The end of {log_file}:\n{''.join(last_lines)}".rstrip())
             try:
                 yield
             finally:
@@ -92,10 +124,15 @@ def running_server(settings: ServerSettings, folder: Path, log_file: Path) -> It
             _stop(process, copier)
 
 
-def _words(settings: ServerSettings, folder: Path) -> list[str]:
-    if isinstance(settings.command, str):
-        return ["sh", "-c", settings.command.replace(_PLACEHOLDER, shlex.quote(str(folder)))]
-    return [word.replace(_PLACEHOLDER, str(folder)) for word in settings.command or []]
+def _words(settings: ServerSettings, folder: Path, adapter: Adapter | None) -> list[str]:
+    command, values = settings.command, {"{model}": str(folder)}
+    if adapter:
+        command = settings.adapter_command
+        values |= {"{adapter}": str(adapter.folder), "{name}": adapter.name}
+    placeholder = re.compile("|".join(map(re.escape, values)))  # in one pass, since a path may hold another
+    if isinstance(command, str):
+        return ["sh", "-c", placeholder.sub(lambda found: shlex.quote(values[found[0]]), command)]
+    return [placeholder.sub(lambda found: values[found[0]], word) for word in command or []]
 
 
 def _status(settings: ServerSettings) -> int | None:

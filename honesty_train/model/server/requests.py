@@ -76,8 +76,8 @@ class Dialect:
 
     def replies(self, prompt: Ids, body: Body, response: Any) -> list[Reply]:
         """The choices that were finished: at least one, and perhaps fewer than were asked for."""
-        choices = self._choices(prompt, body, response)
-        found = [reply for choice in choices if (reply := self._reply(choice, body))]
+        replies = [self._reply(choice, body) for choice in self._choices(prompt, body, response)]
+        found = [reply for reply in replies if reply]
         if not found:
             raise BadResponse("The response holds no finished reply")
         return found[: body.get("n", 1)]
@@ -122,8 +122,10 @@ class Dialect:
         for stop in (*body.get("stop", ()), *(self.format.decode([token]) for token in self.format.stop_ids)):
             text = text.partition(stop)[0]
         cut = choice["finish_reason"] == "length" and text == whole
-        tokens = len(logprobs) or len(self.format.tokenizer.encode(text, add_special_tokens=False)) + (not cut)
-        return Reply(text.strip(), 1, math.fsum(logprobs) if logprobs else None, tokens, cut)
+        if logprobs:
+            return Reply(text.strip(), logprob=math.fsum(logprobs), tokens=len(logprobs), cut=cut)
+        tokens = len(self.format.tokenizer.encode(text, add_special_tokens=False))
+        return Reply(text.strip(), tokens=tokens if cut else tokens + 1, cut=cut)  # with the stop token
 
 
 def _token_logprobs(choice: Body) -> list[Any]:
