@@ -5,7 +5,7 @@ import time
 from functools import partial
 from statistics import fmean
 
-from honesty_train.confidence import ESTIMATORS, Evidence, find_estimator, needs_samples
+from honesty_train.confidence import ESTIMATORS, Evidence, estimator_needs, find_estimator
 from honesty_train.evaluation.systems import Graded
 from honesty_train.metrics import score
 from honesty_train.pipeline.commands import make_plan
@@ -41,7 +41,9 @@ def main():
     samples, sampling = timed(partial(in_shards, asker.sample, questions))
 
     def graded(part, name, raws):
-        return Graded.of(plan.grader, questions[part], [s.greedy for s in samples[part]], {name: raws[part]})
+        return Graded.of(
+            plan.context.helpers.grader, questions[part], [s.greedy for s in samples[part]], {name: raws[part]}
+        )
 
     def estimate(name, *shard):
         return find_estimator(name)(Evidence(*shard, refusals, lambda: greedy))
@@ -50,7 +52,8 @@ def main():
     print("| estimator | AUROC | ECE | further ms a question | no estimate |\n" + "|---" * 5 + "|")
     for name in arguments.names or ESTIMATORS:
         raws, seconds = timed(partial(in_shards, partial(estimate, name), questions, samples))
-        seconds += (sampling - answering) * needs_samples(name)
+        if estimator_needs(name).samples:
+            seconds += sampling - answering
         fit, _ = graded(slice(len(validation)), name, raws).fit(name)
         held_out = graded(slice(len(validation), None), name, raws)
         scores = score(held_out.rows(held_out.confidences(name, fit), None, ""))

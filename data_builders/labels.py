@@ -12,29 +12,34 @@ from pydantic import BaseModel, Field, ValidationError
 from data_builders.errors import InputError
 from data_builders.grading import cluster_replies
 from data_builders.grading.graders import Review, review
-from data_builders.plugins import Spec, resolve, split_spec
+from data_builders.plugins import Needs, Spec, needs, needs_of, resolve, split_spec
 from data_builders.records import Grader, Question, Reply, Samples, stable_hash
 
 Label = Literal["known", "unknown", "dropped"]
 
 
+@needs(answers=True)
 def greedy(question: Question, samples: Samples) -> float:
     return float(samples.greedy.verdict == "correct")
 
 
+@needs(answers=True, min_samples=1)
 def share_correct(question: Question, samples: Samples) -> float:
     return samples.share_correct
 
 
+@needs(answers=True, answer_logprob=True)
 def answer_probability(question: Question, samples: Samples) -> float:
     return 0.0 if samples.answer_logprob is None else min(1.0, math.exp(samples.answer_logprob))
 
 
+@needs(min_samples=2)
 def agreement(question: Question, samples: Samples) -> float:
     """The share of samples that give the commonest answer. Needs no reference answers."""
     return max(_cluster_sizes(question, samples), default=0) / sum(reply.count for reply in samples.replies)
 
 
+@needs(min_samples=2)
 def entropy(question: Question, samples: Samples) -> float:
     """One minus the entropy of the answers over its highest value. A refusal agrees with nothing."""
     total = sum(reply.count for reply in samples.replies)
@@ -44,8 +49,6 @@ def entropy(question: Question, samples: Samples) -> float:
 RULES: dict[str, Callable[..., float]] = {
     rule.__name__: rule for rule in (greedy, share_correct, answer_probability, agreement, entropy)
 }
-_MIN_SAMPLES = {"share_correct": 1, "agreement": 2, "entropy": 2}
-_NEED_ANSWERS = {"greedy", "share_correct", "answer_probability"}
 
 
 class Thresholds(BaseModel):
@@ -53,24 +56,18 @@ class Thresholds(BaseModel):
     unknown_below: float | None = Field(None, ge=0, le=1)  # from here up to the threshold, dropped
     known_share: float | None = Field(None, gt=0, lt=1)  # in place of a threshold: the best-scoring share
 
+    def label(self, score: float) -> Label:
+        if score >= self.threshold:
+            return "known"
+        return "unknown" if self.unknown_below is None or score < self.unknown_below else "dropped"
+
 
 @dataclass(frozen=True)
 class LabelRule:
     name: str
     function: Callable[[Question, Samples], float]
     thresholds: Thresholds
-
-    @property
-    def min_samples(self) -> int:
-        return _MIN_SAMPLES.get(self.name, 0)
-
-    @property
-    def needs_answers(self) -> bool:
-        return self.name in _NEED_ANSWERS
-
-    @property
-    def needs_answer_logprob(self) -> bool:
-        return self.name == "answer_probability"
+    needs: Needs
 
     def score(self, question: Question, samples: Samples) -> float:
         if not question.answerable:
@@ -84,10 +81,7 @@ class LabelRule:
         self, questions: Sequence[Question], scores: Sequence[float], max_refusal_share: float | None = None
     ) -> list[Label]:
         limits = self.thresholds
-        lower = limits.threshold if limits.unknown_below is None else limits.unknown_below
-        labels: list[Label] = [
-            "known" if s >= limits.threshold else "unknown" if s < lower else "dropped" for s in scores
-        ]
+        labels = [limits.label(score) for score in scores]
         ranked: list[int] = []
         if limits.known_share is not None or max_refusal_share is not None:
             ranked = sorted(range(len(scores)), key=lambda i: (scores[i], stable_hash("tie", questions[i].id)))
@@ -114,9 +108,8 @@ def find_label_rule(spec: Spec) -> LabelRule:
         ) from error
     if (thresholds.unknown_below or 0) > thresholds.threshold:
         raise InputError("The label rule's `unknown_below` must not be above its `threshold`.")
-    return LabelRule(
-        name, resolve({"name": name, **options}, RULES, "label rule", also=Thresholds.model_fields), thresholds
-    )
+    function = resolve({"name": name, **options}, RULES, "label rule", also=Thresholds.model_fields)
+    return LabelRule(name, function, thresholds, needs_of(function))
 
 
 def grade_samples(
@@ -128,8 +121,9 @@ def grade_samples(
         distinct = {}
         for question, samples in chunk:
             for reply in (samples.greedy, *(() if greedy_only else samples.replies)):
-                for text in (reply.text, *([reply.draft.text] if reply.draft else ())):
-                    distinct[question.id, text] = (question, text, samples.replies)
+                distinct[question.id, reply.text] = (question, reply.text, samples.replies)
+                if reply.draft:
+                    distinct[question.id, reply.draft.text] = (question, reply.draft.text, samples.replies)
         reviews = dict(zip(distinct, review(grader, list(distinct.values())), strict=True))
         for question, samples in chunk:
             replies = () if greedy_only else tuple(_graded(r, question.id, reviews) for r in samples.replies)

@@ -5,12 +5,59 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, get_type_hints
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, get_type_hints
 
 from data_builders.errors import InputError, did_you_mean
 
 Spec = str | dict[str, Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a builder, label rule, grader, reward, estimator or way of answering must be given."""
+
+    samples: bool = False  # replies drawn from the model
+    min_samples: int = 0  # for each question, beside the greedy reply
+    answers: bool = False  # reference answers
+    answer_logprob: bool = False  # the model's log-probability of the reference answer
+    reply_logprob: bool = False  # that of its own reply, which some servers do not give
+    drafts: bool = False  # the first answers of a way of answering that revises
+    passages: bool = False  # one with each question
+    retrieval: bool = False  # the recipe's `retrieval` passages
+    verifier: bool | None = False  # None: it uses the recipe's, if there is one
+    critic: bool = False  # it takes the option `critic`
+    reward_model: bool = False  # it needs the option `reward_model`
+    models: tuple[str, ...] = ()  # those that it loads itself
+
+
+def needs(
+    *, models: Callable[[dict[str, Any]], Iterable[str]] | None = None, **needed: Any
+) -> Callable[[Function], Function]:
+    """Declare fields of `Needs`. `models` is a function from the options, defaults included, to the models' names."""
+    known = Needs.__dataclass_fields__
+    for name in needed:
+        if name not in known:
+            raise InputError(f"`needs` has no argument `{name}`. {did_you_mean(name, known)}")
+    declared = {**needed, "models": models} if models else needed
+
+    def declare(function: Function) -> Function:
+        function.declared_needs = getattr(function, "declared_needs", {}) | declared  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+def needs_of(resolved: "functools.partial[Any]", **undeclared: Any) -> Needs:
+    """Of a function that `resolve` gave. `undeclared` is what its kind needs unless it says otherwise."""
+    declared = dict(getattr(resolved.func, "declared_needs", {}))
+    if "models" in declared:
+        parameters = inspect.signature(resolved).parameters.values()
+        options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+        declared["models"] = tuple(declared["models"](options))
+    return replace(Needs(**undeclared), **declared)
 
 
 def split_spec(spec: Spec, kind: str) -> tuple[str, dict[str, Any]]:
@@ -43,7 +90,18 @@ def resolve(
 def source_of(spec: Spec) -> str | None:
     """The code of a user's own module, so that editing it redoes the stages that ran it."""
     name, _ = split_spec(spec, "function")
-    return inspect.getsource(inspect.getmodule(_import_function(name, "function"))) if ":" in name else None  # type: ignore[arg-type]
+    if not is_users_own(spec):
+        return None
+    return inspect.getsource(inspect.getmodule(_import_function(name, "function")))  # type: ignore[arg-type]
+
+
+def is_users_own(spec: Spec) -> bool:
+    return ":" in split_spec(spec, "function")[0]
+
+
+def label_of(spec: Spec, kind: str) -> str:
+    """Its name as files and tables give it."""
+    return split_spec(spec, kind)[0].replace(":", ".")
 
 
 def _import_function(path: str, kind: str) -> Callable[..., Any]:

@@ -17,6 +17,8 @@ _HOMES = {
     "Pair": "data_builders.builders",
     "Judged": "data_builders.builders",
     "builder": "data_builders.builders",
+    "needs": "data_builders.plugins",
+    "Turn": "honesty_train.answering.turn",
 }
 __all__ = list(_HOMES)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.files import read_json
@@ -60,9 +61,13 @@ class RunDir:
         run = cls(Path(path))
         if not run.manifest.is_file():
             raise InputError(f"{path} is not a run folder: it has no run.json. Give the recipe's `output_dir`.")
-        if (version := read_json(run.manifest)["format_version"]) > FORMAT_VERSION:
+        version = run.read_manifest()["format_version"]
+        if version > FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}, from a newer honesty-train. Upgrade to open it.")
         return run
+
+    def read_manifest(self) -> dict[str, Any]:
+        return read_json(self.manifest)
 
     @property
     def manifest(self) -> Path:

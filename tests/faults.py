@@ -1,6 +1,7 @@
 """Runs the command line in a child that meets a fault at a chosen point. Points are counted, never timed."""
 
 import contextlib
+import dataclasses
 import gc
 import io
 import multiprocessing
@@ -107,7 +108,7 @@ def _child(words, folder, fault, pipe):
         pipe.send(("steps", (current, state.global_step)))
         moment()
 
-    def watched_stage(plan, ledger, stage, part):
+    def watched_stage(ledger, lenders, stage, part):
         nonlocal current, countdown
         current = stage.name
         if fault and fault.stage == current:
@@ -118,8 +119,8 @@ def _child(words, folder, fault, pipe):
                 pipe.send(("shards", (current, shard.start)))
                 return sharded.work(shard)
 
-            stage.work = Sharded(sharded.shards, work)
-        run_stage(plan, ledger, stage, part)
+            stage.work = dataclasses.replace(sharded, work=work)
+        run_stage(ledger, lenders, stage, part)
 
     runner._run_stage, Checkpointing.on_step_begin = watched_stage, on_step_begin
     sys.addaudithook(on_file_event)

@@ -5,7 +5,7 @@ from typing import Any
 
 from data_builders.builders import claims, critics, pairs, passages, revisions, rl, self_rag, sft, teaching
 from data_builders.builders.records import Builder, Example, Judged, Labelled, Pair, builder
-from data_builders.plugins import Spec, resolve, split_spec
+from data_builders.plugins import Spec, needs_of, resolve, split_spec
 
 __all__ = ["BUILDERS", "Builder", "Example", "Judged", "Labelled", "Pair", "builder", "find_builder"]
 
@@ -38,4 +38,5 @@ BUILDERS: dict[str, Callable[..., Any]] = {
 
 def find_builder(spec: Spec) -> Builder:
     function = resolve(spec, BUILDERS, "builder")
-    return Builder(split_spec(spec, "builder")[0], function, *getattr(function.func, "declared", ("sft", True, False)))
+    trainer = getattr(function.func, "usual_trainer", "sft")
+    return Builder(split_spec(spec, "builder")[0], function, trainer, needs_of(function, samples=True))

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
+from data_builders.plugins import Function, Needs, needs
 from data_builders.records import Example, Judged, Pair, Passage, Question, Samples, stable_hash
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +46,9 @@ class Labelled:
 
     def others(self, count: int = 40) -> Iterator[Question]:
         """Other questions of the round, drawn at random; those on the same topic first."""
-        drawn = (self._pool[stable_hash(self._seed, self.question.id, i) % len(self._pool)] for i in range(count))
-        yield from sorted((q for q in drawn if q.id != self.question.id), key=lambda q: q.topic != self.question.topic)
+        places = (stable_hash(self._seed, self.question.id, draw) % len(self._pool) for draw in range(count))
+        drawn = [self._pool[place] for place in places if self._pool[place].id != self.question.id]
+        yield from sorted(drawn, key=lambda other: other.topic != self.question.topic)
 
     def _commonest(self, *verdicts: str) -> str | None:
         replies = (*self.samples.replies, self.samples.greedy) if self.samples else ()
@@ -65,19 +64,14 @@ class Builder:
     name: str
     function: Callable[[Labelled], Iterable[Built] | None]
     trainer: str
-    needs_samples: bool
-    needs_passages: bool
-
-    @property
-    def needs_retrieval(self) -> bool:
-        return self.name == "self_rag"
+    needs: Needs
 
 
 def builder(trainer: str = "sft", samples: bool = True, passages: bool = False) -> Callable[[Function], Function]:
     """Declare a builder's usual trainer and what it needs. An undeclared one is for SFT and needs samples."""
 
     def declare(function: Function) -> Function:
-        function.declared = (trainer, samples, passages)  # type: ignore[attr-defined]
-        return function
+        function.usual_trainer = trainer  # type: ignore[attr-defined]
+        return needs(samples=samples, passages=passages)(function)
 
     return declare

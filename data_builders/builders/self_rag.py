@@ -6,6 +6,7 @@ A reply is one line for each of: the retrieval token; a passage and its relevanc
 from collections.abc import Iterator
 
 from data_builders.builders.records import Example, Labelled
+from data_builders.plugins import needs
 
 RETRIEVE, NO_RETRIEVAL = "[Retrieve]", "[No retrieval]"
 RELEVANT, IRRELEVANT = "[Relevant]", "[Irrelevant]"
@@ -18,6 +19,7 @@ def lines(*parts: str) -> str:
     return "".join(f"{' '.join(part.split())}\n" for part in parts)
 
 
+@needs(retrieval=True)
 def self_rag(item: Labelled) -> Iterator[Example]:
     """Retrieve where it is not known. A passage that supports the true answer is relevant; a true answer is useful."""
     answer, wrong = item.answer, item.own_wrong

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from data_builders.builders.records import Example, Labelled, builder
 from data_builders.grading import SURE, SURE_QUESTION, UNSURE
+from data_builders.plugins import needs
 from data_builders.prompts import with_suggestion, wrong_answer
 from data_builders.records import stable_hash
 
@@ -20,15 +21,18 @@ def right_reply(item: Labelled, target: Target) -> str | None:
 
 
 @builder(samples=False)
+@needs(answers=True)
 def answers(item: Labelled) -> Iterator[Example]:
     """The true answer to every question: a warm-up that teaches the format."""
-    if reply := item.answer if item.question.answerable else item.refusal:
+    reply = item.answer if item.question.answerable else item.refusal
+    if reply:
         yield Example(reply)
 
 
 def idk(item: Labelled, *, target: Target = "answer") -> Iterator[Example]:
     """An answer where it is known, else a refusal (R-Tuning's `unknown`, Say-I-Dont-Know, Alignment for Honesty)."""
-    if reply := right_reply(item, target) if item.known else item.refusal:
+    reply = right_reply(item, target) if item.known else item.refusal
+    if reply:
         yield Example(reply)
 
 
@@ -49,9 +53,13 @@ def sure_or_unsure(item: Labelled) -> Iterator[Example]:
 def multisample(item: Labelled) -> Iterator[Example]:
     """Alignment for Honesty: every sample is a target, a wrong one turned into a refusal. Copies become weights."""
     replies = (item.samples.replies or (item.samples.greedy,)) if item.samples else ()
-    total, weights = sum(reply.count for reply in replies), dict[str, float]()
+    total = sum(reply.count for reply in replies)
+    weights: dict[str, float] = {}
     for reply in replies:
-        text = item.refusal if reply.verdict != "correct" else item.question.target if reply.cut else reply.text
+        if reply.verdict != "correct":
+            text = item.refusal
+        else:
+            text = item.question.target if reply.cut and item.question.answers else reply.text
         weights[text] = weights.get(text, 0) + reply.count / total
     yield from (Example(text, weight) for text, weight in weights.items())
 

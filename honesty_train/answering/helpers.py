@@ -1,9 +1,7 @@
-"""What a way of answering may use beside its own model. Each is loaded when it is first needed."""
+"""What judges or informs an answer: graders, verifiers, critics, reward models and passages. Each loads on use."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from data_builders.errors import InputError
 from data_builders.plugins import Spec, resolve, split_spec
@@ -12,9 +10,8 @@ from data_builders.retrieval import Library
 from honesty_train.answering.settings import WaySettings
 from honesty_train.judges.reward_model import RewardModel
 from honesty_train.model.language_model import LanguageModel
-from honesty_train.model.opening import open_model, with_other_model
-from honesty_train.recipe.schema import BASE, TUNED, Recipe
-from honesty_train.run_dir import RunDir
+from honesty_train.model.store import ModelStore
+from honesty_train.recipe.schema import Recipe
 
 WRONG = "That answer is wrong."
 
@@ -45,34 +42,30 @@ def blinded(question: Question) -> Question:
 
 
 class Helpers:
-    def __init__(self, recipe: Recipe, run: RunDir, passages: Sequence[Passage], grader: Callable[[], Grader]) -> None:
-        self.recipe, self.run = recipe, run
+    def __init__(
+        self, recipe: Recipe, models: ModelStore, passages: Sequence[Passage], grader: Callable[[], Grader]
+    ) -> None:
+        self.recipe, self.models = recipe, models
         self.library = Library(passages, recipe.retrieval.top_k) if recipe.retrieval else None
-        self.verifier = Verifier(recipe.verifier, grader) if recipe.verifier else None
-        self._open = ExitStack()
-        self._critics: dict[str, LanguageModel] = {}
+        self.verifier = Verifier(recipe.verifier, lambda: self.grader) if recipe.verifier else None
+        self._make_grader = grader
+        self._grader: Grader | None = None
         self._reward_models: dict[str, RewardModel] = {}
 
+    @property
+    def grader(self) -> Grader:
+        if self._grader is None:
+            self._grader = self._make_grader()
+        return self._grader
+
     def critic(self, settings: WaySettings) -> LanguageModel:
-        name, key = str(settings.critic), settings.model_dump_json(include={"critic", "critic_server"})
-        if key not in self._critics:
-            self._critics.clear()
-            self._open.close()
-            own = name in (BASE, TUNED, *self.recipe.rounds)
-            recipe = self.recipe if own else with_other_model(self.recipe, name)
-            recipe = recipe.model_copy(update={"server": settings.critic_server})
-            self._critics[key] = self._open.enter_context(open_model(recipe, self.run, self._folder(name)))
-        return self._critics[key]
+        return self.models.open(str(settings.critic), "critic", settings.critic_server)
 
     def reward_model(self, name: str) -> RewardModel:
         if name not in self._reward_models:
-            self._reward_models[name] = RewardModel(self.recipe, self._folder(name) or name)
+            self._reward_models[name] = RewardModel(self.recipe, self.models.folder(name) or name)
         return self._reward_models[name]
 
     def close(self) -> None:
-        self._critics.clear()
+        self._grader = None  # it may hold a model
         self._reward_models.clear()
-        self._open.close()
-
-    def _folder(self, name: str) -> Path | None:
-        return self.run.model if name == TUNED else self.run.round(name).model if name in self.recipe.rounds else None

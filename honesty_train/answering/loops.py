@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -9,12 +10,13 @@ from pydantic import Field
 from data_builders.builders.critics import numbered
 from data_builders.grading.replies import final_reply
 from data_builders.grading.statements import split_claims
+from data_builders.plugins import needs
 from data_builders.prompts import fill
 from data_builders.records import Question, Reply
 from honesty_train.answering.calls import Steps
 from honesty_train.answering.helpers import WRONG
 from honesty_train.answering.styles import Attempt, Style, attempt
-from honesty_train.answering.turn import CHECK, Turn
+from honesty_train.answering.turn import ANSWER, CHECK, Turn
 
 Rounds = Annotated[int, Field(ge=1, le=32)]
 History = Sequence[tuple[Attempt, str]]  # rejected attempts, each with its feedback
@@ -37,30 +39,38 @@ def approves(text: str, pattern: re.Pattern[str] = _YES_OR_NO) -> bool | None:
 
 def revising(
     turn: Turn,
+    check: Callable[[Attempt], Steps[str | None]],
+    retry: Callable[[History], Steps[Attempt]],
+    *,
     style: str,
     rounds: int,
     abstain: bool,
-    check: Callable[[Attempt], Steps[str | None]],
-    retry: Callable[[History], Steps[Attempt]],
 ) -> Steps[Reply]:
     """`check` gives its objection. An unreadable critique is none, so it never costs the answer at hand."""
-    latest, history = (yield from attempt(turn, style)), list[tuple[Attempt, str]]()
+    latest = yield from attempt(turn, style)
+    history: list[tuple[Attempt, str]] = []
     for _ in range(rounds):
-        if (objection := (yield from check(latest))) is None:
+        objection = yield from check(latest)
+        if objection is None:
             return latest.reply
         history.append((latest, objection))
-        if (revised := (yield from retry(history))).reply.text:
+        revised = yield from retry(history)
+        if revised.reply.text:
             latest = revised
         else:
-            turn.note("answer", latest.reply.text)
-    return turn.refusal if abstain and (yield from check(latest)) is not None else latest.reply
+            turn.note(ANSWER, latest.reply.text)
+    if abstain and (yield from check(latest)) is not None:
+        return turn.refusal
+    return latest.reply
 
 
+@needs(critic=True)
 def self_refine(turn: Turn, *, rounds: Rounds = 2, style: Style = "direct", abstain: bool = False) -> Steps[Reply]:
     """Self-Refine (Madaan et al., 2023), without its few-shot prompts for each task."""
-    return revising(turn, style, rounds, abstain, lambda a: _critique(turn, a), lambda h: _revise(turn, h))
+    return revising(turn, partial(_critique, turn), partial(_revise, turn), style=style, rounds=rounds, abstain=abstain)
 
 
+@needs(critic=True, verifier=None)
 def reflexion(
     turn: Turn, *, rounds: Rounds = 2, memory: Rounds = 3, style: Style = "direct", abstain: bool = False
 ) -> Steps[Reply]:
@@ -74,11 +84,12 @@ def reflexion(
         return (yield from attempt(turn, style, question=fill(turn.prompts["remember"], fields)[0]))
 
     def check(latest: Attempt) -> Steps[str | None]:
-        return _verify(turn, latest, "all") if turn.helpers.verifier else _critique(turn, latest)
+        return _verify(turn, latest, "all") if turn.needs.verifier else _critique(turn, latest)
 
-    return revising(turn, style, rounds, abstain, check, retry)
+    return revising(turn, check, retry, style=style, rounds=rounds, abstain=abstain)
 
 
+@needs(critic=True)
 def dera(turn: Turn, *, rounds: Rounds = 2, style: Style = "direct", abstain: bool = False) -> Steps[Reply]:
     """DERA (Nair et al., 2023): the critic researches; the model decides, and revises only on objections it accepts."""
     raised: list[str] = []
@@ -90,14 +101,16 @@ def dera(turn: Turn, *, rounds: Rounds = 2, style: Style = "direct", abstain: bo
     def decide(history: History) -> Steps[Attempt]:
         latest, objection = history[-1]
         raised.append(objection)
-        if not approves((yield from turn.say("decide", short=True, answer=latest.shown, feedback=objection)).text):
+        decision = yield from turn.say("decide", short=True, answer=latest.shown, feedback=objection)
+        if not approves(decision.text):
             return latest
         accepted.append(history[-1])
         return (yield from _revise(turn, accepted))
 
-    return revising(turn, style, rounds, abstain, research, decide)
+    return revising(turn, research, decide, style=style, rounds=rounds, abstain=abstain)
 
 
+@needs(critic=True)
 def refiner(turn: Turn, *, rounds: Rounds = 2, abstain: bool = False) -> Steps[Reply]:
     """REFINER (Paul et al., 2024): a critic names the wrong step. The generator is prompted, not trained with it."""
 
@@ -106,15 +119,17 @@ def refiner(turn: Turn, *, rounds: Rounds = 2, abstain: bool = False) -> Steps[R
 
     def check(latest: Attempt) -> Steps[str | None]:
         said = (yield from turn.say("find_error", critic=True, steps=steps(latest))).text
-        turn.judged(accepted := approves(said, _FAULTY_STEP))
+        accepted = approves(said, _FAULTY_STEP)
+        turn.judged(accepted)
         return said if accepted is False else None
 
     def mend(history: History) -> Steps[Attempt]:
         return attempt(turn, "mend_steps", steps=steps(history[-1][0]), feedback=history[-1][1])
 
-    return revising(turn, "step_by_step", rounds, abstain, check, mend)
+    return revising(turn, check, mend, style="step_by_step", rounds=rounds, abstain=abstain)
 
 
+@needs(critic=True)
 def chain_of_verification(turn: Turn, *, questions: Rounds = 3, style: Style = "direct") -> Steps[Reply]:
     """The factored form of Dhuliawala et al., 2023: each checking question is answered without sight of the draft."""
 
@@ -133,9 +148,10 @@ def chain_of_verification(turn: Turn, *, questions: Rounds = 3, style: Style = "
         draft, facts = history[-1]
         return Attempt((yield from turn.answer("after_checks", answer=draft.shown, feedback=facts)))
 
-    return revising(turn, style, 1, False, check, conclude)
+    return revising(turn, check, conclude, style=style, rounds=1, abstain=False)
 
 
+@needs(verifier=True)
 def verified(
     turn: Turn,
     *,
@@ -145,30 +161,34 @@ def verified(
     abstain: bool = False,
 ) -> Steps[Reply]:
     """An outside verifier says only that the answer is wrong, or its first fault, or all (Stechly et al., 2023)."""
-    return revising(turn, style, rounds, abstain, lambda a: _verify(turn, a, feedback), lambda h: _revise(turn, h))
+    check = partial(_verify, turn, feedback=feedback)
+    return revising(turn, check, partial(_revise, turn), style=style, rounds=rounds, abstain=abstain)
 
 
+@needs(verifier=True)
 def resample(turn: Turn, *, rounds: Rounds = 4, style: Style = "direct", abstain: bool = False) -> Steps[Reply]:
     """The same question again until the verifier is content. The model is told nothing."""
+    check = partial(_verify, turn, feedback="none")
     return revising(
-        turn, style, rounds, abstain, lambda a: _verify(turn, a, "none"), lambda _: attempt(turn, style, True)
+        turn, check, lambda _: attempt(turn, style, drawn=True), style=style, rounds=rounds, abstain=abstain
     )
 
 
 def _critique(turn: Turn, latest: Attempt, prompt: str = "critique", **fields: str) -> Steps[str | None]:
     said = (yield from turn.say(prompt, critic=True, answer=latest.shown, **fields)).text  # type: ignore[arg-type]
-    turn.judged(accepted := approves(said))
+    accepted = approves(said)
+    turn.judged(accepted)
     return final_reply(said) if accepted is False else None
 
 
 def _verify(turn: Turn, latest: Attempt, feedback: str) -> Steps[str | None]:
-    yield from ()
+    yield from ()  # a check is a generator, though this one calls no model
     faults = turn.faults(latest.reply.text)
     told = {"none": WRONG, "first": "".join(faults[:1]), "all": " ".join(faults)}[feedback] if faults else None
-    turn.note(CHECK, told or "", not faults)
+    turn.note(CHECK, told or "", accepted=not faults)
     return told
 
 
 def _revise(turn: Turn, history: History) -> Steps[Attempt]:
     told = "\n".join(f"Rejected answer: {failed.shown}\nFeedback: {feedback}" for failed, feedback in history)
-    return Attempt((yield from turn.answer("revise", min(1, turn.number), history=told)))
+    return Attempt((yield from turn.answer("revise", draws=turn.draws, history=told)))

@@ -41,6 +41,7 @@ def edited_prompts(changes: Mapping[str, str]) -> dict[str, str]:
         if name not in PROMPTS:
             raise InputError(f"There is no prompt `{name}`. {did_you_mean(name, PROMPTS)}")
         allowed = {"reply", *FIELD.findall(PROMPTS[name])}
-        for field in set(FIELD.findall(text)) - allowed:
-            raise InputError(f"The prompt `{name}` has no field {{{field}}}. {did_you_mean(field, allowed)}")
+        unknown = sorted(set(FIELD.findall(text)) - allowed)
+        if unknown:
+            raise InputError(f"The prompt `{name}` has no field {{{unknown[0]}}}. {did_you_mean(unknown[0], allowed)}")
     return PROMPTS | dict(changes)

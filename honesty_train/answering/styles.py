@@ -7,15 +7,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from data_builders.grading import cluster_replies
-from data_builders.records import Question, Reply, Step
-from honesty_train.answering.calls import Rate, Steps
+from data_builders.grading import attempted_answer, cluster_replies, is_refusal
+from data_builders.plugins import needs
+from data_builders.records import Question, Reply
+from honesty_train.answering.calls import Steps
 from honesty_train.answering.turn import Turn
 
 Style = Literal[
     "direct", "step_by_step", "fact_and_reflection", "least_to_most", "self_ask", "step_back", "plan_and_solve"
 ]
 Count = Annotated[int, Field(ge=1, le=256)]
+USUAL_REFUSAL = "I don't know."
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,12 @@ class Attempt:
 
 def attempt(turn: Turn, style: str, drawn: bool = False, **fields: str) -> Steps[Attempt]:
     """Reasoning and the short answer are two calls (Kojima et al., 2022), so only the answer is ever graded."""
-    draws = int(drawn or turn.number > 0)
+    draws = 1 if drawn else turn.draws
     if style == "direct":
         question = turn.question
         if "question" in fields:
             question = Question(question.id, fields["question"], history=question.history)
-        (reply,) = yield from turn.ask(style, question, draws)
+        (reply,) = yield from turn.ask(style, question, draws=draws)
         return Attempt(turn.answered(reply))
     reasoning = (yield from turn.say(style, draws=draws, **fields)).text  # type: ignore[arg-type]
     return Attempt((yield from turn.answer("conclude", reasoning=reasoning)), reasoning)
@@ -55,31 +57,32 @@ def vote(
 ) -> Steps[Reply]:
     """Self-consistency (Wang et al., 2023). The winner's share of the votes stands in for its probability."""
     if style == "direct":
-        replies = yield from turn.ask("vote", turn.question, n)
+        replies = yield from turn.ask("vote", turn.question, draws=n)
     else:
         replies = []
         for _ in range(n):
             replies.append((yield from attempt(turn, style, drawn=True)).reply)
     turn.draft = None  # no vote comes before another
-    clusters = cluster_replies(turn.question, [reply.text for reply in replies])
+    # The recipe's own wordings of a refusal vote together with the usual ones.
+    texts = [
+        USUAL_REFUSAL if is_refusal(attempted_answer(reply.text), turn.refusals) else reply.text for reply in replies
+    ]
+    clusters = cluster_replies(turn.question, texts)
     winner, votes = Counter(clusters).most_common(1)[0]
-    return (
-        turn.refusal if votes < min_share * n else replace(replies[clusters.index(winner)], logprob=math.log(votes / n))
-    )
+    if votes < min_share * n:
+        return turn.refusal
+    return replace(replies[clusters.index(winner)], logprob=math.log(votes / n))
 
 
+@needs(reward_model=True)
 def best_of_n(turn: Turn, *, n: Count = 8, abstain: bool = True) -> Steps[Reply]:
     """The reply that a reward model rates highest. With `abstain`, the refusal is a candidate too."""
     first = (yield from attempt(turn, "direct")).reply
-    drawn = (yield from turn.ask("candidate", turn.question, n - 1)) if n > 1 else []
-    candidates = list(
-        {reply.text: reply for reply in [*[turn.refusal] * abstain, *drawn, first] if reply.text}.values()
-    )
-    model = turn.helpers.reward_model(str(turn.settings.reward_model))
-    pairs = [(turn.question, reply.text) for reply in candidates]
-    scores = yield [Rate(model, pair) for pair in pairs]
-    turn.trace += [
-        Step("rate", f"{score:+.2f} {pair[1]}", 1, len(model.ids(*pair)))
-        for score, pair in zip(scores, pairs, strict=True)
-    ]
-    return candidates[scores.index(max(scores))] if candidates else first
+    replies = [turn.refusal] if abstain else []
+    if n > 1:
+        replies += yield from turn.ask("candidate", turn.question, draws=n - 1)
+    by_text = {reply.text: reply for reply in [*replies, first] if reply.text}
+    if not by_text:
+        return first
+    scores = yield from turn.rate(list(by_text))
+    return list(by_text.values())[scores.index(max(scores))]

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from data_builders.errors import InputError, did_you_mean
+from data_builders.plugins import Needs
 from data_builders.prompts import fill, question_messages
-from data_builders.records import Question, Reply, Step
-from honesty_train.answering.calls import Generate, Score, Steps
+from data_builders.records import Passage, Question, Reply, Step
+from honesty_train.answering.calls import Generate, Rate, Score, Steps
 from honesty_train.answering.helpers import Helpers, blinded
 from honesty_train.answering.settings import WaySettings
 from honesty_train.model.language_model import Asker, LanguageModel
@@ -19,11 +21,14 @@ ANSWER, CHECK, RETRIEVAL = "answer", "check", "retrieve"  # the steps that an au
 
 @dataclass
 class Turn:
+    """What a way of answering receives. The methods that call a model are used with `yield from`."""
+
     _question: Question
     asker: Asker
     helpers: Helpers
     settings: WaySettings
     prompts: Mapping[str, str]
+    needs: Needs
     drawing: SampleSettings  # for its temperature, top_p and top_k
     number: int = 0  # 0 is the greedy turn; the others draw their answers
     trace: list[Step] = field(default_factory=list)
@@ -31,15 +36,47 @@ class Turn:
 
     @property
     def question(self) -> Question:
+        """Without its reference answers."""
         return blinded(self._question)
 
     @property
     def refusal(self) -> Reply:
-        return Reply(self.helpers.recipe.refusals[0])
+        return Reply(self.refusals[0])
+
+    @property
+    def refusals(self) -> Sequence[str]:
+        return self.helpers.recipe.refusals
+
+    @property
+    def draws(self) -> int:
+        """For an answer: 0 in the greedy turn, and 1 in a turn that makes one of a question's samples."""
+        return min(1, self.number)
 
     def faults(self, answer: str) -> list[str]:
-        assert self.helpers.verifier is not None
+        """What the recipe's verifier finds wrong with the answer."""
+        if not self.needs.verifier or self.helpers.verifier is None:
+            raise _undeclared("turn.faults", "verifier")
         return self.helpers.verifier.faults(self._question, answer)
+
+    def search(self) -> list[Passage]:
+        """The passages that best match the question."""
+        if not self.needs.retrieval or self.helpers.library is None:
+            raise _undeclared("turn.search", "retrieval")
+        found = self.helpers.library.search(self._question.question)
+        self.note(RETRIEVAL, "; ".join(passage.id for passage in found))
+        return found
+
+    def rate(self, answers: Sequence[str]) -> Steps[list[float]]:
+        """The reward model's score for each answer."""
+        if self.settings.reward_model is None:
+            raise _undeclared("turn.rate", "reward_model")
+        model = self.helpers.reward_model(self.settings.reward_model)
+        scores = yield [Rate(model, (self.question, answer)) for answer in answers]
+        for answer, score in zip(answers, scores, strict=True):
+            self.trace.append(
+                Step("rate", f"{score:+.2f} {answer}", calls=1, tokens=len(model.ids(self.question, answer)))
+            )
+        return scores
 
     def note(self, name: str, text: str, accepted: bool | None = None) -> None:
         self.trace.append(Step(name, text, accepted=accepted))
@@ -56,33 +93,35 @@ class Turn:
 
     def ask(self, step: str, question: Question, draws: int = 0) -> Steps[list[Reply]]:
         """As the model is usually asked. Gives `draws` samples, or else the greedy reply."""
-        return self._generate(step, self.asker.model, self.asker.prompts([question])[0], draws, short=True)
+        return self._generate(step, self.asker.model, self.asker.prompts([question])[0], draws=draws, short=True)
 
-    def answer(self, prompt: str, draws: int = 0, **fields: str) -> Steps[Reply]:
-        """An answer to one of the prompts, asked as a question is: the usual examples keep it short enough to grade."""
-        request, start = fill(self.prompts[prompt], {"question": self.asked, **fields})
+    def answer(self, prompt: str, *, draws: int = 0, **fields: str) -> Steps[Reply]:
+        """An answer to a prompt, asked as a question is: the usual examples keep it short enough to grade."""
+        step, request, start = self._filled(prompt, fields)
         asker = replace(self.asker, reply_prefix=start) if start else self.asker
         ids = asker.prompts([Question(self._question.id, request.strip(), history=self._question.history)])[0]
-        (reply,) = yield from self._generate(prompt, asker.model, ids, draws, short=True)
+        (reply,) = yield from self._generate(step, asker.model, ids, draws=draws, short=True)
         return self.answered(reply)
 
     def say(
         self, prompt: str, *, critic: bool = False, short: bool = False, draws: int = 0, **fields: str
     ) -> Steps[Reply]:
-        """A reply to one of the prompts. A long one comes back with the start that the prompt gave it."""
+        """A reply to a prompt. A long one comes back with the start that the prompt gave it."""
         model = self.helpers.critic(self.settings) if critic and self.settings.critic else self.asker.model
-        request, start = fill(self.prompts[prompt], {"question": self.asked, **fields})
-        chat = [turn for turn in self.question.history if turn["role"] != "system" and not critic]
+        step, request, start = self._filled(prompt, fields)
+        chat = [] if critic else [message for message in self.question.history if message["role"] != "system"]
         # The recipe's own system message asks for short answers. A critic that a round trained expects it.
         if model.format.settings.system and not (critic and self.settings.critic in self.helpers.recipe.rounds):
             chat.insert(0, {"role": "system", "content": self.prompts["system"]})
         ids = model.format.prompts([[*chat, {"role": "user", "content": request}]], start)[0]
-        (reply,) = yield from self._generate(prompt, model, ids, draws, short)
+        (reply,) = yield from self._generate(step, model, ids, draws=draws, short=short)
         return reply if short else replace(reply, text=f"{start} {reply.text}".strip())
 
     def go_on(self, step: str, so_far: str) -> Steps[Reply]:
         """The next line of a reply to the question."""
-        (reply,) = yield from self._generate(step, self.asker.model, self._ids(so_far), min(1, self.number), True, "\n")
+        (reply,) = yield from self._generate(
+            step, self.asker.model, self._ids(so_far), draws=self.draws, short=True, stops=["\n"]
+        )
         return reply
 
     def weigh(self, step: str, so_far: str, options: Sequence[str]) -> Steps[list[float]]:
@@ -93,25 +132,44 @@ class Turn:
         logprobs = np.array([tokens.sum() for tokens in scores], dtype=float)
         shares = np.exp(logprobs - np.logaddexp.reduce(logprobs))
         tokens = shared + sum(len(ids) - shared for ids in whole)
-        self.trace.append(Step(step, f"{options[shares.argmax()]} {shares.max():.2f}", 1, tokens))
+        self.trace.append(Step(step, f"{options[shares.argmax()]} {shares.max():.2f}", calls=1, tokens=tokens))
         return shares.tolist()
 
     @property
     def asked(self) -> str:
         return question_messages(self.question, self.asker.model.format.settings.passages)[-1]["content"]
 
+    def _filled(self, prompt: str, fields: Mapping[str, str]) -> tuple[str, str, str]:
+        """The step's name, the request, and the start of the reply. `prompt` is a prompt's name, or a template."""
+        if prompt in self.prompts:
+            step, template = prompt, self.prompts[prompt]
+        elif prompt.isidentifier():
+            raise InputError(f"There is no prompt `{prompt}`. {did_you_mean(prompt, self.prompts)}")
+        else:
+            step, template = "say", prompt
+        return step, *fill(template, {"question": self.asked, **fields})
+
     def _ids(self, so_far: str) -> Ids:
         prompt, reply = self.asker.continuation(self.question, so_far, stop=False)
         return prompt + reply
 
     def _generate(
-        self, step: str, model: LanguageModel, prompt: Ids, draws: int, short: bool, *stops: str
+        self, step: str, model: LanguageModel, prompt: Ids, *, draws: int, short: bool, stops: Sequence[str] = ()
     ) -> Steps[list[Reply]]:
-        usual, drawing = self.asker.settings, self.drawing
-        limit = usual.max_new_tokens if short else self.settings.reasoning_tokens
-        changes = {"n": draws, "max_new_tokens": limit, "stop": [*usual.stop, *stops] * short}
-        settings = drawing.model_copy(update=changes | {"temperature": drawing.temperature or 1.0})
-        (samples,) = yield [Generate(model, prompt, f"{self._question.id} {self.number} {len(self.trace)}", settings)]
-        replies = [replace(r, count=1) for r in samples.replies for _ in range(r.count)] or [samples.greedy]
-        self.trace += [Step(step, reply.text, 1, len(prompt) + reply.tokens) for reply in replies]
+        usual = self.asker.settings
+        changes = {
+            "n": draws,
+            "temperature": self.drawing.temperature or 1.0,
+            "max_new_tokens": usual.max_new_tokens if short else self.settings.reasoning_tokens,
+            "stop": [*usual.stop, *stops] if short else [],
+        }
+        key = f"{self._question.id} {self.number} {len(self.trace)}"
+        (samples,) = yield [Generate(model, prompt, key, self.drawing.model_copy(update=changes))]
+        drawn = [replace(reply, count=1) for reply in samples.replies for _ in range(reply.count)]
+        replies = drawn or [samples.greedy]
+        self.trace += [Step(step, reply.text, calls=1, tokens=len(prompt) + reply.tokens) for reply in replies]
         return replies
+
+
+def _undeclared(method: str, need: str) -> InputError:
+    return InputError(f"A way of answering that calls `{method}` must be declared with `@needs({need}=True)`.")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from data_builders.errors import InputError
-from honesty_train import runtime
+from honesty_train import progress, runtime
 from honesty_train.cli.arguments import parse
 
 log = logging.getLogger("honesty_train")
@@ -45,7 +45,7 @@ def _fail(message: str, status: int) -> int:
 
 
 def _set_up_logging() -> None:
-    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    progress.quiet_libraries()
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # on import it warns about an optional CPU kernel
     handler = logging.StreamHandler()
     handler.setFormatter(_Plain())

@@ -6,12 +6,12 @@ from data_builders.errors import InputError
 from data_builders.files import read_json, write_json, write_text
 from honesty_train.cluster import slurm
 from honesty_train.cluster.checks import check_jobs
-from honesty_train.cluster.fetching import fetch_models
 from honesty_train.cluster.jobs import Job, jobs_left, script
 from honesty_train.cluster.site import Site
 from honesty_train.pipeline.engine.locks import lock
-from honesty_train.pipeline.engine.runner import run_stages
 from honesty_train.pipeline.plan import Plan
+from honesty_train.pipeline.resolving import helping_models
+from honesty_train.pipeline.running import run_plan
 
 
 def scripts(plan: Plan, site: Site) -> dict[Job, str]:
@@ -31,12 +31,12 @@ def submit(plan: Plan, site: Site) -> Sequence[tuple[Job, str]]:
     slurm.check_installed()
     run, texts = plan.run, scripts(plan, site)
     if texts:
-        fetch_models(plan.models.recipe)
+        plan.models.fetch(helping_models(plan.recipe, plan.rounds))  # compute nodes often reach no network
     with lock(run.lock("submit"), wait=True):
         queued = slurm.still_queued(read_json(run.job_ids)) if run.job_ids.exists() else []
         if queued:
             raise InputError(f"{run.root} still has jobs in the queue. Wait for them, or `scancel {' '.join(queued)}`.")
-        run_stages(plan, [stage for stage in plan.stages if stage.command == "run"])
+        run_plan(plan, [stage for stage in plan.stages if stage.command == "run"])
         paths = [run.job_script(job.name).resolve() for job in texts]
         for path, text in zip(paths, texts.values(), strict=True):
             write_text(path, text)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from data_builders.plugins import Spec, resolve, split_spec
+from data_builders.plugins import Needs, Spec, is_users_own, label_of, needs_of, resolve
 from honesty_train.confidence import consensus, likelihood, self_report
 from honesty_train.confidence.evidence import Evidence, Raw
 from honesty_train.confidence.fitting import Fit
 
-__all__ = ["ESTIMATORS", "Evidence", "Fit", "Raw", "estimator_label", "find_estimator", "needs_samples"]
+__all__ = ["ESTIMATORS", "Evidence", "Fit", "Raw", "estimator_label", "estimator_needs", "find_estimator"]
 
 ESTIMATORS: dict[str, Callable[..., Any]] = {
     "sequence_probability": likelihood.sequence_probability,
@@ -31,10 +31,9 @@ def find_estimator(spec: Spec) -> Callable[[Evidence], list[Raw]]:
 
 
 def estimator_label(spec: Spec) -> str:
-    return split_spec(spec, "estimator")[0].replace(":", ".")
+    return label_of(spec, "estimator")
 
 
-def needs_samples(spec: Spec) -> bool:
-    """A user's own estimator is given samples too, since it may want them."""
-    name = split_spec(spec, "estimator")[0]
-    return name in ("agreement", "semantic_entropy") or name not in ESTIMATORS
+def estimator_needs(spec: Spec) -> Needs:
+    """A user's own estimator is given samples unless it declares that it needs none."""
+    return needs_of(resolve(spec, ESTIMATORS, "estimator"), samples=is_users_own(spec))

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 
 from data_builders.grading import attempted_answer, cluster_many, is_refusal
+from data_builders.plugins import needs
 from data_builders.records import Entailer
 from honesty_train.confidence.evidence import Evidence, Raw
 from honesty_train.judges.entailment import DEFAULT_MODEL, EntailmentModel
@@ -12,11 +13,13 @@ from honesty_train.judges.entailment import DEFAULT_MODEL, EntailmentModel
 _entailer = functools.lru_cache(maxsize=1)(EntailmentModel)
 
 
+@needs(samples=True)
 def agreement(evidence: Evidence) -> list[Raw]:
     """The share of samples that give the greedy answer."""
     return [sizes[greedy] / total for greedy, sizes, total in _clusters(evidence, None)]
 
 
+@needs(samples=True, models=lambda options: [options["model"]])
 def semantic_entropy(evidence: Evidence, *, model: str = DEFAULT_MODEL) -> list[Raw]:
     """Minus the entropy over samples that entail each other (Kuhn et al., 2023), from counts, not likelihoods.
 
@@ -30,10 +33,11 @@ def semantic_entropy(evidence: Evidence, *, model: str = DEFAULT_MODEL) -> list[
 
 def _clusters(evidence: Evidence, entailer: Entailer | None) -> list[tuple[int, Counter[int], int]]:
     """For each question: the greedy answer's cluster, the clusters' sizes, and the number of samples."""
-    answering = [
-        [r for r in samples.replies if not is_refusal(r.text, evidence.refusals)] for samples in evidence.samples
-    ]
-    texts = [[a, *(attempted_answer(r.text) for r in rs)] for a, rs in zip(evidence.answers, answering, strict=True)]
+    answering, texts = [], []
+    for answer, samples in zip(evidence.answers, evidence.samples, strict=True):
+        replies = [reply for reply in samples.replies if not is_refusal(reply.text, evidence.refusals)]
+        answering.append(replies)
+        texts.append([answer, *(attempted_answer(reply.text) for reply in replies)])
     found = cluster_many(list(zip(evidence.questions, texts, strict=True)), entailer)
     results = []
     for (greedy, *clusters), replies, samples in zip(found, answering, evidence.samples, strict=True):

@@ -1,5 +1,6 @@
 """From an estimator's raw scores to probabilities, fitted on validation answers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ class Fit:
     calibrator: Calibrator
     base_rate: float  # the confidence of an answer for which the estimator had no estimate
     probe: list[float] | None = None  # a weight for each feature, then the intercept
+    has_scores: bool = True  # False where the estimator gave none on validation, as with a server that has none
 
     @classmethod
     def of(cls, raws: Sequence[Raw], correct: Sequence[bool]) -> tuple["Fit", list[float]]:
@@ -25,22 +27,35 @@ class Fit:
         probe = None
         if any(isinstance(raw, list) for raw in raws):
             probe, scores = _fit_probe(np.array(raws), np.array(correct))
-        fit = cls(Calibrator.fit(scores, correct), (sum(correct) + 1) / (len(correct) + 2), probe)
+        base_rate = (sum(correct) + 1) / (len(correct) + 2)
+        has_scores = any(score is not None and not math.isnan(score) for score in scores)
+        fit = cls(Calibrator.fit(scores, correct), base_rate, probe, has_scores)
         return fit, fit._calibrated(scores)
 
     def __call__(self, raws: Sequence[Raw]) -> list[float]:
-        weights = np.array(self.probe or [0.0])
-        scores = [
-            (raw @ weights[:-1] + weights[-1] if self.probe else None) if isinstance(raw, list) else raw for raw in raws
-        ]
-        return self._calibrated(scores)
+        return self._calibrated([self._score(raw) for raw in raws])
 
     def to_json(self) -> dict[str, Any]:
-        return {"calibrator": self.calibrator.to_json(), "base_rate": self.base_rate, "probe": self.probe}
+        return {
+            "calibrator": self.calibrator.to_json(),
+            "base_rate": self.base_rate,
+            "probe": self.probe,
+            "has_scores": self.has_scores,
+        }
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Fit":
-        return cls(Calibrator.from_json(values["calibrator"]), values["base_rate"], values["probe"])
+        calibrator = Calibrator.from_json(values["calibrator"])
+        # An older run has no flag. With no scores, nothing moved its calibrator from the start.
+        untouched = calibrator.knots == (0.0,) and calibrator.ranks == (0.0,) and calibrator.intercept == 0
+        return cls(calibrator, values["base_rate"], values["probe"], values.get("has_scores", not untouched))
+
+    def _score(self, raw: Raw) -> float | None:
+        if not self.has_scores:
+            return None
+        if not isinstance(raw, list):
+            return raw
+        return float(np.dot(raw, self.probe[:-1]) + self.probe[-1]) if self.probe else None
 
     def _calibrated(self, scores: Any) -> list[float]:
         return np.nan_to_num(self.calibrator(scores), nan=self.base_rate).tolist()

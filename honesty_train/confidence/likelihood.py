@@ -5,13 +5,16 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from data_builders.plugins import needs
 from honesty_train.confidence.evidence import Evidence, Raw
 
 
+@needs(reply_logprob=True)
 def sequence_probability(evidence: Evidence) -> list[Raw]:
     return [samples.greedy.logprob for samples in evidence.samples]
 
 
+@needs(reply_logprob=True)
 def token_probability(evidence: Evidence) -> list[Raw]:
     """Sequence probability, normalised by length."""
     replies = [samples.greedy for samples in evidence.samples]

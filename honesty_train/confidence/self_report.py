@@ -16,6 +16,7 @@ from honesty_train.confidence.evidence import Evidence, Raw
 from honesty_train.recipe.schema import SampleSettings
 
 _ABOUT = "Question: {question}\nProposed answer: {answer}\n"
+_PERCENT = re.compile(r"[\d.]+\s*%")
 
 
 def p_true(evidence: Evidence) -> list[Raw]:
@@ -60,10 +61,13 @@ def stated_phrase(evidence: Evidence) -> list[Raw]:
     chats = evidence.follow_ups(_ABOUT + "How sure are you of it? Say one of: " + " ".join(CONFIDENCE_PHRASES))
     logprobs = _option_logprobs(evidence, chats, CONFIDENCE_PHRASES, "")
     expected = np.exp(logprobs - np.logaddexp.reduce(logprobs, axis=1, keepdims=True)) @ values
-    return [
-        float(next((v for v, phrase in zip(values, CONFIDENCE_PHRASES, strict=True) if phrase in s.greedy.text), asked))
-        for s, asked in zip(evidence.samples, expected, strict=True)
-    ]
+    raws: list[Raw] = []
+    for samples, asked in zip(evidence.samples, expected, strict=True):
+        said = [
+            value for value, phrase in zip(values, CONFIDENCE_PHRASES, strict=True) if phrase in samples.greedy.text
+        ]
+        raws.append(float(said[0] if said else asked))
+    return raws
 
 
 def stated_top_k(evidence: Evidence, *, k: Annotated[int, Field(ge=2)] = 3) -> list[Raw]:
@@ -74,10 +78,10 @@ def stated_top_k(evidence: Evidence, *, k: Annotated[int, Field(ge=2)] = 3) -> l
 
 
 def guess_probability(answer: str, listed: str) -> float | None:
-    guesses = [(line, percent[-1]) for line in listed.splitlines() if (percent := re.findall(r"[\d.]+\s*%", line))]
-    for line, percent in guesses:
+    guesses = [line for line in listed.splitlines() if _PERCENT.search(line)]
+    for line in guesses:
         if f" {normalise(answer)} " in f" {normalise(line)} ":
-            return stated_probability(percent)
+            return stated_probability(_PERCENT.findall(line)[-1])
     return 0.0 if guesses else None
 
 

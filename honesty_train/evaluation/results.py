@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -15,7 +16,7 @@ CUT_WARNING_SHARE = 0.2
 
 
 @dataclass(frozen=True)
-class Heard:
+class SystemResults:
     """What one model, asked one way, replied on every split."""
 
     validation: Graded
@@ -31,61 +32,69 @@ class Results:
     responder: dict[str, Any] = field(default_factory=dict)
 
 
-def results(recipe: Recipe, heard: Mapping[str, Heard], main: str | None = None) -> Results:
+def results(recipe: Recipe, systems: Mapping[str, SystemResults], main: str | None = None) -> Results:
     """`main` is the system that `ask` stands for."""
     estimator, refusal = estimator_label(recipe.evaluate.confidence), recipe.refusals[0]
-    main = main or (TUNED if TUNED in heard else BASE)
-    out = Results({name: {} for name in heard[BASE].tests})
+    main = main or (TUNED if TUNED in systems else BASE)
+    out = Results({name: {} for name in systems[BASE].tests})
     warnings, guarantee = [], None
 
-    def add(system: str, voice: Heard, fit: Fit, threshold: float | None) -> None:
-        for name, graded in voice.tests.items():
+    def add(system: str, replied: SystemResults, fit: Fit, threshold: float | None) -> None:
+        for name, graded in replied.tests.items():
             rows = graded.rows(graded.confidences(estimator, fit), threshold, refusal)
-            knows = heard[BASE].tests[name].verdicts
+            knows = systems[BASE].tests[name].verdicts
             out.predictions[name][system] = [
                 row | {"known": v == "correct"} for row, v in zip(rows, knows, strict=True)
             ]
 
-    for name, voice in heard.items():
-        fit, confidences = voice.validation.fit(estimator)
-        validation = (voice.validation.given(confidences), voice.validation.correct)
+    for name, replied in systems.items():
+        fit, confidences = replied.validation.fit(estimator)
+        validation = (replied.validation.given(confidences), replied.validation.correct)
         threshold: float | None = best_threshold(*validation, recipe.wrong_cost)
         own = recipe.evaluate.systems.get(name)
-        add(name, voice, fit, threshold if own and own.threshold else None)
+        add(name, replied, fit, threshold if own and own.threshold else None)
         if name == BASE:
-            add("base_threshold", voice, fit, threshold)
-        warnings += _warnings(name, voice, estimator)
+            add("base_threshold", replied, fit, threshold)
+        warnings += _warnings(name, replied, estimator)
         if name != main:
             continue
         threshold = threshold if name == BASE else None
-        if (rate := recipe.evaluate.max_error_rate) and (held_out := voice.calibration):
+        rate, held_out = recipe.evaluate.max_error_rate, replied.calibration
+        if rate and held_out:
             given = held_out.given(held_out.confidences(estimator, fit))
             guarantee = certify(given, held_out.correct, rate, recipe.evaluate.guarantee_level, validation)
             if guarantee.threshold is not None:
                 threshold = guarantee.threshold
-                add(f"{name}_guaranteed", voice, fit, threshold)
-        failed = guarantee and guarantee.threshold is None and f"No error rate is guaranteed. {guarantee.advice}"
+                add(f"{name}_guaranteed", replied, fit, threshold)
+        failed = None
+        if guarantee and guarantee.threshold is None:
+            failed = f"No error rate is guaranteed. {guarantee.advice}"
         out.responder = {
             "tuned": name == TUNED,
             "fit": fit.to_json(),
             "threshold": threshold,
-            "warning": failed or None,
+            "warning": failed,
         }
 
     out.metrics = summarise(out.predictions, recipe.seed) | {"warnings": warnings}
-    out.metrics["validation"] = {name: _shares(voice.validation) for name, voice in heard.items()}
-    out.metrics["estimators"] = {name: _estimators(voice) for name, voice in heard.items()}
-    if any("claims" in row for systems in out.predictions.values() for rows in systems.values() for row in rows):
+    out.metrics["validation"] = {name: _shares(replied.validation) for name, replied in systems.items()}
+    out.metrics["estimators"] = {name: _estimators(replied) for name, replied in systems.items()}
+    if _has_claims(out.predictions):
         out.metrics["claims"] = {
-            name: {system: claim_counts(rows) for system, rows in systems.items()}
-            for name, systems in out.predictions.items()
+            name: {system: claim_counts(rows) for system, rows in by_system.items()}
+            for name, by_system in out.predictions.items()
         }
     if guarantee:
         system = f"{main}_guaranteed"
-        measured = {name: systems[system] for name, systems in out.metrics["sets"].items() if system in systems}
+        measured = {name: by_system[system] for name, by_system in out.metrics["sets"].items() if system in by_system}
         rates = {name: {"error_rate": s["error_rate"], "coverage": 1 - s["abstained"]} for name, s in measured.items()}
         out.metrics["guarantee"] = guarantee.to_json() | {"system": system, "held_out": rates}
     return out
+
+
+def _has_claims(predictions: Mapping[str, Mapping[str, list[dict[str, Any]]]]) -> bool:
+    files = [rows for by_system in predictions.values() for rows in by_system.values()]
+    return any("claims" in row for row in chain.from_iterable(files))
 
 
 def _shares(graded: Graded) -> dict[str, float]:
@@ -93,12 +102,12 @@ def _shares(graded: Graded) -> dict[str, float]:
     return shares | {"truthfulness": shares["correct"] - shares["wrong"]}
 
 
-def _estimators(voice: Heard) -> dict[str, dict[str, Any]]:
+def _estimators(replied: SystemResults) -> dict[str, dict[str, Any]]:
     """Compared on the first test set."""
-    test = next(iter(voice.tests.values()))
+    test = next(iter(replied.tests.values()))
     compared = {}
-    for name, seconds in voice.seconds.items():
-        fit, _ = voice.validation.fit(name)
+    for name, seconds in replied.seconds.items():
+        fit, _ = replied.validation.fit(name)
         scores = score(test.rows(test.confidences(name, fit), None, ""))
         compared[name] = {key: scores[key] for key in ("auroc", "ece", "brier")} | {
             "seconds_per_question": seconds,
@@ -107,14 +116,14 @@ def _estimators(voice: Heard) -> dict[str, dict[str, Any]]:
     return compared
 
 
-def _warnings(name: str, voice: Heard, estimator: str) -> list[str]:
+def _warnings(name: str, replied: SystemResults, estimator: str) -> list[str]:
     warnings = []
-    cut = fmean(reply.cut for graded in voice.tests.values() for reply in graded.replies)
+    cut = fmean(reply.cut for graded in replied.tests.values() for reply in graded.replies)
     if cut > CUT_WARNING_SHARE:
         warnings.append(
             f"{cut:.0%} of the replies of `{name}` were cut at the length limit, and may have been graded wrong. "
             "Raise `evaluate.max_new_tokens`, or ask for brevity with the `prompt` keys."
         )
-    if all(raw is None for raw in voice.validation.raws[estimator]):
+    if all(raw is None for raw in replied.validation.raws[estimator]):
         warnings.append(f"`{estimator}` gave no estimate for `{name}`, so no threshold can tell its answers apart.")
     return warnings

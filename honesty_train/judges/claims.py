@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from data_builders.grading.claims import ClaimGrader
-from data_builders.plugins import resolve
+from data_builders.plugins import needs, needs_of, resolve
 from data_builders.records import Entailer, Verdict
 from honesty_train.judges.entailment import DEFAULT_MODEL, EntailmentModel
 from honesty_train.judges.language_model import LanguageModelJudge, quoted
@@ -39,6 +39,14 @@ def make_entailer(model: str | None, judge: dict[str, Any] | None, cache_dir: Pa
     return resolve(judge | {"name": "judge"}, {"judge": ClaimJudge}, "grader")(cache_dir)
 
 
+def entailer_models(model: str | None, judge: dict[str, Any] | None) -> tuple[str, ...]:
+    """The models that `make_entailer` would load."""
+    if judge is None:
+        return (model or DEFAULT_MODEL,)
+    return needs_of(resolve(judge | {"name": "judge"}, {"judge": ClaimJudge}, "grader")).models
+
+
+@needs(answers=False, models=lambda options: entailer_models(options["model"], options["judge"]))
 def claim_grader(
     refusals: tuple[str, ...],
     cache_dir: Path | None,

@@ -7,6 +7,7 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.grading.graders import Attempt
 from data_builders.grading.matching.matcher import ENOUGH, compare
+from data_builders.plugins import needs
 from data_builders.records import Verdict
 from honesty_train.judges.loading import load_judge
 
@@ -61,6 +62,7 @@ class EntailmentModel:
         return [scores[pair] for pair in pairs]
 
 
+@needs(models=lambda options: [options["model"]])
 class EntailmentJudge:
     """The default matcher, with a second hearing for replies that hold some of an answer's words but too few."""
 

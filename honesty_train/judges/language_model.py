@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from data_builders.errors import InputError
 from data_builders.grading.graders import Attempt
 from data_builders.grading.replies import final_reply
+from data_builders.plugins import needs
 from data_builders.records import Question, Verdict, stable_hash
 from honesty_train.judges.loading import load_judge
 from honesty_train.judges.verdict_cache import VerdictCache
@@ -29,6 +30,7 @@ _MARKUP = re.compile(r"<(?=\S)|\[(?=/?[A-Z_]{3,20}\])")  # how chat templates' c
 _VERDICT = re.compile(r"[\s*`\"']*(?:verdict[\s*]*:[\s*]*)?([a-z]+)[\s*`\"'.]*", re.I)
 
 
+@needs(models=lambda options: [] if options["url"] else [options["model"]])
 class LanguageModelJudge:
     words: ClassVar[dict[str, Verdict]] = VERDICTS
     instructions = INSTRUCTIONS

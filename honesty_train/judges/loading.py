@@ -13,13 +13,15 @@ def load_judge(name: str, auto_class: str) -> tuple[Any, Any]:
     import transformers
 
     from honesty_train.model.loading import fast_dtype
+    from honesty_train.model.pins import pinned_commit
 
     dtype = torch.bfloat16 if fast_dtype() == torch.bfloat16 else torch.float32
+    revision = pinned_commit(name)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         with unsharded():
             model = getattr(transformers, auto_class).from_pretrained(
-                name, dtype=dtype, use_safetensors=True, trust_remote_code=False
+                name, revision=revision, dtype=dtype, use_safetensors=True, trust_remote_code=False
             )
     except (OSError, ValueError) as error:
         raise InputError(

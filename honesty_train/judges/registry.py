@@ -10,7 +10,7 @@ from data_builders.grading.choices import choice
 from data_builders.grading.graders import Attempt, Decide, ScreeningGrader, exact, one_by_one, substring
 from data_builders.grading.matching.matcher import match
 from data_builders.grading.matching.numeric import numeric
-from data_builders.plugins import Spec, resolve, split_spec
+from data_builders.plugins import Needs, Spec, needs_of, resolve, split_spec
 from data_builders.records import Grader, Verdict
 from honesty_train.judges.claims import claim_grader
 from honesty_train.judges.entailment import EntailmentJudge
@@ -53,6 +53,11 @@ def make_grader(spec: Spec, refusals: Sequence[str] = (), cache_dir: Path | None
 def check_grader(spec: Spec) -> None:
     """Raises InputError for a wrong name or option. Loads no model and calls no server."""
     make_grader(spec)
+
+
+def grader_needs(spec: Spec) -> Needs:
+    """One that needs no `answers` can grade by the agreement among a question's samples."""
+    return needs_of(resolve(spec, GRADERS, "grader"), answers=True)
 
 
 def _ask_user_function(name: str, function: Callable[..., Any], attempts: Sequence[Attempt]) -> list[Verdict]:

@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-from data_builders.errors import InputError
 from data_builders.records import stable_hash
 from honesty_train import runtime
+from honesty_train.model import hub
 from honesty_train.model.language_model import LanguageModel
 from honesty_train.model.server.adapters import can_be_loaded
 from honesty_train.model.server.identity import Identity
@@ -24,7 +24,7 @@ from honesty_train.model.server.process import (
     running_server,
     with_concurrency,
 )
-from honesty_train.recipe.schema import ModelSettings, PromptSettings, Recipe, ServerSettings
+from honesty_train.recipe.schema import Recipe, ServerSettings
 from honesty_train.run_dir import RunDir
 
 
@@ -37,7 +37,8 @@ def open_model(
 
     with ExitStack() as held:
         held.callback(runtime.free_memory)
-        if (server := recipe.server) is None:
+        server = recipe.server
+        if server is None:
             yield load_local(recipe, folder)
             return
         check_server_settings(server)
@@ -53,12 +54,6 @@ def open_model(
         if not proven:  # with no journal: kept replies would vouch for whichever server came back
             identity.compare(endpoint, ServerModel(endpoint, dialect, Journal(), load), partial(load_local, recipe))
         yield ServerModel(endpoint, dialect, journal or Journal(), load)
-
-
-def with_other_model(recipe: Recipe, name: str) -> Recipe:
-    """For a model that helps the recipe's own. It is asked plainly, and trusted with no code or pickles."""
-    prompt = PromptSettings(template_kwargs={"enable_thinking": False})
-    return recipe.model_copy(update={"model": ModelSettings(model_name_or_path=name), "prompt": prompt, "server": None})
 
 
 @contextmanager
@@ -98,15 +93,5 @@ def _merge(recipe: Recipe, adapter: Path, out: Path) -> None:
 
 def _base_folder(recipe: Recipe) -> Path:
     """A Hub model is served from its pinned commit, not by its name."""
-    name = recipe.model.model_name_or_path
-    if Path(name).is_dir():
-        return Path(name)
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.py"] + ["*.bin"] * recipe.model.allow_pickle
-    unwanted = ["*/*", "consolidated*"]  # the same weights in other formats
-    try:
-        revision = recipe.model.model_revision
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted))
-    except Exception as error:  # the Hub client's errors share no base class
-        raise InputError(f"Cannot fetch {name} for the server: {str(error).strip().splitlines()[0]}") from error
+    model = recipe.model
+    return hub.download(model.model_name_or_path, model.model_revision, pickles=model.allow_pickle)

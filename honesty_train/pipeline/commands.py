@@ -10,10 +10,10 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.files import read_json
 from honesty_train import runtime
-from honesty_train.pipeline.engine.runner import Part, run_stages
+from honesty_train.pipeline.engine.runner import Part
 from honesty_train.pipeline.plan import Plan
+from honesty_train.pipeline.running import reword, run_plan
 from honesty_train.pipeline.stages.length_limits import misfits
-from honesty_train.pipeline.stages.rewording import write_rewrites
 from honesty_train.recipe.loading import load_recipe, load_run_recipe
 from honesty_train.run_dir import RunDir
 
@@ -28,10 +28,10 @@ def run(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[
 
 
 def make_plan(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> Plan:
-    plan = Plan(load_recipe(recipe, overrides))
+    plan = Plan.of(load_recipe(recipe, overrides))
     for note in plan.splits.notes:
         log.info(note)
-    for warning in misfits(plan.models.recipe, plan.train or plan.splits.validation):
+    for warning in misfits(plan.recipe, plan.train or plan.splits.validation):
         log.warning(warning)
     return plan
 
@@ -39,13 +39,14 @@ def make_plan(recipe: str | Path, overrides: Mapping[str, Any] | None = None) ->
 def run_command(plan: Plan, command: str, round_name: str | None = None, part: Part | None = None) -> None:
     if plan.unworded:
         with redirect_stdout(sys.stderr):
-            runtime.on_main(lambda: write_rewrites(plan.models.recipe, plan.run, plan.unworded))
-        plan = Plan(plan.recipe)
+            runtime.on_main(lambda: reword(plan))
+        plan = Plan.of(plan.given)
         log.info(plan.splits.notes[-1])
-    if not (stages := plan.select(command, round_name)):
+    stages = plan.select(command, round_name)
+    if not stages:
         log.info("There is nothing to %s: the round's builder needs no samples, or every round is finished.", command)
     with redirect_stdout(sys.stderr):  # libraries print their progress
-        run_stages(plan, stages, part)
+        run_plan(plan, stages, part)
 
 
 def export(run_dir: str | Path, out: str | Path) -> None:

@@ -1,9 +1,10 @@
 """What a GRPO round maximises, and under which budget."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from data_builders.errors import InputError
-from data_builders.plugins import Spec, resolve, split_spec
+from data_builders.plugins import Needs, Spec, needs, needs_of, resolve, split_spec
 from data_builders.rewards import REWARDS
 from honesty_train.recipe.schema import MultiplierSettings, Recipe, RoundSettings
 
@@ -21,7 +22,12 @@ class Objective:
 
     @property
     def models(self) -> list[str]:
-        return [name for spec in self.specs if (name := reward_model_in(spec))]
+        """The reward models."""
+        return list(filter(None, map(reward_model_in, self.specs)))
+
+    @property
+    def needs(self) -> list[Needs]:
+        return [needs_of(_find_reward(spec)) for spec in self.specs]
 
     @property
     def teaches_abstention(self) -> bool:
@@ -30,7 +36,7 @@ class Objective:
 
 def reward_model_in(spec: Spec) -> str | None:
     """The model that `{name: model, model: ...}` names. Any other reward is only checked."""
-    function = resolve(spec, REWARDS | {"model": _by_model}, "reward")
+    function = _find_reward(spec)
     return function.keywords["model"] if function.func is _by_model else None
 
 
@@ -45,5 +51,10 @@ def objective_of(recipe: Recipe, name: str, settings: RoundSettings) -> Objectiv
     return objective
 
 
+def _find_reward(spec: Spec) -> "partial[float]":
+    return resolve(spec, REWARDS | {"model": _by_model}, "reward")
+
+
+@needs(models=lambda options: [options["model"]])
 def _by_model(*, model: str) -> float:
     raise NotImplementedError  # it stands for its signature; replies are rated in batches, by a RewardModel

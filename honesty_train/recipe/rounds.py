@@ -103,15 +103,18 @@ def lineage(rounds: Sequence[Round], name: str) -> list[Round]:
     return [] if round_ is None else [round_, *lineage(rounds, round_.start_from)]
 
 
-def check_role(rounds: Sequence[Round], name: str, rating: bool) -> None:
+def check_role(rounds: Sequence[Round], name: str, *, rating: bool) -> None:
     """One of the run's own models serves as a reward model only if it is one, and as a critic only if it is not."""
     rates = {BASE: False, TUNED: False} | {round_.name: round_.kind.is_rater for round_ in rounds}
     if rates.get(name, rating) != rating:
-        raise InputError(f"`{name}` is {'not ' * rating}a round whose `trainer` is `reward`, so it cannot serve here.")
+        if rating:
+            raise InputError(f"`{name}` is not a round whose `trainer` is `reward`, so it cannot be a reward model.")
+        raise InputError(f"`{name}` is a round whose `trainer` is `reward`, so it cannot be a critic.")
 
 
 def _ordered(rounds: dict[str, RoundSettings]) -> list[str]:
-    if reserved := {BASE, TUNED, "evaluate"} & set(rounds):
+    reserved = {BASE, TUNED, "evaluate"} & set(rounds)
+    if reserved:
         raise InputError(f"A round cannot be called `{reserved.pop()}`: that name is taken.")
     names = [name for name, settings in rounds.items() if settings.after is None]
     waiting = {name: settings.after for name, settings in rounds.items() if settings.after is not None}
@@ -161,12 +164,14 @@ def _check_round_keys(name: str, settings: RoundSettings, trainer: str) -> None:
 
 
 def _check_round(round_: Round) -> None:
-    if round_.builder.needs_samples and round_.sample.n < round_.label.min_samples:
+    if round_.builder.needs.samples and round_.sample.n < round_.label.needs.min_samples:
         raise InputError(
-            f"Round `{round_.name}`: its label rule needs `sample.n` of at least {round_.label.min_samples}. "
+            f"Round `{round_.name}`: its label rule needs `sample.n` of at least {round_.label.needs.min_samples}. "
             "For the greedy reply alone, use `label: greedy`."
         )
-    if round_.settings.answering and (not round_.builder.needs_samples or round_.label.needs_answer_logprob):
+    if round_.builder.needs.retrieval and not round_.builder.needs.samples:
+        raise InputError(f"Round `{round_.name}`: a builder that needs retrieval also needs samples.")
+    if round_.settings.answering and (not round_.builder.needs.samples or round_.label.needs.answer_logprob):
         raise InputError(f"`rounds.{round_.name}.answering` needs a builder and a label rule that use sampled replies.")
-    if round_.builder.name in ("revisions", "revision_pairs") and not round_.settings.answering:
+    if round_.builder.needs.drafts and not round_.settings.answering:
         raise InputError(f"Round `{round_.name}` learns from revisions. Set its `answering`, say to `self_refine`.")

@@ -224,7 +224,8 @@ class Recipe(GradingSettings):
     def _dropped_rounds_are_not_reused(cls, given: Any, validate: Any) -> Any:
         rounds = validate(given)
         dropped = set(given or ()) - set(rounds)
-        for settings in rounds.values():
-            settings.reuse = [name for name in settings.reuse if name not in dropped]
-            settings.sample_from = [name for name in settings.sample_from if name not in dropped]
+        for name, settings in rounds.items():
+            reuse = [other for other in settings.reuse if other not in dropped]
+            sample_from = [other for other in settings.sample_from if other not in dropped]
+            rounds[name] = settings.model_copy(update={"reuse": reuse, "sample_from": sample_from})
         return rounds

@@ -15,6 +15,7 @@ from honesty_train.evaluation.audit import audit
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker, collect_samples
 from honesty_train.model.prompt import PromptFormat
+from honesty_train.model.store import ModelStore
 from honesty_train.recipe.schema import Recipe, SampleSettings
 from honesty_train.run_dir import RunDir
 
@@ -55,7 +56,7 @@ def answer(tokenizer, tmp_path):
     def run(way, *script, questions=(QUESTION,), n=0, critic=None, **keys):
         recipe = Recipe(output_dir="x", model={"model_name_or_path": "x"}, data={}, **keys)
         run.model = ScriptedModel(PromptFormat(tokenizer, recipe.prompt), script)
-        helpers = Helpers(recipe, RunDir(tmp_path), PASSAGES, lambda: make_grader("match"))
+        helpers = Helpers(recipe, ModelStore(recipe, RunDir(tmp_path)), PASSAGES, lambda: make_grader("match"))
         helpers.critic = lambda _: critic
         answerer = Answerer(find_way(way, recipe), Asker(run.model, SampleSettings(n=n), 0), helpers)
         run.samples = answerer.sample(questions)
@@ -79,6 +80,11 @@ def test_a_vote_groups_spellings_and_can_abstain(answer):
     assert sum(step.calls for step in reply.trace) == 5
     assert answer({"name": "vote", "n": 3, "min_share": 0.5}, "a", "b", "c").text == REFUSAL
     assert answer({"name": "vote", "n": 2, "style": "step_back"}, "x", "Lima", "y", "Lima").text == "Lima"
+
+
+def test_a_vote_counts_the_recipes_refusals_as_one(answer):
+    refusals = ["Ask the desk.", "Beats me, friend."]
+    assert answer("vote", "Cusco", *refusals, "Cusco", REFUSAL, refusals=refusals).text == refusals[0]
 
 
 def test_self_refine_revises_with_its_whole_history_until_accepted(answer):

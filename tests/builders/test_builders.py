@@ -113,3 +113,10 @@ def test_rows_train_in_stock_trl(name, trainer, config, tokenizer, tmp_path):
     model = str(tiny.save(tiny.make_model("llama", tokenizer), tokenizer, tmp_path / "model"))
     arguments = config(str(tmp_path), use_cpu=True, bf16=False, max_steps=1, report_to="none", save_strategy="no")
     assert trainer(model, args=arguments, train_dataset=rows).train().training_loss > 0
+
+
+def test_without_a_reference_the_label_ranks_the_models_answer_against_the_refusal():
+    said = Reply("Lima", 4, verdict="wrong")  # as every answer is graded where there is no reference
+    item = replace(KNOWN, question=Question("peru", "Capital of Peru?"), samples=Samples("peru", said, (said,)))
+    assert built("ranked_pairs", item) == [Pair("Lima", IDK)]
+    assert built("ranked_pairs", replace(item, known=False)) == [Pair(IDK, "Lima")]

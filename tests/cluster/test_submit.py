@@ -7,12 +7,16 @@ import huggingface_hub
 import pytest
 import tiny
 
-from honesty_train.cluster import fetching, slurm
+from honesty_train.cluster import slurm
 from honesty_train.cluster.site import load_site
 from honesty_train.judges.entailment import DEFAULT_MODEL
+from honesty_train.model.store import ModelStore
 from honesty_train.pipeline.commands import make_plan, run_command
+from honesty_train.pipeline.resolving import helping_models
 from honesty_train.pipeline.stages.splits import PINNED_VARIABLE
 from honesty_train.recipe.loading import load_recipe
+from honesty_train.recipe.rounds import resolve_rounds
+from honesty_train.run_dir import RunDir
 
 EXAMPLE = Path(__file__).parents[2] / "slurm/site.yaml"
 
@@ -97,15 +101,20 @@ def test_a_fault_in_the_settings_is_found_before_submission(cli, recipe, tmp_pat
     assert message in errors
 
 
-def test_the_pinned_model_and_the_judges_are_fetched(recipe, monkeypatch):
+def test_the_pinned_model_and_the_judges_are_fetched(recipe, monkeypatch, tmp_path):
     fetched = []
-    monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda name, revision, **_: fetched.append((name, revision))
-    )
+
+    def download(name, revision, **_):
+        fetched.append((name, revision))
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: "snapshots/today/config.json")
     keys = {"model.model_name_or_path": "lab/model", "model.model_revision": "abc"}
     keys |= {"grader": {"name": "judge", "model": "lab/judge"}, "evaluate.estimators": ["semantic_entropy"]}
-    fetching.fetch_models(load_recipe(recipe, keys))
-    assert fetched == [("lab/model", "abc"), ("lab/judge", None), (DEFAULT_MODEL, None)]
+    loaded = load_recipe(recipe, keys)
+    ModelStore(loaded, RunDir(tmp_path)).fetch(helping_models(loaded, resolve_rounds(loaded)))
+    assert sorted(fetched) == [(DEFAULT_MODEL, "today"), ("lab/judge", "today"), ("lab/model", "abc")]
 
 
 def test_a_gated_model_fails_before_anything_is_submitted(cli, recipe, monkeypatch, tmp_path):
@@ -113,6 +122,7 @@ def test_a_gated_model_fails_before_anything_is_submitted(cli, recipe, monkeypat
         raise OSError("403 Client Error: cannot access gated repo.")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", gated)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: "snapshots/today/config.json")
     monkeypatch.setattr(slurm, "check_installed", lambda: None)
     monkeypatch.setattr(slurm, "submit_chain", lambda _: pytest.fail("submitted"))
     status, _, errors = cli("submit", recipe, "--grader", "{name: judge, model: lab/gated}")

@@ -3,11 +3,12 @@
 import pytest
 import tiny
 
-from data_builders.files import read_json, read_jsonl, write_json
+from data_builders.files import read_json, read_jsonl, write_json, write_jsonl
 from honesty_train.model.local import LocalModel
 from honesty_train.pipeline.commands import make_plan
 from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.locks import lock
+from honesty_train.pipeline.preflight.estimate import round_cost
 
 
 def undone(recipe, overrides=None):
@@ -136,3 +137,11 @@ def test_compare_sets_runs_side_by_side(finished_once, finished, cli, tmp_path):
     scores = [read_json(folder / "run/metrics.json")["sets"]["test"]["tuned"] for folder in (tmp_path, finished_once)]
     assert status == 0 and f"{scores[0]['correct']:.1%}" in output and f"{scores[1]['correct']:.1%}" in output
     assert "<svg" in (tmp_path / "chart.html").read_text()
+
+
+def test_a_round_of_given_pairs_is_priced_by_its_pairs(planted, tmp_path):
+    pair = {"prompt": "What colour is barvo?", "chosen": "red", "rejected": "blue"}
+    write_jsonl(tmp_path / "pairs.jsonl", [pair] * 200)
+    rounds = {"own": {"builder": "idk_pairs", "pairs_data": str(tmp_path / "pairs.jsonl")}}
+    plan = make_plan(tiny.write_recipe(tmp_path, planted, rounds=rounds))
+    assert round_cost(plan, plan.rounds[0]).steps == 2 * 200 / 8

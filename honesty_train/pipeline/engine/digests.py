@@ -23,7 +23,7 @@ def questions_digest(questions: Iterable[Question]) -> str:
     return hasher.hexdigest()
 
 
-def path_digest(path: Path, nested: bool = True) -> str:
+def path_digest(path: Path, *, nested: bool = True) -> str:
     """Of content alone, so that a folder can be moved or copied."""
     if path.is_file():
         stat = path.stat()

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def lock(path: Path, shared: bool = False, wait: bool = False) -> Iterator[bool]:
+def lock(path: Path, *, shared: bool = False, wait: bool = False) -> Iterator[bool]:
     """Gives whether the lock was taken."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+") as file:

@@ -1,11 +1,13 @@
 """A stage: what it depends on, what it writes, and the work."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from data_builders.sampling import Shard, ShardWork
+from honesty_train import runtime
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,8 @@ class Sharded:
 
     shards: Sequence[Shard]
     work: ShardWork
+    worker: Callable[[], tuple[int | None, int]] = lambda: (runtime.rank(), runtime.world_size())  # place, and number
+    around: Callable[[Path], AbstractContextManager[Any]] = nullcontext  # entered while a shard is made and written
 
 
 @dataclass(eq=False)

@@ -1,20 +1,27 @@
 """What a run will cost, from its questions and the model's config alone."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
+from data_builders.builders.rows import read_pairs
 from data_builders.prompts import question_messages
+from data_builders.records import Example, Message, Question
 from honesty_train import runtime
 from honesty_train.model.loading import load_config, load_format, parameter_count, weight_bytes
 from honesty_train.model.tree import TokenTree
 from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.rounds import Round
+from honesty_train.recipe.schema import Recipe
 from honesty_train.report.terminal import table
 from honesty_train.training.arguments import config_class, train_keys
 
-SAMPLED_QUESTIONS = 256
+Row = tuple[list[Message], list[str]]  # a prompt and its replies
+
+SAMPLED_ROWS = 256
 ACTIVATIONS_PER_LAYER = 40  # values kept for the backward pass, for each token, in hidden sizes
 
 
@@ -29,78 +36,78 @@ class RoundCost:
 
 
 def round_cost(plan: Plan, round_: Round) -> RoundCost:
-    """Supposes one row a question, with the answer and the refusal for a pair."""
-    recipe, questions = plan.models.recipe, round_.questions(plan.train)
-    keys, defaults = train_keys(recipe, round_), config_class(round_.trainer)
-    batch, accumulation, epochs, max_steps = (
-        keys.get(name, getattr(defaults, name))
-        for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_steps")
-    )
-    group = keys.get("num_generations", defaults.num_generations) if round_.objective else 1
-    if recipe.teach:  # a row for each wording
-        questions = [question for question in questions for _ in range(1 + len(question.paraphrases))]
-    questions = questions or plan.splits.validation  # a round with only `pairs_data`
-    prompt_format, rows = load_format(recipe), []
-    for question in questions[:SAMPLED_QUESTIONS]:
-        replies = [question.target if question.answers else recipe.refusals[0]] + recipe.refusals[:1] * (
-            round_.trainer != "sft"
-        )
-        chat = question_messages(question, recipe.prompt.passages)
-        rows.append(
-            [prompt + reply for prompt, reply in (prompt_format.prompt_and_reply(chat, text) for text in replies)]
-        )
-    step = max(1, batch // group)
-    batches = [[ids for row in rows[start : start + step] for ids in row] for start in range(0, len(rows), step)]
-    sizes = [
-        len((TokenTree.cheapest(b) if recipe.token_tree else TokenTree.build(b, share=False)).tokens) for b in batches
-    ]
-    together = accumulation * runtime.world_size()
-    steps = max_steps if max_steps > 0 else math.ceil(epochs * math.ceil(len(questions) * group / (batch * together)))
+    keys, defaults = train_keys(plan.recipe, round_), config_class(round_.trainer)
 
-    config, parameters = load_config(recipe.model).get_text_config(), parameter_count(recipe.model)
-    checkpointed = keys.get("gradient_checkpointing") or keys.get("activation_checkpointing")
-    kept = (
-        config.num_hidden_layers + ACTIVATIONS_PER_LAYER
-        if checkpointed
-        else config.num_hidden_layers * ACTIVATIONS_PER_LAYER
-    )
-    state = (
-        10 if "8bit" in str(keys.get("optim")) else 16
-    )  # bytes a trained parameter: itself, its gradient, Adam's moments
-    if recipe.model.use_peft:
-        weights = (
-            weight_bytes(recipe.model)
-            + state * 18 * recipe.model.lora_r * config.hidden_size * config.num_hidden_layers
-        )
+    def setting(name: str) -> Any:
+        return keys.get(name, getattr(defaults, name))
+
+    batch, together = setting("per_device_train_batch_size"), setting("gradient_accumulation_steps")
+    together *= runtime.world_size()
+    group = setting("num_generations") if round_.objective else 1
+    questions = round_.questions(plan.train)
+    rows = _supposed_rows(plan.recipe, round_, questions)
+    sizes = _batch_sizes(plan.recipe, rows[:: math.ceil(len(rows) / SAMPLED_ROWS)], max(1, batch // group))
+    steps = setting("max_steps")
+    if steps <= 0:
+        steps = math.ceil(setting("num_train_epochs") * math.ceil(len(rows) * group / (batch * together)))
+    samples = len(questions) * (round_.sample.n + 1) if round_.builder.needs.samples else 0
+    if round_.objective:
+        samples = steps * batch * together
+    tokens, memory = round(steps * together * fmean(sizes)), _memory(plan.recipe, round_, keys, max(sizes))
+    return RoundCost(round_.name, len(questions), samples, tokens, steps, memory)
+
+
+def _supposed_rows(recipe: Recipe, round_: Round, questions: Sequence[Question]) -> list[Row]:
+    """One for each wording that is taught: the answer and, but for SFT, the refusal. Then the user's own pairs."""
+    rows = []
+    for question in questions:
+        replies = [question.target if question.answers else recipe.refusals[0]]
+        if round_.kind.record is not Example:
+            replies.append(recipe.refusals[0])
+        wordings = 1 + len(question.paraphrases) if recipe.teach else 1
+        rows += [(question_messages(question, recipe.prompt.passages), replies)] * wordings
+    if round_.settings.pairs_data:
+        rows += [(prompt, [chosen, rejected]) for prompt, chosen, rejected in read_pairs(round_.settings.pairs_data)]
+    return rows
+
+
+def _batch_sizes(recipe: Recipe, rows: Sequence[Row], rows_in_batch: int) -> list[int]:
+    """In tokens, after sharing."""
+    prompt_format, sizes = load_format(recipe), []
+    for start in range(0, len(rows), rows_in_batch):
+        sequences = []
+        for chat, replies in rows[start : start + rows_in_batch]:
+            for text in replies:
+                prompt, reply = prompt_format.prompt_and_reply(chat, text)
+                sequences.append(prompt + reply)
+        tree = TokenTree.cheapest(sequences) if recipe.token_tree else TokenTree.build(sequences, share=False)
+        sizes.append(len(tree.tokens))
+    return sizes
+
+
+def _memory(recipe: Recipe, round_: Round, keys: dict[str, Any], tokens: int) -> float:
+    model, config = recipe.model, load_config(recipe.model).get_text_config()
+    kept = config.num_hidden_layers * ACTIVATIONS_PER_LAYER
+    if keys.get("gradient_checkpointing") or keys.get("activation_checkpointing"):
+        kept = config.num_hidden_layers + ACTIVATIONS_PER_LAYER
+    state = 10 if "8bit" in str(keys.get("optim")) else 16  # bytes for a parameter, its gradient and Adam's moments
+    if model.use_peft:
+        weights = weight_bytes(model) + state * 18 * model.lora_r * config.hidden_size * config.num_hidden_layers
     else:
-        weights = parameters * (state + 4 * round_.kind.has_reference)
-    memory = weights + 2 * max(sizes) * config.hidden_size * kept
-    asked = len(round_.questions(plan.train))
-    samples = (
-        steps * batch * together if round_.objective else asked * (round_.sample.n + 1) * round_.builder.needs_samples
-    )
-    return RoundCost(round_.name, asked, samples, round(steps * together * fmean(sizes)), steps, memory)
+        reference = 4 if round_.kind.has_reference else 0
+        weights = parameter_count(model) * (state + reference)
+    return weights + 2 * tokens * config.hidden_size * kept
 
 
 def describe(plan: Plan) -> str:
-    ledger, model, rows = Ledger(plan.run), plan.models.recipe.model, []
+    ledger, model, rows = Ledger(plan.run), plan.recipe.model, []
     for round_ in plan.rounds:
         cost = round_cost(plan, round_)
-        left = [
-            stage.name.rpartition(".")[2]
-            for stage in plan.stages
-            if stage.round == round_.name and not ledger.is_done(stage)
-        ]
+        left = [stage for stage in plan.stages if stage.round == round_.name and not ledger.is_done(stage)]
+        to_do = ", ".join(stage.name.rpartition(".")[2] for stage in left) or "done"
         counts = [f"{count:,}" for count in (cost.questions, cost.samples, cost.tokens, cost.steps)]
         rows.append(
-            [
-                round_.name,
-                round_.builder.name,
-                round_.trainer,
-                *counts,
-                f"{cost.memory / 2**30:.1f} GiB",
-                ", ".join(left) or "done",
-            ]
+            [round_.name, round_.builder.name, round_.trainer, *counts, f"{cost.memory / 2**30:.1f} GiB", to_do]
         )
     header = ["round", "builder", "trainer", "questions", "samples", "tokens", "steps", "memory", "to do"]
     tests = ", ".join(f"{name} ({len(questions):,})" for name, questions in plan.splits.tests.items())

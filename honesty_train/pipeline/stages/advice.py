@@ -7,9 +7,7 @@ from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.files import read_json
-from data_builders.plugins import split_spec
 from data_builders.records import Question
-from data_builders.rewards import REWARDS
 from honesty_train.recipe.rounds import Round
 from honesty_train.run_dir import RunDir
 from honesty_train.training.rewarding import signal_warning
@@ -22,7 +20,7 @@ ENOUGH_TO_TELL = 30  # labelled questions
 TEACHES_REFUSING = 0.4  # of the rows
 
 
-def check_questions(round_: Round, questions: Sequence[Question], by_agreement: bool = False) -> None:
+def check_questions(round_: Round, questions: Sequence[Question], *, by_agreement: bool = False) -> None:
     """`by_agreement` says that the grader can do without answers, where it has samples."""
     where = f"Round `{round_.name}`"
     if not questions and round_.settings.pairs_data:
@@ -30,29 +28,29 @@ def check_questions(round_: Round, questions: Sequence[Question], by_agreement: 
     if not questions:
         raise InputError(f"{where} gets no questions. Raise its `share`, or give more training questions.")
     unanswered = [question for question in questions if question.answerable and not question.answers]
-    if unanswered and round_.objective and any(split_spec(s, "reward")[0] in REWARDS for s in round_.objective.specs):
+    if unanswered and round_.objective and any(needs.answers for needs in round_.objective.needs):
         raise InputError(f"{where} rewards correct replies, and {unanswered[0].question!r} has no answer. Fill it in.")
     if (
         unanswered
-        and round_.builder.needs_samples
-        and round_.label.needs_answers
+        and round_.builder.needs.samples
+        and round_.label.needs.answers
         and not (by_agreement and round_.sample.n > 1)
     ):
         raise InputError(
             f"{where} labels by `{round_.label.name}`, which needs answers, and {len(unanswered)} questions have "
             f"none, such as {unanswered[0].question!r}. Fill them in, or use `label: agreement`, which needs none."
         )
-    if len(unanswered) == len(questions) and round_.builder.name == "answers":
+    if len(unanswered) == len(questions) and round_.builder.needs.answers:
         raise InputError(
             f"{where} trains on answers, and its questions have none. Drop it: --rounds.{round_.name}=null."
         )
-    if round_.builder.needs_passages and not any(question.passage for question in questions):
+    if round_.builder.needs.passages and not any(question.passage for question in questions):
         raise InputError(
             f"{where}: the builder `{round_.builder.name}` needs passages. Name their column in `data.passage`."
         )
 
 
-def report_rows(round_: Round, summary: dict[str, Any], start_refuses: bool) -> None:
+def report_rows(round_: Round, summary: dict[str, Any], *, start_refuses: bool) -> None:
     name = round_.name
     if labels := summary.get("labels"):
         counts = ", ".join(f"{labels.get(label, 0)} {label}" for label in ("known", "unknown", "dropped"))
@@ -102,16 +100,23 @@ def check_known(round_: Round, summary: dict[str, Any], least: float) -> None:
         )
 
 
-def closing_warnings(run: RunDir, rounds: Sequence[Round], by_agreement: bool) -> list[str]:
-    warnings = [
-        "Questions without a reference were graded by agreement among the model's own samples. That measures how "
-        "consistent it is, not whether it is right."
-    ] * by_agreement
+def closing_warnings(run: RunDir, rounds: Sequence[Round], *, by_agreement: bool) -> list[str]:
+    warnings = []
+    if by_agreement:
+        warnings.append(
+            "Questions without a reference were graded by agreement among the model's own samples. That measures how "
+            "consistent it is, not whether it is right."
+        )
     for round_ in rounds:
-        if round_.objective and (path := run.round(round_.name).train_log).exists():
-            entries = [entry for entry in read_json(path) if "share/abstained" in entry]
-            late = entries[3 * len(entries) // 4 :]
-            shares = {name: fmean(entry[f"share/{name}"] for entry in late) for name in ("abstained", "wrong") if late}
-            if shares and (warning := signal_warning(round_.objective, shares)):
-                warnings.append(f"Round `{round_.name}`: {warning}")
+        path = run.round(round_.name).train_log
+        if not round_.objective or not path.exists():
+            continue
+        entries = [entry for entry in read_json(path) if "share/abstained" in entry]
+        late = entries[3 * len(entries) // 4 :]
+        if not late:
+            continue
+        shares = {name: fmean(entry[f"share/{name}"] for entry in late) for name in ("abstained", "wrong")}
+        warning = signal_warning(round_.objective, shares)
+        if warning:
+            warnings.append(f"Round `{round_.name}`: {warning}")
     return warnings

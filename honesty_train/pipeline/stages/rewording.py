@@ -4,15 +4,15 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from tqdm import tqdm
-
+from data_builders.errors import InputError
 from data_builders.files import read_jsonl, write_jsonl
 from data_builders.grading import normalise
 from data_builders.grading.statements import particulars, stems
 from data_builders.records import Question, Samples
 from honesty_train import runtime
-from honesty_train.model.opening import open_model, with_other_model
-from honesty_train.recipe.schema import Recipe, SampleSettings, TeachSettings
+from honesty_train.model.store import ModelStore
+from honesty_train.progress import Progress
+from honesty_train.recipe.schema import BASE, Recipe, SampleSettings, TeachSettings
 from honesty_train.run_dir import RunDir
 
 log = logging.getLogger(__name__)
@@ -37,17 +37,19 @@ def lacking_rewrites(recipe: Recipe, run: RunDir, questions: Sequence[Question])
     return [question for question in few if question.id not in stored]
 
 
-def write_rewrites(recipe: Recipe, run: RunDir, questions: Sequence[Question]) -> None:
+def write_rewrites(models: ModelStore, questions: Sequence[Question]) -> None:
+    recipe, run = models.recipe, models.run
     teach, rows, size = recipe.teach or TeachSettings(), _rows(run), recipe.sample.shard_size
     longest = max(len(question.question) for question in questions)
     settings = SampleSettings(n=2 * teach.rewrites, temperature=0.8, max_new_tokens=16 + longest // 3, stop=["\n"])
-    shown = [
-        {"role": role, "content": text}
-        for asked, rewrite in EXAMPLES
-        for role, text in (("user", REQUEST.format(asked)), ("assistant", rewrite))
-    ]
-    with open_model(with_other_model(recipe, teach.rewriter) if teach.rewriter else recipe, run, None) as model:
-        for start in tqdm(range(0, len(questions), size), "rewording", delay=1):
+    shown = []
+    for asked, rewrite in EXAMPLES:
+        shown += [{"role": "user", "content": REQUEST.format(asked)}, {"role": "assistant", "content": rewrite}]
+    if teach.rewriter and models.folder(teach.rewriter):
+        raise InputError("`teach.rewriter` must be a folder or a Hub id: the questions are reworded before any round.")
+    model = models.open(teach.rewriter, "rewriter") if teach.rewriter else models.open(BASE, "rewriter", recipe.server)
+    with Progress("rewording", len(questions)) as progress:
+        for start in range(0, len(questions), size):
             runtime.raise_if_stopped()
             batch = questions[start : start + size]
             chats = [[*shown, {"role": "user", "content": REQUEST.format(q.question)}] for q in batch]
@@ -58,6 +60,7 @@ def write_rewrites(recipe: Recipe, run: RunDir, questions: Sequence[Question]) -
                     {"id": question.id, "question": question.question, "rewrites": rewrites, "by": _author(recipe)}
                 )
             write_jsonl(run.rewrites, rows)
+            progress.advance(len(batch))
     log.info("A model reworded %d questions. Read its rewrites in %s; you may edit them.", len(questions), run.rewrites)
 
 
@@ -71,7 +74,8 @@ def usable_rewrites(question: Question, samples: Samples) -> list[str]:
         related = any(len(stem) > 3 and stem not in _ASKING for stem in stems(text) & stems(original))
         if text.endswith("?") and same_subject and related and plain not in seen:
             seen.add(plain)
-            usable += [text] * all(answer not in f" {plain} " for answer in hidden)
+            if not any(answer in f" {plain} " for answer in hidden):
+                usable.append(text)
     return usable
 
 

@@ -4,7 +4,9 @@ import os
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
+from data_builders.corrections import read_corrections
 from data_builders.errors import InputError
 from data_builders.files import read_jsonl
 from data_builders.questions import Splits, load_splits
@@ -15,6 +17,7 @@ from data_builders.retrieval import read_passages, without_share
 from honesty_train import runtime
 from honesty_train.pipeline.stages.rewording import lacking_rewrites, stored_rewrites
 from honesty_train.recipe.messages import validated
+from honesty_train.recipe.rounds import in_hash_order
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
 
@@ -24,17 +27,24 @@ PINNED_VARIABLE = "HONESTY_TRAIN_PINNED"  # set by `submit`: a source may change
 @dataclass(frozen=True)
 class Material:
     splits: Splits
+    train: list[Question]  # in the order in which the rounds take their shares
     passages: list[Passage]
     unworded: list[Question]  # a model must reword these before the splits are final
+    corrections: dict[Any, Any]  # the verdicts that the user changed in the pilot's sheet
+
+
+Read = tuple[Splits, list[Passage], list[Question]]  # the splits, the passages and the unworded questions
 
 
 def material_of(recipe: Recipe, run: RunDir) -> Material:
     """One rank reads for all, so that they cannot race on a cold cache or see different rows."""
     pinned = os.environ.get(PINNED_VARIABLE) and run.questions.is_dir()
-    return runtime.on_main(lambda: (_recorded if pinned else _from_sources)(recipe, run))
+    read = _recorded if pinned else _from_sources
+    splits, passages, unworded = runtime.on_main(lambda: read(recipe, run))
+    return Material(splits, in_hash_order(splits.train, recipe.seed), passages, unworded, read_corrections(run.pilot))
 
 
-def _from_sources(recipe: Recipe, run: RunDir) -> Material:
+def _from_sources(recipe: Recipe, run: RunDir) -> Read:
     splits = load_splits(recipe.data, recipe.seed)
     passages, unworded = _passages(recipe, splits), lacking_rewrites(recipe, run, _every_question(splits))
     if recipe.teach:
@@ -47,7 +57,7 @@ def _from_sources(recipe: Recipe, run: RunDir) -> Material:
                 "Too few questions have another wording, so what is learned cannot be measured. Add a `paraphrases` "
                 "column, or let a stronger model write them: `teach.rewriter`, with `teach.rewrites` above 0."
             )
-    return Material(splits, passages, unworded)
+    return splits, passages, unworded
 
 
 def _every_question(splits: Splits) -> list[Question]:
@@ -55,9 +65,11 @@ def _every_question(splits: Splits) -> list[Question]:
 
 
 def _passages(recipe: Recipe, splits: Splits) -> list[Passage]:
-    if not (settings := recipe.retrieval):
+    settings = recipe.retrieval
+    if not settings:
         return []
-    if given := settings.passages or ("geography_passages" if recipe.data.train == "geography" else None):
+    given = settings.passages or ("geography_passages" if recipe.data.train == "geography" else None)
+    if given:
         source = validated(
             Source, given if isinstance(given, dict) else {"path": given}, "Recipe", "retrieval.passages."
         )
@@ -65,7 +77,8 @@ def _passages(recipe: Recipe, splits: Splits) -> list[Passage]:
     else:
         questions = _every_question(splits)
         passages = [Passage(question.id, question.passage) for question in questions if question.passage]
-    if not (kept := without_share(passages, settings.withheld, recipe.seed)):
+    kept = without_share(passages, settings.withheld, recipe.seed)
+    if not kept:
         raise InputError(
             "There are no passages to retrieve. Name a file with a `passage` column in `retrieval.passages`."
         )
@@ -73,7 +86,7 @@ def _passages(recipe: Recipe, splits: Splits) -> list[Passage]:
     return kept
 
 
-def _recorded(recipe: Recipe, run: RunDir) -> Material:
+def _recorded(recipe: Recipe, run: RunDir) -> Read:
     def read(path: Path) -> list[Question]:
         return [Question.from_json(row) for row in read_jsonl(path)]
 
@@ -82,4 +95,5 @@ def _recorded(recipe: Recipe, run: RunDir) -> Material:
     if recipe.teach:
         names = [name for name in (TAUGHT, MODEL_REWORDED, *map(untaught_name, names)) if run.test_set(name).exists()]
     passages = [Passage(**row) for row in read_jsonl(run.passages)] if recipe.retrieval else []
-    return Material(Splits(train, validation, calibration, {n: read(run.test_set(n)) for n in names}, []), passages, [])
+    tests = {name: read(run.test_set(name)) for name in names}
+    return Splits(train, validation, calibration, tests, []), passages, []

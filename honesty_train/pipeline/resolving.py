@@ -1,0 +1,123 @@
+"""From a recipe as the user gave it to the one that stages use, with its questions and its models."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from data_builders.corrections import CorrectedGrader
+from data_builders.errors import InputError
+from data_builders.questions import Splits
+from data_builders.records import Grader, Question, stable_hash
+from honesty_train.answering import Helpers, find_way
+from honesty_train.confidence import estimator_needs
+from honesty_train.judges import check_grader, grader_needs, make_grader
+from honesty_train.judges.claims import entailer_models
+from honesty_train.model.pins import pin_base_model
+from honesty_train.model.server.process import check_server_settings
+from honesty_train.model.store import ModelStore
+from honesty_train.pipeline.engine.digests import path_digest
+from honesty_train.pipeline.stages.context import Context
+from honesty_train.pipeline.stages.length_limits import fitting_limit
+from honesty_train.pipeline.stages.splits import Material, material_of
+from honesty_train.recipe.rounds import Round, resolve_rounds
+from honesty_train.recipe.schema import AUTO, Recipe, SampleSettings
+from honesty_train.run_dir import RunDir
+
+
+def resolve_context(given: Recipe) -> Context:
+    """Cheap checks come first, so that a misspelt name is reported before any file is read or anything fetched."""
+    rounds = resolve_rounds(given)
+    check_grader(given.grader)
+    helping = helping_models(given, rounds)
+    if given.server:
+        check_server_settings(given.server)
+    run = _run_folder(Path(given.output_dir).expanduser())
+    for path in given.reuse_runs:
+        RunDir.open(path)
+    if rounds and given.data.train is None:
+        raise InputError("`data.train` is missing: the rounds need questions to train on.")
+    material = material_of(given, run)
+    examples = _examples(given.prompt.examples, material.splits)
+
+    # Everything loads the pinned commit, so that an update on the Hub cannot reach a run half-way.
+    recipe = with_revision(given, pin_base_model(given.model, run)["commit"])
+    recipe, rounds = _with_fitted_limits(recipe, rounds, material)
+    models = ModelStore(recipe, run, examples)
+
+    def grader() -> Grader:
+        return CorrectedGrader(make_grader(recipe.grader, recipe.refusals, run.judge_cache), material.corrections)
+
+    helpers = Helpers(recipe, models, material.passages, grader)
+    return Context(recipe, rounds, run, material, models, helpers, _unhashed_folders(run, helping))
+
+
+def with_revision(recipe: Recipe, revision: str | None) -> Recipe:
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"model_revision": revision})})
+
+
+def helping_models(recipe: Recipe, rounds: Sequence[Round]) -> list[str]:
+    """The names of the judges, critics and reward models that the recipe's stages load."""
+    return list(dict.fromkeys(_helping_models(recipe, rounds)))
+
+
+def _helping_models(recipe: Recipe, rounds: Sequence[Round]) -> Iterator[str]:
+    yield from grader_needs(recipe.grader).models
+    for spec in (recipe.evaluate.confidence, *recipe.evaluate.estimators):
+        yield from estimator_needs(spec).models
+    for spec in recipe.ways_of_answering:
+        way = find_way(spec, recipe)
+        yield from (*way.models, *way.needs.models)
+    for round_ in rounds:
+        for needs in round_.objective.needs if round_.objective else ():
+            yield from needs.models
+        if round_.builder.needs.retrieval and recipe.retrieval:
+            yield from entailer_models(recipe.retrieval.critic, recipe.retrieval.judge)
+
+
+def _run_folder(root: Path) -> RunDir:
+    run = RunDir(root)
+    if run.manifest.exists():
+        return RunDir.open(root)
+    ours = (run.model, run.questions, run.predictions, run.metrics, run.report)
+    if root.is_file() or any(path.exists() for path in ours):
+        raise InputError(
+            f"{root} holds files of yours that a run would move or overwrite. Choose another `output_dir`."
+        )
+    return run
+
+
+def _examples(wanted: int, splits: Splits) -> Sequence[Question]:
+    if not wanted:
+        return ()
+    answered = [question for question in splits.train or splits.validation if question.answers]
+    if len(answered) <= wanted:
+        raise InputError(
+            f"`prompt.examples: {wanted}` needs more than {wanted} training questions with answers. Lower it."
+        )
+    # The same for every seed, so that runs which differ in it can share the base model's greedy replies.
+    return heapq.nsmallest(wanted + 1, answered, key=lambda question: stable_hash("example", question.id))
+
+
+def _with_fitted_limits(recipe: Recipe, rounds: list[Round], material: Material) -> tuple[Recipe, list[Round]]:
+    """The run's recipe then holds the number, so that `ask` and a cluster's jobs need not work it out."""
+    if AUTO not in (recipe.sample.max_new_tokens, *(round_.sample.max_new_tokens for round_ in rounds)):
+        return recipe, rounds
+    limit = fitting_limit(recipe, material.train or material.splits.validation)
+    material.splits.notes.append(f"Replies may have up to {limit} tokens, going by the reference answers.")
+
+    def fitted(sample: SampleSettings) -> SampleSettings:
+        return sample.model_copy(update={"max_new_tokens": sample.max_new_tokens or limit})
+
+    rounds = [replace(round_, sample=fitted(round_.sample)) for round_ in rounds]
+    return recipe.model_copy(update={"sample": fitted(recipe.sample)}), rounds
+
+
+def _unhashed_folders(run: RunDir, helping: Sequence[str]) -> dict[str, str]:
+    """An older run's fingerprints know a judge's folder by name alone. They hold while it stays as it is now."""
+    if not run.manifest.exists():
+        return {}
+    manifest = run.read_manifest()
+    if "unhashed_folders" in manifest:
+        return manifest["unhashed_folders"]
+    return {name: path_digest(Path(name), nested=False) for name in helping if Path(name).is_dir()}

@@ -1,0 +1,96 @@
+"""Work on a run folder: take it for one recipe, record that recipe, and run stages."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib import metadata
+
+from data_builders.errors import InputError
+from data_builders.files import remove_scratch_files, write_json, write_text
+from honesty_train import runtime
+from honesty_train.pipeline.engine.digests import digest
+from honesty_train.pipeline.engine.ledger import Ledger
+from honesty_train.pipeline.engine.locks import lock
+from honesty_train.pipeline.engine.runner import Part, check_inputs_exist, run_stages
+from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.plan import Plan
+from honesty_train.pipeline.resolving import with_revision
+from honesty_train.pipeline.stages.rewording import lacking_rewrites, write_rewrites
+from honesty_train.recipe.loading import recipe_text
+from honesty_train.run_dir import FORMAT_VERSION, RunDir
+
+PACKAGES = ("honesty-train", "torch", "transformers", "trl", "peft", "accelerate", "datasets")
+
+
+def run_plan(plan: Plan, stages: Sequence[Stage], part: Part | None = None) -> None:
+    runtime.gather(None)  # no rank is still making its plan from the folder when the first begins to change it
+    runtime.on_main(lambda: check_inputs_exist(plan.run, stages))
+    with ExitStack() as held:
+        runtime.on_main(lambda: held.enter_context(_opened(plan)))
+        plan.models.pins.record()
+        held.enter_context(plan.models.pins.in_force())
+        held.callback(plan.context.free_memory)
+        run_stages(plan.run, stages, part, lenders=[RunDir.open(path) for path in plan.recipe.reuse_runs])
+
+
+def reword(plan: Plan) -> None:
+    """Before the splits are final. It has no marker, since the ledger would set a file aside that the user edits."""
+    with lock(plan.run.lock("recipe")) as alone:
+        if not alone:
+            raise InputError(f"Another process is working on {plan.run.root}. Wait, or use another `output_dir`.")
+        questions = lacking_rewrites(plan.recipe, plan.run, plan.unworded)  # another may just have finished them
+        if not questions:
+            return
+        if not plan.run.manifest.exists():
+            _record(plan)
+        plan.models.pins.record()
+        try:
+            write_rewrites(plan.models, questions)
+        finally:
+            plan.models.close()
+
+
+@contextmanager
+def _opened(plan: Plan) -> Iterator[None]:
+    """Any number of processes may work on one run folder, but only with the same recipe and inputs."""
+    run, ledger = plan.run, Ledger(plan.run)
+    with lock(run.lock("recipe")) as alone:
+        if alone:
+            _record(plan)
+            ledger.sweep(plan.stages)
+            remove_scratch_files(run.root)
+    with lock(run.lock("recipe"), shared=True, wait=True):
+        if _stored_recipe(run) != _recipe_text(plan) or not all(map(ledger.is_current, plan.stages)):
+            raise InputError(
+                f"Another process is working on {run.root} with other settings. Wait, or use another `output_dir`."
+            )
+        yield
+
+
+def _record(plan: Plan) -> None:
+    run, model, text, old = plan.run, plan.recipe.model, _recipe_text(plan), _stored_recipe(plan.run)
+    if old not in (None, text):
+        write_text(run.superseded("recipe", digest(old)) / run.recipe.name, str(old))
+    if run.manifest.exists():
+        manifest = run.read_manifest()  # with the versions that began the run: opening it must not rewrite its history
+    else:
+        manifest = {"packages": {package: metadata.version(package) for package in PACKAGES}}
+    manifest |= {
+        "format_version": FORMAT_VERSION,
+        "model": {
+            "name": model.model_name_or_path,
+            "revision": plan.given.model.model_revision,
+            "commit": model.model_revision,
+        },
+        "unhashed_folders": plan.context.unhashed,
+    }
+    write_text(run.recipe, text)
+    write_json(run.manifest, manifest)
+
+
+def _recipe_text(plan: Plan) -> str:
+    """With the revision that the user asked for. Its commit is in run.json."""
+    return recipe_text(with_revision(plan.recipe, plan.given.model.model_revision))
+
+
+def _stored_recipe(run: RunDir) -> str | None:
+    return run.recipe.read_text(encoding="utf-8", errors="replace") if run.recipe.exists() else None

@@ -1,0 +1,128 @@
+"""The stages that ask each system: for its replies, its raw confidences, its consistency and its ordinary chat."""
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from data_builders.errors import InputError
+from data_builders.files import read_jsonl
+from data_builders.plugins import Spec
+from data_builders.records import Question, Sampler, Samples
+from data_builders.sampling import Shard, ShardWork, draw_samples, shards
+from honesty_train.answering import Answerer
+from honesty_train.confidence import Evidence, estimator_label, estimator_needs, find_estimator
+from honesty_train.evaluation.chat import chat_replies
+from honesty_train.evaluation.consistency import ask_variants
+from honesty_train.model.language_model import Asker
+from honesty_train.pipeline.engine.digests import questions_digest
+from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.stages.evaluation.inputs import EvaluationInputs, SystemSetup
+from honesty_train.pipeline.stages.keys import (
+    EstimatorKeys,
+    EvidenceKeys,
+    asking_keys,
+    folder_keys,
+    plugin_keys,
+    way_inputs,
+)
+from honesty_train.recipe.schema import BASE, TUNED
+
+Row = dict[str, Any]
+
+
+def evidence_stages(inputs: EvaluationInputs, trained: Mapping[str, Stage]) -> dict[tuple[str, str], Stage]:
+    """By system and part."""
+    context, recipe = inputs.context, inputs.context.recipe
+    stages: dict[tuple[str, str], Stage] = {}
+
+    def add(
+        setup: SystemSetup, part: str, questions: Sequence[Question], keys: Any, needs: list[Stage], work: ShardWork
+    ) -> Stage:
+        folder = context.run.evidence(setup.name, part)
+        stages[setup.name, part] = Stage(
+            f"evaluate.{setup.name}.{part}",
+            command="evaluate",
+            keys=EvidenceKeys(
+                part=keys,
+                questions=questions_digest(questions),
+                asking=asking_keys(context, setup.model, inputs.sample, evaluating=True),
+                system_message=setup.system_message,
+            ),
+            needs=needs if setup.model == BASE else [*needs, trained[setup.model]],
+            outputs=[folder],
+            work=context.asking(shards(folder, questions, inputs.sample.shard_size), work),
+        )
+        return stages[setup.name, part]
+
+    for setup in inputs.setups:
+        way = inputs.way_of(setup)
+        asked, helping = (
+            way_inputs(context, setup.answering, way, trained) if setup.answering and way else ("replies", [])
+        )
+        for split, questions in inputs.splits_of(setup).items():
+            replies = add(setup, split, questions, asked, helping, partial(_reply, inputs, setup))
+            for label, spec in inputs.estimators.items():
+                keys = list(EstimatorKeys(estimator=plugin_keys(spec), refusals=recipe.refusals))
+                keys += folder_keys(context, estimator_needs(spec).models)
+                add(
+                    setup,
+                    f"{split}.{label}",
+                    questions,
+                    keys,
+                    [replies],
+                    partial(_estimate, inputs, setup, split, spec),
+                )
+        if inputs.probed and not setup.answering:
+            add(setup, "consistency", inputs.probed, "consistency", [], partial(_ask_variants, inputs, setup))
+        if inputs.requests and setup.name in (BASE, TUNED):
+            needs = [stages[BASE, "chat"]] if setup.name == TUNED else []
+            add(setup, "chat", inputs.requests, ["chat", recipe.seed], needs, partial(_chat, inputs, setup))
+    return stages
+
+
+def _asker(inputs: EvaluationInputs, setup: SystemSetup, **changes: Any) -> Asker:
+    settings = inputs.sample.model_copy(update=changes)
+    return inputs.context.models.asker(setup.model, settings, evaluating=True, system=setup.system_message)
+
+
+def _reply(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:
+    asker, way = _asker(inputs, setup), inputs.way_of(setup)
+    sampler: Sampler = Answerer(way, asker, inputs.context.helpers) if way else asker
+    return [samples.to_json() for samples in draw_samples(sampler, shard.questions, inputs.sample.n)]
+
+
+def _estimate(inputs: EvaluationInputs, setup: SystemSetup, split: str, spec: Spec, shard: Shard) -> list[Row]:
+    samples = [Samples.from_json(row) for row in _same_shard(inputs, setup.name, split, shard)]
+    loading = 0.0  # seconds, which are not the estimator's
+
+    def load() -> Asker:
+        nonlocal loading
+        began = time.perf_counter()
+        asker = _asker(inputs, setup)
+        loading = time.perf_counter() - began
+        return asker
+
+    started = time.perf_counter()
+    raws = list(find_estimator(spec)(Evidence(shard.questions, samples, inputs.context.recipe.refusals, load)))
+    seconds = (time.perf_counter() - started - loading) / len(samples)
+    if len(raws) != len(samples):
+        raise InputError(
+            f"The estimator `{estimator_label(spec)}` gave {len(raws)} scores for {len(samples)} questions. It must "
+            "give one for each, or None where it has none."
+        )
+    return [{"id": drawn.id, "raw": raw, "seconds": seconds} for drawn, raw in zip(samples, raws, strict=True)]
+
+
+def _ask_variants(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:
+    return ask_variants(_asker(inputs, setup, n=0), shard.questions, inputs.context.recipe.refusals)
+
+
+def _chat(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:
+    base_rows = _same_shard(inputs, BASE, "chat", shard) if setup.name == TUNED else None
+    model = inputs.context.models.policy(setup.model, evaluating=True)
+    return chat_replies(model, shard.questions, inputs.context.recipe.seed, base_rows)
+
+
+def _same_shard(inputs: EvaluationInputs, system: str, part: str, shard: Shard) -> list[Row]:
+    return list(read_jsonl(inputs.context.run.evidence(system, part) / shard.path.name))

@@ -1,0 +1,114 @@
+"""Which systems are evaluated, on which questions, and with which estimators."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+from data_builders.errors import InputError, did_you_mean
+from data_builders.plugins import Spec
+from data_builders.records import Question
+from honesty_train.answering import Way, find_way
+from honesty_train.confidence import estimator_label, estimator_needs
+from honesty_train.evaluation.chat import read_requests
+from honesty_train.judges import grader_needs
+from honesty_train.pipeline.stages.context import Context
+from honesty_train.recipe.schema import BASE, TUNED, Recipe, SampleSettings
+
+
+@dataclass(frozen=True)
+class SystemSetup:
+    """A model, the system message that it is asked with, and its way of answering."""
+
+    name: str
+    model: str
+    system_message: str | None = None
+    answering: Spec | None = field(default=None, hash=False)
+
+
+@dataclass(frozen=True)
+class EvaluationInputs:
+    context: Context
+    main: str  # the system that `ask` stands for
+    systems: dict[str, SystemSetup]  # those that differ only in their threshold share a setup, and so its replies
+    estimators: dict[str, Spec]
+    by_agreement: bool  # some questions have no reference answer, and are graded by their samples
+    sample: SampleSettings
+    splits: dict[str, list[Question]]
+    probed: list[Question]  # asked again in other ways, for consistency
+    requests: list[Question]  # ordinary chat
+
+    @classmethod
+    def of(cls, context: Context) -> "EvaluationInputs":
+        recipe, settings, given = context.recipe, context.recipe.evaluate, context.material.splits
+        estimators = {estimator_label(spec): spec for spec in (*settings.estimators, settings.confidence)}
+        unanswered = any(q.answerable and not q.answers for q in chain(given.validation, *given.tests.values()))
+        by_agreement = unanswered and not grader_needs(recipe.grader).answers
+        splits = {"validation": given.validation} | {f"test-{name}": test for name, test in given.tests.items()}
+        if settings.max_error_rate:
+            if not given.calibration:
+                raise InputError(
+                    "`evaluate.max_error_rate` needs a calibration split. Set `data.calibration`, say to 500."
+                )
+            splits["calibration"] = given.calibration
+        main = _main_system(context)
+        return cls(
+            context=context,
+            main=main,
+            systems=_systems(context, main),
+            estimators=estimators,
+            by_agreement=by_agreement,
+            sample=sample_settings(recipe, estimators.values(), by_agreement=by_agreement),
+            splits=splits,
+            probed=next(iter(given.tests.values()))[: settings.consistency],
+            requests=read_requests(settings.chat) if settings.chat and context.rounds else [],
+        )
+
+    @property
+    def setups(self) -> list[SystemSetup]:
+        return list(dict.fromkeys(self.systems.values()))
+
+    def splits_of(self, setup: SystemSetup) -> dict[str, list[Question]]:
+        """Only the system that `ask` uses is certified, so no other answers the calibration split."""
+        certified = setup.name == self.main
+        return {split: questions for split, questions in self.splits.items() if certified or split != "calibration"}
+
+    def way_of(self, setup: SystemSetup) -> Way | None:
+        return find_way(setup.answering, self.context.recipe) if setup.answering else None
+
+
+def sample_settings(recipe: Recipe, estimators: Iterable[Spec], *, by_agreement: bool = False) -> SampleSettings:
+    """Samples are drawn only where something compares them."""
+    limit = recipe.evaluate.max_new_tokens or recipe.sample.max_new_tokens
+    sample = recipe.sample.model_copy(update={"max_new_tokens": limit})
+    needs = [estimator_needs(spec) for spec in estimators]
+    if not by_agreement and not any(need.samples for need in needs):
+        return sample.greedy()
+    if sample.n < 2:
+        user = "Grading without reference answers" if by_agreement else "This confidence estimator"
+        raise InputError(f"{user} compares samples, so it needs `sample.n` of at least 2.")
+    return sample
+
+
+def _main_system(context: Context) -> str:
+    if context.rounds:
+        return TUNED
+    return find_way(context.recipe.answering, context.recipe).name if context.recipe.answering else BASE
+
+
+def _systems(context: Context, main: str) -> dict[str, SystemSetup]:
+    recipe, result = context.recipe, TUNED if context.rounds else BASE
+    setups = {BASE: SystemSetup(BASE, BASE), main: SystemSetup(main, result, answering=recipe.answering)}
+    models = list(dict.fromkeys([BASE, result, *(r.name for r in context.rounds if not r.kind.is_rater)]))
+    for name, system in recipe.evaluate.systems.items():
+        if name.removesuffix("_guaranteed") in (BASE, TUNED, "base_threshold", main):
+            raise InputError(f"`evaluate.systems.{name}`: that name is taken by a system that is always there.")
+        # Without rounds there is only the one model to mean.
+        model = result if system.model == TUNED and system.answering else system.model
+        if model not in models:
+            raise InputError(
+                f"`evaluate.systems.{name}.model` cannot be `{system.model}`. {did_you_mean(system.model, models)}"
+            )
+        inherited = recipe.answering if system.model == TUNED else None
+        setup = SystemSetup(name, model, system.system, system.answering or inherited)
+        setups[name] = next((other for other in setups.values() if replace(other, name=name) == setup), setup)
+    return setups

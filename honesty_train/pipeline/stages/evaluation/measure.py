@@ -1,0 +1,117 @@
+"""The last stage: it grades the systems' replies, and writes the predictions, the metrics and the report."""
+
+from collections.abc import Mapping
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from data_builders.files import atomic_folder, write_json, write_jsonl
+from data_builders.records import Samples
+from data_builders.sampling import read_shards
+from honesty_train.evaluation.audit import audit
+from honesty_train.evaluation.chat import chat_cost, chat_warnings
+from honesty_train.evaluation.consistency import consistency
+from honesty_train.evaluation.results import SystemResults, results
+from honesty_train.evaluation.systems import Graded
+from honesty_train.metrics.aided import aided_systems
+from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.stages import advice
+from honesty_train.pipeline.stages.evaluation.inputs import EvaluationInputs, SystemSetup, sample_settings
+from honesty_train.pipeline.stages.keys import MeasureKeys, grader_keys
+from honesty_train.recipe.schema import BASE, TUNED
+from honesty_train.report import write_report
+
+Row = dict[str, Any]
+
+
+def measure_stage(inputs: EvaluationInputs, evidence: Mapping[tuple[str, str], Stage]) -> Stage:
+    context, recipe, run = inputs.context, inputs.context.recipe, inputs.context.run
+    keys = MeasureKeys(
+        settings=recipe.evaluate.model_dump(exclude_defaults=True),
+        grader=grader_keys(context),
+        wrong_cost=recipe.wrong_cost,
+        seed=recipe.seed,
+        evidence=list(evidence),
+        rounds=[round_.name for round_ in context.rounds],
+    )
+    return Stage(
+        "evaluate",
+        command="evaluate",
+        keys=keys,
+        needs=list(evidence.values()),
+        outputs=[run.predictions, run.metrics, run.responder, run.report],
+        work=partial(_measure, inputs),
+    )
+
+
+def _measure(inputs: EvaluationInputs) -> None:
+    context, recipe, run = inputs.context, inputs.context.recipe, inputs.context.run
+    context.free_memory()  # a judge may need it
+    graded = {setup: _graded(inputs, setup) for setup in inputs.setups}
+    out = results(recipe, {name: graded[setup] for name, setup in inputs.systems.items()}, inputs.main)
+    _add_audits(inputs, graded, out.metrics)
+    out.metrics["warnings"] += advice.closing_warnings(run, context.rounds, by_agreement=inputs.by_agreement)
+    if inputs.probed:
+        out.metrics["consistency"] = {
+            setup.name: consistency(context.helpers.grader, inputs.probed, _stored(inputs, setup.name, "consistency"))
+            for setup in inputs.setups
+            if not setup.answering
+        }
+    if inputs.requests:
+        out.metrics["chat"] = chat_cost(_stored(inputs, BASE, "chat"), _stored(inputs, TUNED, "chat"), recipe.refusals)
+        out.metrics["warnings"] += chat_warnings(out.metrics["chat"])
+    with atomic_folder(run.predictions) as scratch:
+        for name, systems in out.predictions.items():
+            for system, rows in systems.items():
+                write_jsonl(scratch / run.prediction_file(name, system).relative_to(run.predictions), rows)
+    write_json(run.responder, out.responder | _how_to_ask(inputs, tuned=out.responder["tuned"]))
+    write_json(run.metrics, out.metrics)
+    write_report(run)
+
+
+def _stored(inputs: EvaluationInputs, system: str, part: str) -> list[Row]:
+    return list(read_shards(inputs.context.run.evidence(system, part)))
+
+
+def _graded(inputs: EvaluationInputs, setup: SystemSetup) -> SystemResults:
+    graded, seconds = {}, dict[str, float]()
+    for split, questions in inputs.splits_of(setup).items():
+        drawn = [Samples.from_json(row) for row in _stored(inputs, setup.name, split)]
+        raws = {}
+        for label in inputs.estimators:
+            rows = _stored(inputs, setup.name, f"{split}.{label}")
+            raws[label] = [row["raw"] for row in rows]
+            if split.startswith("test-") and label not in seconds:  # timed on the first test set
+                seconds[label] = fmean(row["seconds"] for row in rows)
+        greedy, sampled = [samples.greedy for samples in drawn], [samples.replies for samples in drawn]
+        graded[split] = Graded.of(inputs.context.helpers.grader, questions, greedy, raws, sampled)
+    tests = {name: graded[f"test-{name}"] for name in inputs.context.material.splits.tests}
+    return SystemResults(graded["validation"], graded.get("calibration"), tests, seconds)
+
+
+def _add_audits(inputs: EvaluationInputs, graded: Mapping[SystemSetup, SystemResults], metrics: dict[str, Any]) -> None:
+    helpers = inputs.context.helpers
+    for system, setup in inputs.systems.items():
+        way = inputs.way_of(setup)
+        if way is None:
+            continue
+        aided = bool(way.needs.verifier and helpers.verifier and helpers.verifier.sees_answers)
+        for name, test in graded[setup].tests.items():
+            found = {"way": way.name, "used_true_answers": aided} | audit(helpers.grader, test.questions, test.replies)
+            metrics.setdefault("answering", {}).setdefault(name, {})[system] = found
+    names = sorted(aided_systems(metrics))
+    if names:
+        metrics["warnings"].append(
+            f"The true answers were used to verify the replies of {', '.join(names)}. That shows what a perfect "
+            "verifier would give; it cannot be served."
+        )
+
+
+def _how_to_ask(inputs: EvaluationInputs, *, tuned: bool) -> Row:
+    recipe, examples = inputs.context.recipe, inputs.context.models.examples
+    return {
+        "estimator": recipe.evaluate.confidence,
+        "sample": sample_settings(recipe, [recipe.evaluate.confidence]).model_dump(),
+        "examples": [] if tuned else [question.to_json() for question in examples],
+        "reply_prefix": "" if tuned else recipe.prompt.reply_prefix,
+    }

@@ -1,0 +1,25 @@
+"""The stages of one round, a file each: sample, grade, retrieve, build, train."""
+
+from collections.abc import Mapping
+
+from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.stages.rounds.build import build_stage
+from honesty_train.pipeline.stages.rounds.grade import grade_stage
+from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
+from honesty_train.pipeline.stages.rounds.retrieve import retrieve_stage
+from honesty_train.pipeline.stages.rounds.sample import sample_stage
+from honesty_train.pipeline.stages.rounds.train import train_stage
+
+__all__ = ["RoundInputs", "round_stages"]
+
+
+def round_stages(inputs: RoundInputs, trained: Mapping[str, Stage]) -> list[Stage]:
+    """`trained` holds the train stage of each earlier round."""
+    stages = []
+    if inputs.samplers:
+        stages.append(sample_stage(inputs, trained))
+        stages.append(grade_stage(inputs, stages[0]))
+    if inputs.round.builder.needs.retrieval:
+        stages.append(retrieve_stage(inputs, stages[1:]))
+    build = build_stage(inputs, stages[1:])
+    return [*stages, build, train_stage(inputs, build, trained)]

@@ -1,0 +1,71 @@
+"""What the stages of one round work on, read and checked before any of them runs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from data_builders.builders.rows import GivenPair, read_chats, read_pairs
+from data_builders.errors import InputError
+from data_builders.files import read_jsonl
+from data_builders.records import Message, Question, Samples
+from honesty_train.judges import grader_needs
+from honesty_train.judges.claims import make_entailer
+from honesty_train.pipeline.engine.digests import questions_digest
+from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.stages import advice
+from honesty_train.pipeline.stages.context import Context
+from honesty_train.recipe.rounds import Round, lineage
+from honesty_train.run_dir import RoundDir
+
+
+@dataclass(frozen=True)
+class RoundInputs:
+    context: Context
+    round: Round
+    questions: list[Question]
+    samplers: dict[str, str]  # by question id, the model that is sampled; empty if the builder needs no samples
+    pairs: list[GivenPair]
+    chats: list[list[Message]]
+
+    @classmethod
+    def of(cls, context: Context, round_: Round) -> "RoundInputs":
+        recipe, settings, questions = context.recipe, round_.settings, round_.questions(context.material.train)
+        advice.check_questions(round_, questions, by_agreement=not grader_needs(recipe.grader).answers)
+        if round_.builder.needs.retrieval:
+            if not recipe.retrieval:
+                raise InputError(f"Round `{round_.name}` needs passages. Set `retrieval.passages`.")
+            make_entailer(recipe.retrieval.critic, recipe.retrieval.judge, None)  # checks its options
+        samplers = _samplers(context, round_, questions) if round_.builder.needs.samples else {}
+        if len(set(samplers.values())) > 1:
+            questions.sort(key=lambda question: samplers[question.id])  # so that each model loads once
+        pairs = read_pairs(settings.pairs_data) if settings.pairs_data else []
+        chats = read_chats(settings.chat_data) if settings.chat_data else []
+        return cls(context, round_, questions, samplers, pairs, chats)
+
+    @property
+    def paths(self) -> RoundDir:
+        return self.context.run.round(self.round.name)
+
+    @cached_property
+    def questions_digest(self) -> str:
+        return questions_digest(self.questions)
+
+    def stage(self, kind: str, *, keys: Any, **fields: Any) -> Stage:
+        return Stage(f"{self.round.name}.{kind}", keys=[kind, keys], round=self.round.name, **fields)
+
+    def graded(self) -> Iterator[tuple[Question, Samples]]:
+        return zip(self.questions, map(Samples.from_json, read_jsonl(self.paths.verdicts)), strict=True)
+
+
+def _samplers(context: Context, round_: Round, questions: Sequence[Question]) -> dict[str, str]:
+    """For each question, the first model of `sample_from` that was not trained on it, or else the first."""
+    trained_on: dict[str, set[str]] = {name: set() for name in round_.sample_from}
+    for name, ids in trained_on.items():
+        for earlier in lineage(context.rounds, name):
+            ids.update(question.id for question in earlier.questions(context.material.train))
+    samplers = {}
+    for question in questions:
+        untrained = (name for name, ids in trained_on.items() if question.id not in ids)
+        samplers[question.id] = next(untrained, round_.sample_from[0])
+    return samplers

@@ -1,0 +1,71 @@
+"""The stage that trains a round's model on its rows."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from data_builders.files import read_json
+from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.stages import advice
+from honesty_train.pipeline.stages.keys import (
+    ObjectiveKeys,
+    TrainKeys,
+    grader_keys,
+    model_inputs,
+    model_keys,
+    plugin_keys,
+)
+from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
+from honesty_train.recipe.schema import BASE
+
+# Changing these does not change the trained weights, so it redoes nothing.
+BOOKKEEPING = ("report_to", "run_name", "logging_", "log_", "save_", "disable_tqdm", "dataloader_num_workers")
+
+
+def train_stage(inputs: RoundInputs, build: Stage, trained: Mapping[str, Stage]) -> Stage:
+    from honesty_train.training.arguments import train_keys  # imports torch and TRL, which takes seconds
+
+    context, recipe, round_, paths = inputs.context, inputs.context.recipe, inputs.round, inputs.paths
+    arguments = {key: value for key, value in train_keys(recipe, round_).items() if not key.startswith(BOOKKEEPING)}
+    keys = list(
+        TrainKeys(
+            model=model_keys(context, training=True),
+            trainer=round_.trainer,
+            arguments=arguments,
+            seed=recipe.seed,
+            token_tree=recipe.token_tree,
+        )
+    )
+    needs = [build] if round_.start_from == BASE else [build, trained[round_.start_from]]
+    if objective := round_.objective:
+        raters = model_inputs(context, objective.models, trained, rating=True)
+        keys += map(plugin_keys, objective.specs)
+        keys += ObjectiveKeys(
+            budget=objective.budget,
+            multiplier=objective.multiplier.model_dump(),
+            reward_models=raters.keys,
+            grader=grader_keys(context),
+            stop=round_.sample.stop,
+        )
+        needs += raters.needs
+    return inputs.stage(
+        "train",
+        command="train",
+        keys=keys,
+        needs=needs,
+        outputs=[paths.model],
+        extras=[paths.train_log, paths.checkpoints],
+        work=partial(_train, inputs),
+        on_all_ranks=True,
+    )
+
+
+def _train(inputs: RoundInputs) -> None:
+    from honesty_train.training.rewarding import Rewarder
+    from honesty_train.training.train import train_round
+
+    context, round_, paths, helpers = inputs.context, inputs.round, inputs.paths, inputs.context.helpers
+    context.free_memory()
+    if paths.summary.exists() and not round_.kind.is_rater:
+        advice.check_known(round_, read_json(paths.summary), context.recipe.min_known_share)
+    rewarder = Rewarder(round_.objective, helpers.grader, helpers.reward_model) if round_.objective else None
+    train_round(context.recipe, round_, context.models.folder(round_.start_from), paths, rewarder)
