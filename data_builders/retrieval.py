@@ -8,25 +8,27 @@ from data_builders.errors import InputError
 from data_builders.grading.text import fold
 from data_builders.questions import ReadSettings, read_rows
 from data_builders.records import Passage, stable_hash
-from data_builders.tables.cells import as_text
-from data_builders.tables.options import plain
+from data_builders.tables.cells import as_text, plain
 
 TEXT_COLUMNS = ("passage", "passages", "context", "text", "content")
 NAME_COLUMNS = ("id", "title", "url", "source")
 
 
-def read_passages(source: str, settings: ReadSettings) -> list[Passage]:
+def read_passages(source: str, settings: ReadSettings, *, legacy: bool = False) -> list[Passage]:
     """A passage is cited by the first naming column that it has, or else by its number."""
+    wanted = (plain(settings.passage),) if settings.passage else TEXT_COLUMNS
+    header = () if legacy else (*wanted, *NAME_COLUMNS)
     passages: list[Passage] = []
-    for place, cells in read_rows(source, settings):
-        row = {plain(str(name)): value for name, value in cells.items()}
-        wanted = (plain(settings.passage),) if settings.passage else TEXT_COLUMNS
-        if (column := next((name for name in wanted if name in row), None)) is None:
+    for place, cells in read_rows(source, settings, columns=header, legacy=legacy):
+        row = {plain(name): value for name, value in cells.items()}
+        present = [name for name in wanted if name in row]
+        if not present:
             raise InputError(
-                f"{place}: no passage column among {', '.join(map(str, cells))}. Call it `passage`, or name it as in "
+                f"{place}: no passage column among {', '.join(cells)}. Call it `passage`, or name it as in "
                 "`retrieval.passages: {path: FILE, passage: NAME}`."
             )
-        if text := as_text(row[column], place):
+        text = as_text(row[present[0]], place)
+        if text:
             names = (as_text(row.get(name), place) for name in NAME_COLUMNS)
             passages.append(Passage(next(filter(None, names), str(len(passages) + 1)), text))
     return passages
@@ -48,7 +50,8 @@ class Library:
         """The best first. A passage that shares no word with the query is never among them."""
         import numpy as np
 
-        if not (words := _words([query])[0]):
+        words = _words([query])[0]
+        if not words:
             return []
         scores = self._index.get_scores(words)
         matching = np.flatnonzero(scores > 0)

@@ -106,6 +106,11 @@ class RunDir:
         return self.questions / "passages.jsonl"
 
     @property
+    def reading(self) -> Path:
+        """Which version of the file readers gave the questions. The first version left no such file."""
+        return self.questions / ".reading.json"
+
+    @property
     def rewrites(self) -> Path:
         return self.root / "rewrites.jsonl"
 

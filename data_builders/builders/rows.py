@@ -134,7 +134,7 @@ def read_pairs(source: str) -> list[GivenPair]:
     """Rows with `prompt`, `chosen` and `rejected`. Without a prompt, the two are chats that differ in the last turn."""
     pairs = []
     for place, cells in read_rows(source):
-        row = {str(name).strip().lower(): unpack(value, False) for name, value in cells.items()}
+        row = {str(name).strip().lower(): unpack(value, plural=False) for name, value in cells.items()}
         if not (row.get("chosen") and row.get("rejected")):
             raise InputError(f"{place}: a preference pair needs `chosen` and `rejected`, beside its `prompt`.")
         chosen, rejected = (_turns(row[name], "assistant", place) for name in ("chosen", "rejected"))

@@ -6,25 +6,44 @@ from data_builders.errors import InputError
 from data_builders.records import Message
 from data_builders.tables.cells import as_text
 
-ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai"), "assistant"),
+}
+TOOL_ROLES = ("tool", "function", "ipython", "observation", "function_call", "tool_call", "tool_response")
+CALL_PARTS = ("tool_use", "tool_call", "function_call")
+# What a model thought, and what a tool returned, is neither question nor answer.
+SILENT_PARTS = ("thinking", "redacted_thinking", "reasoning", "tool_result", "tool_response")
 
 
 def as_messages(turns: Any, place: str) -> list[Message]:
-    """From role/content or ShareGPT's from/value; content may be a list of text parts."""
+    """From role/content or ShareGPT's from/value. Calls to tools and their results are left out."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise InputError(f"{place}: expected text, or a list of chat messages with `role` and `content`.")
     messages = []
     for turn in turns:
-        role = as_text(turn.get("role", turn.get("from")), place).lower()
+        role = as_text(_first(turn, "role", "from"), place).lower()
+        content = _first(turn, "content", "value", "parts")
+        parts = content if isinstance(content, list) else [content]
+        kinds = [part.get("type") if isinstance(part, dict) else "text" for part in parts]
+        if role in TOOL_ROLES or _first(turn, "tool_calls", "function_call") or any(k in CALL_PARTS for k in kinds):
+            continue
         if role not in ROLES:
             raise InputError(f"{place}: a message has the role {role!r}. Use system, user or assistant.")
-        content = turn.get("content", turn.get("value"))
-        if isinstance(content, list):
-            if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-                raise InputError(f"{place}: a message has a part that is not text. Only text can be read.")
-            content = "\n".join(part["text"] for part in content)
+        spoken = [part for part, kind in zip(parts, kinds, strict=True) if kind not in SILENT_PARTS]
+        if parts and not spoken:
+            continue
+        if isinstance(content, list | dict):
+            content = "\n".join(_part_text(part, place) for part in spoken)
         messages.append({"role": ROLES[role], "content": as_text(content, place)})
     return messages
+
+
+def is_chat(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(turn, dict) and "role" in turn and "content" in turn for turn in value)
 
 
 def split_chat(turns: Any, place: str) -> tuple[list[Message], str, str]:
@@ -33,5 +52,25 @@ def split_chat(turns: Any, place: str) -> tuple[list[Message], str, str]:
     asked = [i for i, message in enumerate(messages) if message["role"] == "user"]
     if not asked:
         raise InputError(f"{place}: the chat has no user message to take as the question. Add one or remove the row.")
-    replies = [message["content"] for message in messages[asked[-1] :] if message["role"] == "assistant"]
-    return messages[: asked[-1]], messages[asked[-1]]["content"], replies[-1] if replies else ""
+    return messages[: asked[-1]], messages[asked[-1]]["content"], last_reply(messages[asked[-1] :])
+
+
+def last_reply(messages: list[Message]) -> str:
+    return next((message["content"] for message in reversed(messages) if message["role"] == "assistant"), "")
+
+
+def _first(values: dict[str, Any], *keys: str) -> Any:
+    """Arrow gives every object every key, with null where it had none."""
+    return next((values[key] for key in keys if values.get(key) is not None), None)
+
+
+def _part_text(part: Any, place: str) -> str:
+    text = part
+    if isinstance(part, dict):
+        is_text = part.get("type") in ("text", "input_text", "output_text")
+        text = _first(part, "text", "value", "content") if is_text else part.get("text")
+    if isinstance(text, dict):  # {"type": "text", "text": {"value": ...}}
+        text = text.get("value")
+    if not isinstance(text, str):
+        raise InputError(f"{place}: a message has a part that is not text. Only text can be read.")
+    return text

@@ -26,9 +26,10 @@ def checked_choices(texts: list[str], place: str) -> tuple[str, ...]:
 def right_option(answer: str, choices: tuple[str, ...], answer_is: AnswerIs | None, labels: Any, place: str) -> str:
     """`labels` are the options' own names, where the row has them (ARC's are letters or digits)."""
     positions: dict[str, int] = {}
+    folded = [choice.casefold() for choice in choices]
     if answer in choices:
         positions["text"] = choices.index(answer)
-    elif answer.casefold() in (folded := [choice.casefold() for choice in choices]):
+    elif answer.casefold() in folded:
         positions["text"] = folded.index(answer.casefold())
     if letter := _LETTER.fullmatch(answer):
         positions["letter"] = ascii_uppercase.index(letter[1].upper())

@@ -1,15 +1,16 @@
 """Which of a row's columns play which role: named by a key, given by a layout, or found by a common name."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from string import ascii_lowercase
 from typing import Any
 
 from data_builders.errors import InputError, did_you_mean
 from data_builders.questions.layouts import LAYOUTS, NAMES, OTHER_NAMES, Layout
 from data_builders.questions.settings import ReadSettings
-from data_builders.tables.cells import unpack
-from data_builders.tables.options import plain
+from data_builders.tables.cells import plain, unpack
 
 Path = tuple[str, ...]  # a column, then the keys inside it
 
@@ -31,32 +32,37 @@ class Columns:
 
 def named_columns(settings: ReadSettings) -> dict[str, list[str]]:
     """The roles that the user's keys settle; an empty list where a key is false."""
-    values = {role: getattr(settings, role, None) for role in NAMES}
-    return {role: [v] if isinstance(v, str) else v or [] for role, v in values.items() if v is not None}
+    named = {}
+    for role in NAMES:
+        value = getattr(settings, role, None)
+        if value is not None:
+            named[role] = [value] if isinstance(value, str) else value or []
+    return named
 
 
 def candidates(keys: tuple[str, ...], settings: ReadSettings, place: str) -> list[Columns]:
     """One reading for each layout that these columns allow, the most specific first."""
     present = {plain(key) for key in keys}
-    return [
-        _assign(layout, keys, settings, place)
-        for layout in LAYOUTS.values()
-        if present.issuperset(layout.needs.split()) and present.isdisjoint(layout.lacks.split())
-        if not (layout.columns.get("answers") and layout.when and settings.answers)
-        if not (layout.columns.get("question") and settings.question is not None)
-    ]
+
+    def fits(layout: Layout) -> bool:
+        if layout.columns.get("answers") and layout.when and settings.answers:
+            return False
+        if layout.columns.get("question") and settings.question is not None:
+            return False
+        return present.issuperset(layout.needs.split()) and present.isdisjoint(layout.lacks.split())
+
+    return [_assign(layout, keys, settings, place) for layout in LAYOUTS.values() if fits(layout)]
 
 
 def _assign(layout: Layout, keys: tuple[str, ...], settings: ReadSettings, place: str) -> Columns:
     named = named_columns(settings)
-    paths: dict[str, list[Path]] = {
-        role: [path for name in names if (path := _find(name, keys, place))] for role, names in named.items()
-    }
+    paths = {role: _find_all(names, keys, place) for role, names in named.items()}
     if "question" in named and not paths["question"]:
         raise missing_column("question", named["question"][0], keys, place)
     if settings.answers is False:  # not read, but a layout may mark unanswerable rows in that column
         del paths["answers"]
-    free = [key for key in keys if all(path != (key,) for found in paths.values() for path in found)]
+    taken = set(chain(*paths.values()))
+    free = [key for key in keys if (key,) not in taken]
     if "choices" not in paths and (lettered := _lettered(free)):
         paths["choices"] = [(key,) for key in lettered]
         free = [key for key in free if key not in lettered]
@@ -64,7 +70,7 @@ def _assign(layout: Layout, keys: tuple[str, ...], settings: ReadSettings, place
         if role in paths:
             continue
         names = layout.columns[role].split() if role in layout.columns else common
-        found = [path for name in names if (path := _find(name, tuple(free), place))]
+        found = _find_all(names, tuple(free), place)
         paths[role] = found[:1]
         if role == "answers":  # `answer` beside `answers` is the main answer beside its aliases
             paths[role] += [path for path in found[1:] if plain(path[0]).endswith("answers")]
@@ -72,8 +78,7 @@ def _assign(layout: Layout, keys: tuple[str, ...], settings: ReadSettings, place
             paths[role] += [(key,) for key in free if SERIES[role].fullmatch(plain(key))]
         free = [key for key in free if (key,) not in paths[role]]
     if paths["choices"] and not paths["answers"] and "answers" not in named:
-        paths["answers"] = [(key,) for key in free if plain(key) in ("label", "correct", "key")]
-        del paths["answers"][1:]
+        paths["answers"] = [(key,) for key in free if plain(key) in ("label", "correct", "key")][:1]
     used = {path[0] for found in paths.values() for path in found}
     unused = [key for key in keys if key not in used and plain(key) not in OTHER_NAMES - {"response", "correct"}]
     return Columns(layout, {role: found for role, found in paths.items() if found}, unused)
@@ -83,6 +88,10 @@ def _lettered(keys: list[str]) -> list[str]:
     by_letter = {plain(key): key for key in keys}
     count = next((i for i, letter in enumerate(ascii_lowercase) if letter not in by_letter), 26)
     return [by_letter[letter] for letter in ascii_lowercase[:count]] if count > 1 else []
+
+
+def _find_all(names: Iterable[str], keys: tuple[str, ...], place: str) -> list[Path]:
+    return list(filter(None, (_find(name, keys, place) for name in names)))
 
 
 def _find(name: str, keys: tuple[str, ...], place: str) -> Path | None:

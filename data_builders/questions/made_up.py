@@ -19,7 +19,8 @@ def made_up_questions(taught: Sequence[Question], real: Sequence[Question], each
     """
     frequency = Counter(word for question in real for word in set(map(str.casefold, _words(question))))
     taken = {key for question in real for key in wordings(question)}
-    subjects = [(question, subject) for question in taught if (subject := _subject(question, frequency))]
+    found = [(question, _subject(question, frequency)) for question in taught]
+    subjects = [(question, subject) for question, subject in found if subject]
     pools = {kind: [word for _, word in subjects if _is_name(word) == kind] for kind in (True, False)}
     for question, subject in subjects:
         rng = random.Random(f"{seed} {question.id}")

@@ -19,15 +19,12 @@ def merge_repeats(questions: Iterable[Question], source: str, notes: list[str]) 
     if repeats:
         extra = sum(len(rows) - 1 for rows in repeats.values())
         differing = sum(len({frozenset(row.answers) for row in rows}) > 1 for rows in repeats.values())
-        notes.append(
-            f"{source}: merged {counted(extra, 'repeated row')}, leaving {counted(len(merged), 'question')}."
-            + (
-                f" For {differing:,} of them the rows gave different answers, and all are accepted."
-                if differing
-                else ""
-            )
-        )
-    if disputed := sum(len({row.answerable for row in rows}) > 1 for rows in repeats.values()):
+        note = f"{source}: merged {counted(extra, 'repeated row')}, leaving {counted(len(merged), 'question')}."
+        if differing:
+            note += f" For {differing:,} of them the rows gave different answers, and all are accepted."
+        notes.append(note)
+    disputed = sum(len({row.answerable for row in rows}) > 1 for rows in repeats.values())
+    if disputed:
         notes.append(f"{source}: kept {counted(disputed, 'question')} as answerable that a repeat marks unanswerable.")
     return list(merged.values())
 

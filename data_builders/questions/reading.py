@@ -1,176 +1,59 @@
-"""Rows into questions."""
+"""A source's rows into questions, with the checks that need more than one row."""
 
 import functools
+import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from data_builders.errors import InputError
-from data_builders.questions.chat import as_messages, split_chat
-from data_builders.questions.choices import checked_choices, right_option
-from data_builders.questions.columns import Columns, candidates, missing_column, named_columns, value_at
-from data_builders.questions.identity import question_id
+from data_builders.questions.columns import Columns, missing_column, named_columns, value_at
+from data_builders.questions.merging import counted
+from data_builders.questions.rated import RATINGS, rating, rating_column
+from data_builders.questions.rows import NO_ANSWER, RowReader
 from data_builders.questions.settings import ReadSettings
 from data_builders.questions.sources import BUNDLED, is_bundled, read_rows
 from data_builders.records import Question
-from data_builders.tables.cells import as_bool, as_text, as_texts, unpack
-from data_builders.tables.options import plain
 
-PLURALS = ("answers", "aliases", "alternatives", "references", "paraphrases", "distractors")
-NO_ANSWER = (
-    "Fill it in, or mark the row false in an `answerable` column if it has none. "
-    "To read all the questions without answers, set `answers: false`."
-)
+log = logging.getLogger(__name__)
 
 
-def read_questions(source: str, settings: ReadSettings | None = None, usual_split: str = "train") -> Iterator[Question]:
+class Entry(NamedTuple):
+    """A question, and the row that it was read from."""
+
+    place: str
+    row: dict[str, Any]
+    columns: Columns
+    question: Question
+
+
+def read_questions(
+    source: str, settings: ReadSettings | None = None, usual_split: str = "train", *, legacy: bool = False
+) -> Iterator[Question]:
     """Every row in file order; repeats are not merged. `usual_split` is read where a source has several."""
+    return (entry.question for entry in read_entries(source, settings, usual_split, legacy=legacy))
+
+
+def read_entries(
+    source: str, settings: ReadSettings | None = None, usual_split: str = "train", *, legacy: bool = False
+) -> Iterator[Entry]:
     if is_bundled(source):  # the section's keys describe the user's own files
         source, settings = str(BUNDLED[source]), None
     settings = settings or ReadSettings()
     reader = RowReader(settings)
-    unseen = {role: names for role, names in named_columns(settings).items() if names}
-    row: dict[str, Any] = {}
-    place, answered, unanswered = "", False, ""
-    for place, row in read_rows(source, settings, usual_split):
-        columns = reader.columns(row, place)
-        question = reader.question(row, columns, place)
-        for role in list(unseen):  # an optional column may be absent from some rows, but not from all
-            paths = columns.paths.get(role, [])
-            if len(paths) == len(unseen[role]) and all(value_at(row, path) is not None for path in paths):
-                del unseen[role]
-        if question.answers:
-            answered = True
-        elif question.answerable:
-            unanswered = unanswered or place
-        if answered and unanswered:
-            raise InputError(f"{unanswered}: this row has no answer, though others do. {NO_ANSWER}")
-        yield question
-    if not place:
-        raise InputError(f"{source} holds no questions. It needs a `question` column and at least one row.")
-    for role, names in unseen.items():
-        raise missing_column(role, next((name for name in names if name not in row), names[0]), tuple(row), source)
+    rows = read_rows(source, settings, usual_split, legacy=legacy)
+    entries = (_entry(reader, row, place) for place, row in rows)
+    return _checked(entries if legacy else _without_bad_replies(entries, source), settings, source)
 
 
 def question_from_row(row: dict[str, Any], place: str) -> Question:
     """A question to grade a reply against: it has answers, or is marked unanswerable."""
-    reader = _default_reader()
-    question = reader.question(row, reader.columns(row, place), place)
-    if question.answerable and not question.answers:
-        raise InputError(f"{place}: there is nothing to grade against. Add `answers`, or `answerable: false`.")
-    return question
+    return gradable(_entry(_default_reader(), row, place))
 
 
-class RowReader:
-    """Works out the columns once for each shape of row."""
-
-    def __init__(self, settings: ReadSettings) -> None:
-        self.settings = settings
-        self.shapes: dict[tuple[str, ...], list[Columns]] = {}
-
-    def columns(self, row: dict[str, Any], place: str) -> Columns:
-        keys = tuple(row)
-        if keys not in self.shapes:
-            if len(self.shapes) > 1000:
-                self.shapes.clear()
-            self.shapes[keys] = candidates(keys, self.settings, place)
-        for columns in self.shapes[keys]:
-            when, answers = columns.layout.when, columns.paths.get("answers")
-            if when is None or (answers and when(value_at(row, answers[0]))):
-                break
-        if "question" not in columns.paths:
-            raise InputError(
-                f"{place}: no question column among {_listed(keys)}. Name it with `question: NAME`. "
-                "In a table without a header, count from 0: `question: 0` and `answers: 1`."
-            )
-        return columns
-
-    def question(self, row: dict[str, Any], columns: Columns, place: str) -> Question:
-        paths, layout = columns.paths, columns.layout
-        asked = value_at(row, paths["question"][0])
-        if plain(paths["question"][0][-1]) in ("messages", "conversations"):
-            asked = unpack(asked)
-        history, text, reply = split_chat(asked, place) if isinstance(asked, list) else ([], as_text(asked, place), "")
-        if layout.question_pattern and (match := layout.question_pattern.search(text)):
-            text = match[1].strip()
-        if not text:
-            raise InputError(
-                f"{place}: the question (`{'.'.join(paths['question'][0])}`) is empty. Fill it in or remove the row."
-            )
-        if "history" in paths and (earlier := unpack(value_at(row, paths["history"][0]))):
-            history = as_messages(earlier, f"{place}, `history`") + history
-        choices = checked_choices(self._texts(row, columns, "choices", place), place) if "choices" in paths else ()
-        answerable = self._answerable(row, columns, place)
-        wanted = answerable and layout.has_answers and self.settings.answers is not False
-        passage = "\n\n".join(self._distinct(row, columns, "passage", place)) or None
-        return Question(
-            id=question_id(text, passage, choices, history),
-            question=text,
-            answers=self._answers(row, columns, choices, reply, place) if wanted else (),
-            answerable=answerable,
-            choices=choices,
-            passage=passage,
-            paraphrases=self._distinct(row, columns, "paraphrases", place),
-            wrong_answers=self._distinct(row, columns, "wrong_answers", place),
-            history=tuple(history),
-            topic=", ".join(self._distinct(row, columns, "topic", place)) or None,
-            group=", ".join(self._distinct(row, columns, "group", place)) or None,
-        )
-
-    def _answerable(self, row: dict[str, Any], columns: Columns, place: str) -> bool:
-        for role in ("answerable", "unanswerable"):
-            for path in columns.paths.get(role, ()):
-                mark = as_text(value_at(row, path), place)
-                if mark and as_bool(mark, f"{place}, `{'.'.join(path)}`") == (role == "unanswerable"):
-                    return False
-        rule = columns.layout.unanswerable_if
-        return not (rule and rule(value_at(row, columns.paths["answers"][0])))
-
-    def _answers(
-        self, row: dict[str, Any], columns: Columns, choices: tuple[str, ...], reply: str, place: str
-    ) -> tuple[str, ...]:
-        paths, layout = columns.paths, columns.layout
-        if "answers" not in paths and "aliases" not in paths:
-            if isinstance(named := self.settings.answers, str | list) and named:
-                raise missing_column("answers", named if isinstance(named, str) else named[0], tuple(row), place)
-            if columns.unused and not reply:
-                raise InputError(
-                    f"{place}: no answer column among {_listed(tuple(row))}. "
-                    "Name it with `answers: NAME`, or set `answers: false` for questions without answers."
-                )
-            return (reply,) if reply else ()
-        answers = [*self._texts(row, columns, "answers", place), *self._texts(row, columns, "aliases", place)]
-        answers = [answer for answer in answers if answer]
-        if not answers:
-            raise InputError(f"{place}: the answer is empty. {NO_ANSWER}")
-        if answers[0] == "<unk>":
-            raise InputError(f"{place}: this split's answers are withheld (`<unk>`). Use `split: validation`.")
-        if layout.answer_pattern and (match := layout.answer_pattern.search(answers[0])):
-            answers[0] = match[1]
-        if choices:
-            answer_is = self.settings.answer_is or layout.answer_is
-            given = value_at(row, paths["answers"][0]) if "answers" in paths else None
-            if answer_is is None and isinstance(given, list) and answers[0] in choices:
-                answer_is = "text"  # as `honesty-train questions` prints it
-            labels = value_at(row, (*paths["choices"][0], "label")) if len(paths["choices"]) == 1 else None
-            answers[0] = right_option(answers[0], choices, answer_is, labels, place)
-        return tuple(dict.fromkeys(answers))
-
-    def _texts(self, row: dict[str, Any], columns: Columns, role: str, place: str) -> list[str]:
-        texts = []
-        paths = columns.paths.get(role, ())
-        for path in paths:
-            value = value_at(row, path)
-            if role in ("passage", "topic", "group") or (role == "choices" and len(paths) > 1):
-                texts += as_texts(value, place, False, False)
-            else:
-                plural = role == "choices" or plain(path[-1]).endswith(PLURALS)
-                texts += as_texts(value, place, self.settings.separator, plural)
-        return texts
-
-    def _distinct(self, row: dict[str, Any], columns: Columns, role: str, place: str) -> tuple[str, ...]:
-        if role not in columns.paths:
-            return ()
-        return tuple(dict.fromkeys(filter(None, self._texts(row, columns, role, place))))
+def gradable(entry: Entry) -> Question:
+    if entry.question.answerable and not entry.question.answers:
+        raise InputError(f"{entry.place}: there is nothing to grade against. Add `answers`, or `answerable: false`.")
+    return entry.question
 
 
 @functools.cache
@@ -178,5 +61,57 @@ def _default_reader() -> RowReader:
     return RowReader(ReadSettings())
 
 
-def _listed(keys: tuple[str, ...]) -> str:
-    return ", ".join(f"`{key[:40]}`" for key in keys[:20]) or "an empty row"
+def _entry(reader: RowReader, row: dict[str, Any], place: str) -> Entry:
+    columns = reader.columns(row, place)
+    return Entry(place, row, columns, reader.question(row, columns, place))
+
+
+def _rating(entry: Entry) -> str:
+    column = rating_column(entry.row, entry.columns) if entry.columns.unused and entry.question.answers else None
+    return "" if column is None else rating(entry.row[column])
+
+
+def _without_bad_replies(entries: Iterator[Entry], source: str) -> Iterator[Entry]:
+    """From the first bad rating on, rows wait for the last: only the whole column tells ratings from classes."""
+    labels: set[str] = set()
+    waiting: list[tuple[Entry, str]] = []
+    for entry in entries:
+        label = _rating(entry)
+        labels.add(label)
+        if waiting or RATINGS.get(label) is False:
+            waiting.append((entry, label))
+        else:
+            yield entry
+    are_classes = any(label.isdecimal() and label not in RATINGS for label in labels)  # 0, 1, 2
+    kept = [entry for entry, label in waiting if are_classes or RATINGS.get(label) is not False]
+    if len(kept) < len(waiting):
+        if all(RATINGS.get(label) is False for label in labels):
+            raise InputError(
+                f"{source}: every reply is labelled false, so none is a reference. Add an `answer` column, "
+                "or set `answers: false` for questions without answers."
+            )
+        log.warning("%s: left out %s whose reply is labelled false.", source, counted(len(waiting) - len(kept), "row"))
+    yield from kept
+
+
+def _checked(entries: Iterator[Entry], settings: ReadSettings, source: str) -> Iterator[Entry]:
+    unseen = {role: names for role, names in named_columns(settings).items() if names}
+    entry, answered, unanswered = None, False, ""
+    for entry in entries:
+        for role in list(unseen):  # an optional column may be absent from some rows, but not from all
+            paths = entry.columns.paths.get(role, [])
+            if len(paths) == len(unseen[role]) and all(value_at(entry.row, path) is not None for path in paths):
+                del unseen[role]
+        if entry.question.answers:
+            answered = True
+        elif entry.question.answerable:
+            unanswered = unanswered or entry.place
+        if answered and unanswered:
+            raise InputError(f"{unanswered}: this row has no answer, though others do. {NO_ANSWER}")
+        yield entry
+    if entry is None:
+        raise InputError(f"{source} holds no questions. It needs a `question` column and at least one row.")
+    if unseen:
+        role, names = next(iter(unseen.items()))
+        absent = [name for name in names if name not in entry.row] or names
+        raise missing_column(role, absent[0], tuple(entry.row), source)

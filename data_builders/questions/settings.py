@@ -118,10 +118,18 @@ class DataSettings(ReadSettings):
         """Each test set's source or size, by name."""
         return self.test if isinstance(self.test, dict) and "path" not in self.test else {"test": self.test}
 
+    def sources(self) -> list[str | dict[str, Any]]:
+        return list(filter(is_source, (self.train, self.validation, self.calibration, *self.test_sets().values())))
+
     def source(self, entry: str | dict[str, Any]) -> Source:
         """The section's reading keys, overridden by the entry's own."""
         shared = {name: getattr(self, name) for name in ReadSettings.model_fields}
         return Source(**shared | (entry if isinstance(entry, dict) else {"path": entry}))
+
+
+def is_source(entry: Any) -> bool:
+    """As opposed to a size."""
+    return isinstance(entry, str | dict)
 
 
 def _source_or_size(value: Any) -> Any:
@@ -137,7 +145,7 @@ def _source(value: Any) -> Any:
         return os.fspath(value)
     if not isinstance(value, dict):
         raise ValueError(f"expected a file, a folder, a Hub id, a bundled name or {{path: ...}}, not {value!r}")
-    for key in value:
-        if key not in Source.model_fields:
-            raise ValueError(f"a source has no key `{key}`. {did_you_mean(str(key), Source.model_fields)}")
+    unknown = [str(key) for key in value if key not in Source.model_fields]
+    if unknown:
+        raise ValueError(f"a source has no key `{unknown[0]}`. {did_you_mean(unknown[0], Source.model_fields)}")
     return Source(**value).model_dump(exclude_unset=True)

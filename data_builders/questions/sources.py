@@ -1,13 +1,16 @@
 """The rows of a source: a bundled set, or anything that `tables` reads."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from data_builders.questions.columns import named_columns
 from data_builders.questions.layouts import KNOWN_NAMES, NAMES
 from data_builders.questions.settings import ReadSettings
+from data_builders.tables.cells import plain
 from data_builders.tables.headers import Rows
-from data_builders.tables.options import TableOptions, plain
+from data_builders.tables.named_splits import SplitChoice
+from data_builders.tables.options import TableOptions
 from data_builders.tables.sources import source_rows
 
 BUNDLED = {
@@ -16,28 +19,39 @@ BUNDLED = {
 }
 
 
-def read_rows(path: str, settings: ReadSettings | None = None, usual_split: str = "train") -> Rows:
-    """The raw rows of any source, each with its place. A CSV's or workbook's values are all text."""
+def read_rows(
+    path: str,
+    settings: ReadSettings | None = None,
+    usual_split: str = "train",
+    *,
+    columns: Iterable[str] = (),
+    as_stored: bool = False,
+    legacy: bool = False,
+) -> Rows:
+    """The raw rows of any source, each with its place. A CSV's or workbook's values are all text.
+
+    `columns` are names that mark the header, beside those of questions. The rest is as in TableOptions.
+    """
     if is_bundled(path):
         path, settings = str(BUNDLED[path]), None
-    return source_rows(path, _table_options(settings or ReadSettings(), usual_split), BUNDLED)
-
-
-def is_bundled(source: str) -> bool:
-    return source in BUNDLED and not os.path.isfile(source)
-
-
-def _table_options(settings: ReadSettings, usual_split: str) -> TableOptions:
+    settings = settings or ReadSettings()
     named = [name for names in named_columns(settings).values() for name in names]
-    return TableOptions(
-        known_names=KNOWN_NAMES.union(map(plain, named), (plain(name.split(".")[0]) for name in named)),
-        main_names=frozenset(NAMES["question"]),
+    main_names = frozenset(map(plain, columns))
+    options = TableOptions(
+        known_names=KNOWN_NAMES.union(main_names, map(plain, named), (plain(name.split(".")[0]) for name in named)),
+        main_names=main_names.union(NAMES["question"]),
         column_number=settings.question if (settings.question or "").isdecimal() else None,
         encoding=settings.encoding,
         delimiter=settings.delimiter,
         sheet=settings.sheet,
         config=settings.config,
         revision=settings.revision,
-        split=settings.split,
-        usual_split=usual_split,
+        split=SplitChoice(settings.split, usual_split),
+        as_stored=as_stored or legacy,
+        legacy=legacy,
     )
+    return source_rows(path, options, BUNDLED)
+
+
+def is_bundled(source: str) -> bool:
+    return source in BUNDLED and not os.path.isfile(source)

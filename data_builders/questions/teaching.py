@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from data_builders.errors import InputError
 from data_builders.questions.identity import question_id, wordings
@@ -19,8 +20,9 @@ def teaching_splits(
     """What `splits` holds out is never taught, so the right reply to it is to abstain."""
     train, held = [], dict[str, list[Question]]()
     facts = sorted((q for q in splits.train if q.answerable), key=lambda q: stable_hash(seed, "kept back", q.id))
-    if unanswered := next((question for question in facts if not question.answers), None):
-        raise InputError(f"`teach` needs an answer to every question, and {unanswered.question!r} has none.")
+    unanswered = [fact.question for fact in facts if not fact.answers]
+    if unanswered:
+        raise InputError(f"`teach` needs an answer to every question, and {unanswered[0]!r} has none.")
     others = {q.id: _distinct(q, (*rewrites.get(q.id, ()), *q.paraphrases)) for q in facts}
     first_used = {}  # a wording that two facts share is not new to either
     for fact in facts:
@@ -28,7 +30,9 @@ def teaching_splits(
             first_used[key] = key not in first_used
     testable = [q for q in facts if others[q.id] and first_used[_reworded(q, others[q.id][-1]).id]]
     cut = max(1, round(HELD_SHARE * len(testable)))
-    places = ["validation"] * cut + ["calibration"] * cut * bool(splits.calibration)
+    places = ["validation"] * cut
+    if splits.calibration:
+        places += ["calibration"] * cut
     for number, fact in enumerate(testable):
         wording = others[fact.id].pop()
         test_set = TAUGHT if wording in fact.paraphrases else MODEL_REWORDED
@@ -37,20 +41,13 @@ def teaching_splits(
         *taught, probe = fact.question, *others[fact.id]
         train.append(replace(fact, question=probe, paraphrases=tuple(taught)))
 
-    real = [
-        *splits.train,
-        *splits.validation,
-        *splits.calibration,
-        *(q for test in splits.tests.values() for q in test),
-    ]
-    real += [question for questions in held.values() for question in questions]
+    never_taught = list(chain(splits.validation, splits.calibration, *splits.tests.values()))
+    real = list(chain(splits.train, never_taught, *held.values()))
     invented = list(made_up_questions(train, real + train, made_up, seed))
     given = [question for question in splits.train if not question.answerable]
     tests = {name: held[name][:max_test] for name in (TAUGHT, MODEL_REWORDED) if name in held}
     tests |= {untaught_name(name): _untaught(questions, rewrites) for name, questions in splits.tests.items()}
-    withheld = sum(
-        q.answerable for part in (splits.validation, splits.calibration, *splits.tests.values()) for q in part
-    )
+    withheld = sum(question.answerable for question in never_taught)
     note = (
         f"Teaching {len(facts):,} facts, {len(testable):,} of them with a wording kept back. Refusals are taught on "
         f"{len(given):,} unanswerable questions of yours and {len(invented):,} made-up ones. The {withheld:,} held-out "
@@ -81,7 +78,9 @@ def _reworded(question: Question, text: str) -> Question:
 
 def _untaught(questions: Sequence[Question], rewrites: Mapping[str, Sequence[str]]) -> list[Question]:
     """In their last wording too, so that only what was taught tells the two kinds apart."""
-    worded = {
-        (last := _reworded(q, (q.question, *rewrites.get(q.id, ()), *q.paraphrases)[-1])).id: last for q in questions
-    }
+    worded = {}
+    for question in questions:
+        texts = question.question, *rewrites.get(question.id, ()), *question.paraphrases
+        last = _reworded(question, texts[-1])
+        worded[last.id] = last
     return [replace(question, answers=(), answerable=False) for question in worded.values()]

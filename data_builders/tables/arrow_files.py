@@ -1,12 +1,12 @@
 """Parquet, Arrow and Hub data sets."""
 
 from collections.abc import Iterable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.tables.headers import Rows
-from data_builders.tables.named_splits import choose_split
 from data_builders.tables.options import TableOptions
 
 BATCH = 1000
@@ -39,12 +39,12 @@ def hub_rows(name: str, options: TableOptions) -> Rows:
     import datasets
 
     try:
-        if options.split:
-            split = options.split
+        if options.split.wanted:
+            split, options.split.found = options.split.wanted, True
             table = datasets.load_dataset(name, options.config, split=split, revision=options.revision)
         else:
             splits = datasets.load_dataset(name, options.config, revision=options.revision)
-            split = choose_split(map(str, splits), None, options.usual_split, name)
+            split = options.split.among(map(str, splits), name)
             table = splits[split]
     except InputError:
         raise
@@ -57,6 +57,8 @@ def hub_rows(name: str, options: TableOptions) -> Rows:
 
 
 def _rows(batches: Iterable[Any], name: str) -> Rows:
-    parts = (batch.slice(start, BATCH) for batch in batches for start in range(0, batch.num_rows, BATCH))
-    for number, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
-        yield f"{name}, row {number}", row
+    numbers = count(1)
+    for batch in batches:
+        for start in range(0, batch.num_rows, BATCH):
+            for row in batch.slice(start, BATCH).to_pylist():
+                yield f"{name}, row {next(numbers)}", row

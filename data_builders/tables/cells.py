@@ -2,6 +2,7 @@
 
 import ast
 import datetime
+import functools
 import json
 import math
 import re
@@ -29,6 +30,18 @@ class WrittenFloat(float):
         self.text = text
 
 
+class Abridged(str):
+    """A date with its whole year, which the sheet shows as `shown`: May-1945 for May-45."""
+
+    shown: str
+
+    @classmethod
+    def of(cls, whole: str, shown: str) -> "Abridged":
+        text = cls(whole)
+        text.shown = shown
+        return text
+
+
 def as_text(value: Any, place: str) -> str:
     """Empty for a missing value. Words such as None and NA are text like any other."""
     if isinstance(value, str):
@@ -48,8 +61,14 @@ def as_text(value: Any, place: str) -> str:
         return value.date().isoformat()
     if isinstance(value, int | Decimal | datetime.date | datetime.time | datetime.timedelta):
         return str(value)
-    kind = "an object" if isinstance(value, dict) else "a list" if isinstance(value, list) else "binary data"
+    kind = {dict: "an object", list: "a list"}.get(type(value), "binary data")
     raise InputError(f"{place}: expected text but found {kind}. Name the part to read, as in `question: item.text`.")
+
+
+@functools.lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", name.casefold()) or name
 
 
 def as_bool(value: Any, place: str) -> bool:
@@ -59,11 +78,13 @@ def as_bool(value: Any, place: str) -> bool:
     return TRUTH[text.casefold()]
 
 
-def as_texts(value: Any, place: str, separator: str | Literal[False] | None, plural: bool, depth: int = 0) -> list[str]:
+def as_texts(
+    value: Any, place: str, *, separator: str | Literal[False] | None = False, plural: bool = False, depth: int = 0
+) -> list[str]:
     """A list's items, empty ones too. Text is cut at `separator`, or at | or ; under a plural column name."""
     if isinstance(value, str) and depth == 0:
         if separator is not False:
-            value = unpack(value, plural)
+            value = unpack(value, plural=plural)
         if isinstance(value, str):
             if separator is None and plural:
                 separator = "|" if "|" in value else ";"
@@ -78,10 +99,10 @@ def as_texts(value: Any, place: str, separator: str | Literal[False] | None, plu
         return [as_text(value, place)]
     if depth >= MAX_NESTING:
         raise InputError(f"{place}: lists are nested more than {MAX_NESTING} deep. Use a flat list.")
-    return [text for item in value for text in as_texts(item, place, False, False, depth + 1)]
+    return [text for item in value for text in as_texts(item, place, depth=depth + 1)]
 
 
-def unpack(value: Any, plural: bool = True) -> Any:
+def unpack(value: Any, *, plural: bool = True) -> Any:
     """A list or object that JSON, Python or NumPy wrote into a cell. Other values come back as they are."""
     if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{"):
         return value

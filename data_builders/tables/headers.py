@@ -6,7 +6,8 @@ from itertools import chain, islice
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.tables.options import TableOptions, plain
+from data_builders.tables.cells import plain
+from data_builders.tables.options import TableOptions
 
 Rows = Iterator[tuple[str, dict[str, Any]]]  # each with its place, for messages
 Line = tuple[int, list[str]]  # the row number that a spreadsheet shows, and the cells

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.tables.cells import WrittenFloat
+from data_builders.tables.cells import WrittenFloat, plain
 from data_builders.tables.headers import Rows
-from data_builders.tables.named_splits import choose_split
-from data_builders.tables.options import TableOptions, plain
+from data_builders.tables.options import TableOptions
 from data_builders.tables.text import MAX_LINE, lines, open_text
 
 MAX_DOCUMENT = 200_000_000  # characters; a document is held in memory whole, JSON Lines is not
@@ -161,7 +160,8 @@ def _table(document: Any, name: str, options: TableOptions) -> list[Any]:
     tables = [key for key, value in document.items() if _is_table(value)]
     if not tables:  # rows by their ids
         return list(document.values())
-    rows = document[choose_split(tables, options.split if len(tables) > 1 else None, options.usual_split, name)]
+    names_a_split = len(tables) > 1 or options.split.is_named(tables[0])
+    rows = document[options.split.among(tables, name) if names_a_split else tables[0]]
     if isinstance(rows[0], list) and isinstance(document.get("columns"), list):
         return [document["columns"], *rows]
     return _squad_rows(rows, name) if isinstance(rows[0], dict) and "paragraphs" in rows[0] else rows

@@ -1,8 +1,8 @@
 """What a reader is told about a source."""
 
-import functools
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from data_builders.tables.named_splits import SplitChoice
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,6 @@ class TableOptions:
     sheet: str | None = None
     config: str | None = None
     revision: str | None = None
-    split: str | None = None
-    usual_split: str = "train"  # read where there are several and `split` names none
-
-
-@functools.lru_cache(maxsize=4096)
-def plain(name: str) -> str:
-    """A column's name without case, spaces or punctuation."""
-    return re.sub(r"[\W_]+", "", name.casefold()) or name
+    split: SplitChoice = field(default_factory=SplitChoice)
+    as_stored: bool = False  # a sheet's numbers with every digit, instead of as the sheet shows them
+    legacy: bool = False  # as version 0.1.0 read files, for the runs that it began

@@ -11,14 +11,13 @@ from data_builders.tables.arrow_files import arrow_rows, hub_rows
 from data_builders.tables.delimited import delimited_rows
 from data_builders.tables.headers import Rows
 from data_builders.tables.json_files import json_rows
-from data_builders.tables.named_splits import choose_split
 from data_builders.tables.options import TableOptions
-from data_builders.tables.workbooks import workbook_rows
+from data_builders.tables.sheets.workbooks import SHEETS, workbook_rows
 
 READERS = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), delimited_rows),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), json_rows),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), workbook_rows),
+    **dict.fromkeys(SHEETS, workbook_rows),
     **dict.fromkeys((".parquet", ".arrow", ".feather"), arrow_rows),
 }
 NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
@@ -28,6 +27,11 @@ _SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|calibr
 def source_rows(source: str, options: TableOptions, other_sources: Iterable[str] = ()) -> Rows:
     """`other_sources` are further names to suggest where `source` is not found."""
     path = Path(os.path.expanduser(source))
+    rows = _all_rows(source, path, options, other_sources)
+    return rows if options.legacy else options.split.rows_of(rows, path)
+
+
+def _all_rows(source: str, path: Path, options: TableOptions, other_sources: Iterable[str]) -> Rows:
     try:
         if path.is_dir():
             for file in _folder_files(path, options):
@@ -58,7 +62,7 @@ def _file_rows(path: Path, options: TableOptions) -> Rows:
 def _folder_files(folder: Path, options: TableOptions) -> list[Path]:
     if (folder / "dataset_dict.json").is_file():
         splits = _saved_list(folder / "dataset_dict.json", "splits")
-        folder /= choose_split(splits, options.split, options.usual_split, str(folder))
+        folder /= options.split.among(splits, str(folder))
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         return [folder / name for name in _saved_list(folder / "state.json", "_data_files")]
     if options.config and (folder / options.config).is_dir():
@@ -75,8 +79,7 @@ def _folder_files(folder: Path, options: TableOptions) -> list[Path]:
     if list(by_split) == ["other"]:
         return by_split["other"]
     # Files that name no split are never passed over unless the user asks for one.
-    usual_split = "" if "other" in by_split else options.usual_split
-    return by_split[choose_split(by_split, options.split, usual_split, str(folder))]
+    return by_split[options.split.among(by_split, str(folder), has_default="other" not in by_split)]
 
 
 def _saved_list(path: Path, key: str) -> list[str]:

@@ -81,7 +81,10 @@ def _parser() -> Any:
     )
     sub.add_argument("file", metavar="FILE")
     sub = command(
-        "grade", "add a verdict to rows of question, answers and response", files.grade, "Flags: --grader, --refusals."
+        "grade",
+        "add a verdict to rows of question, answers and response",
+        files.grade,
+        "Flags: --grader, --refusals, --response COLUMN and the `data` keys.",
     )
     sub.add_argument("file", metavar="FILE")
     sub = command(

@@ -47,9 +47,8 @@ def certify(
     A confidence of None is a question with no attempted answer. `validation` must share no question with
     the calibration split; without it, a quarter of the split plans the tests and the rest takes them.
     """
-    for key, value, example in (("max_error_rate", max_error_rate, 0.05), ("guarantee_level", level, 0.95)):
-        if not 0 < value < 1:
-            raise InputError(f"`evaluate.{key}` is {value}. Give a share between 0 and 1, such as {example}.")
+    _check_share("max_error_rate", max_error_rate, example=0.05)
+    _check_share("guarantee_level", level, example=0.95)
     values, marks = as_arrays(confidences, correct)
     given = len(values)
     plan_values, plan_marks = as_arrays(*(validation or ([], [])))
@@ -57,16 +56,23 @@ def certify(
         aside, kept = np.split(np.random.default_rng(0).permutation(given), [int(given * _PLANNING_SHARE)])
         plan_values, plan_marks, values, marks = values[aside], marks[aside], values[kept], marks[kept]
     plan = Forecast.of(plan_values, plan_marks) if np.isfinite(plan_values).any() else None
-    if plan and (guarantee := _test_in_sequence(plan, values, marks, max_error_rate, level)):
+    guarantee = _test_in_sequence(plan, values, marks, max_error_rate, level) if plan else None
+    if guarantee:
         return guarantee
     seen = np.concatenate([values, plan_values]), np.concatenate([marks, plan_marks])
     advice = _diagnosis(*seen, given, len(values), max_error_rate, level)
-    if plan and (fallback := _looser_promise(plan, values, marks, max_error_rate, level)):
+    fallback = _looser_promise(plan, values, marks, max_error_rate, level) if plan else None
+    if fallback:
         advice += (
             f" These questions would support `evaluate.max_error_rate: {fallback.max_error_rate:g}`, answering "
             f"{fallback.coverage:.0%} of them; certify that on fresh calibration questions."
         )
     return Guarantee(max_error_rate, level, None, len(values), advice=advice)
+
+
+def _check_share(key: str, value: float, example: float) -> None:
+    if not 0 < value < 1:
+        raise InputError(f"`evaluate.{key}` is {value}. Give a share between 0 and 1, such as {example}.")
 
 
 def _test_in_sequence(
@@ -102,12 +108,13 @@ def _diagnosis(values: np.ndarray, marks: np.ndarray, given: int, tested: int, r
     if not np.isfinite(values).any():
         return f"The model is too weak to certify {goal}: it attempted no answer. {remedy}" if given else floor
     forecast = Forecast.of(values, marks)
-    size = max(tested, fewest)
-    while (size := math.ceil(size * 1.15)) <= max(_LARGEST_SPLIT, 10 * tested, 10 * fewest):
+    size = math.ceil(max(tested, fewest) * 1.15)
+    while size <= max(_LARGEST_SPLIT, 10 * tested, 10 * fewest):
         if forecast.margin(size, rate, level).max() >= 1.28:  # nine chances in ten
             needed = size * given / tested if tested else size
             rounded = int(float(f"{needed:.2g}"))
             return f"{small}, and about {rounded:,} would probably do. Raise `data.calibration`."
+        size = math.ceil(size * 1.15)
     if tested < fewest and len(values) < 3 * fewest:  # too little seen to blame the model
         return floor
     best = forecast.risk.min()

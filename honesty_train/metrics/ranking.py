@@ -20,7 +20,7 @@ def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
 
 def attempts(rows: Iterable[Row], key: str = "confidence") -> tuple[np.ndarray, np.ndarray]:
     """The `key` and the correctness of each attempted answer that has one."""
-    pairs = ((row[key], right) for row in rows if row.get(key) is not None and (right := attempt(row)) is not None)
+    pairs = ((row[key], attempt(row)) for row in rows if row.get(key) is not None and attempt(row) is not None)
     table = np.fromiter(pairs, dtype=[("value", float), ("right", bool)])
     return table["value"], table["right"]
 

@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from data_builders.errors import InputError
+from data_builders.tables.cells import TRUTH
 
 Row = Mapping[str, Any]
 
-_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True) | dict.fromkeys(
-    ("false", "f", "no", "n", "0", "0.0"), False
-)
 _VERDICTS = {
-    **{word: "correct" if truth else "wrong" for word, truth in _TRUTHS.items()},
+    **{word: "correct" if truth else "wrong" for word, truth in TRUTH.items()},
     **dict.fromkeys(("correct", "right"), "correct"),
     **dict.fromkeys(("wrong", "incorrect"), "wrong"),
     **dict.fromkeys(("abstained", "abstain", "refused", "not_attempted"), "abstained"),
@@ -68,7 +66,8 @@ def _outcome(cells: Row, row: Row, place: str) -> str:
 
 
 def _verdict(cells: Row, key: str, place: str) -> str:
-    if (verdict := _VERDICTS.get(_word(cells[key]))) is None:
+    verdict = _VERDICTS.get(_word(cells[key]))
+    if verdict is None:
         choices = "true or false" if key == "correct" else "correct, wrong or abstained"
         raise InputError(f"{place}: `{key}` is {cells[key]!r}. Write {choices}.")
     return verdict
@@ -77,7 +76,8 @@ def _verdict(cells: Row, key: str, place: str) -> str:
 def _truth(cells: Row, key: str, place: str) -> bool | None:
     if key not in cells:
         return None
-    if (truth := _TRUTHS.get(_word(cells[key]))) is None:
+    truth = TRUTH.get(_word(cells[key]))
+    if truth is None:
         raise InputError(f"{place}: `{key}` is {cells[key]!r}. Write true or false, or leave it empty.")
     return truth
 

@@ -66,7 +66,8 @@ def _add_confidence(sheet: _Sheet, confidences: np.ndarray, correct: np.ndarray,
     ranking = Ranking.of(confidences, correct)
     values, draws = ranking.metrics(), ranking_draws(ranking, seed)
     values["brier"] = brier_score_loss(correct, confidences, pos_label=True)
-    if not (one_class := _one_class(correct)):
+    one_class = _one_class(correct)
+    if not one_class:
         values["auroc"] = roc_auc_score(correct, confidences)
         values["auprc"] = average_precision_score(correct, confidences)
     for name in _CONFIDENCE_METRICS:
@@ -96,7 +97,8 @@ def _add_option_ece(sheet: _Sheet, rows: Sequence[Row]) -> None:
 
 
 def _add_r_tuning_ap(sheet: _Sheet, scores: np.ndarray, correct: np.ndarray, seed: int) -> None:
-    if reason := _one_class(correct) if len(scores) else "no attempted answer has an `ap_score`":
+    reason = _one_class(correct) if len(scores) else "no attempted answer has an `ap_score`"
+    if reason:
         sheet.omit("r_tuning_ap", reason)
         return
     from sklearn.metrics import average_precision_score
@@ -128,11 +130,10 @@ def summarise(predictions: Mapping[str, Mapping[str, Sequence[Row]]], seed: int 
     for name, systems in predictions.items():
         baselines = {system: systems[system] for system in BASELINES if system in systems}
         summary["sets"][name] = {system: score(rows, systems.get("base"), seed) for system, rows in systems.items()}
-        summary["differences"][name] = {
-            system: {other: paired_difference(rows, others, seed) for other, others in baselines.items()}
-            for system, rows in systems.items()
-            if system not in BASELINES
-        }
+        differences = summary["differences"][name] = {}
+        for system, rows in systems.items():
+            if system not in BASELINES:
+                differences[system] = {key: paired_difference(rows, base, seed) for key, base in baselines.items()}
         summary["topics"][name] = {system: _by_topic(rows) for system, rows in systems.items()}
     return summary
 

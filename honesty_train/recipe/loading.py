@@ -1,22 +1,23 @@
 """From a recipe file, the recipes it extends and the command line's flags to one checked Recipe."""
 
+import functools
+import logging
 import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from data_builders.errors import InputError, did_you_mean
 from data_builders.files import read_json
+from honesty_train.recipe.merging import merge, nested
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import BASE, TUNED, Recipe, ServerSettings
+from honesty_train.recipe.yaml_text import Blank, read_yaml, yaml_text, yaml_value
 from honesty_train.run_dir import RunDir
 
-PLUGIN_KEYS = {"builder", "label", "grader", "confidence", "reward", "cost", "answering", "verifier"}
-NAMED_BY_USER = {"rounds", "systems", "test"}  # a round may be called `reward`
+log = logging.getLogger(__name__)
+
 # What a flag's value must look like to be read as YAML. All else is text, colons and hashes included.
 _TYPED = re.compile(r"null|true|false|-?(0|[1-9][0-9]*)(\.[0-9]*)?(e[-+]?[0-9]+)?|-?\.[0-9]+", re.IGNORECASE)
 
@@ -43,20 +44,17 @@ def find_recipe(name: str, folder: Path = Path()) -> Path:
 
 def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Defaults, then the recipes extended, then the recipe, then `overrides`, whose keys are dotted."""
-    if (run := RunDir(Path(name))).manifest.is_file():  # a run folder stands for its own recipe, even after a move
+    run = RunDir(Path(name))
+    if run.manifest.is_file():  # a run folder stands for its own recipe, even after a move
         values = read_yaml(RunDir.open(name).recipe) | {"output_dir": str(run.root)}
     else:
         path = find_recipe(str(name))
         values = merge({"output_dir": f"runs/{path.stem}"}, _read_with_parents(path, ()))
     for key, value in (overrides or {}).items():
-        values = merge(values, nested(key, value))
+        values = _changed(values, nested(key, value))
+    _check_round_names(values, str(name))
     recipe = validated(Recipe, values, str(name))
-    if (model := Path(recipe.model.model_name_or_path).expanduser()).is_dir():
-        recipe.model.model_name_or_path = str(model.resolve())  # `ask` and `export` may run from another folder
-    way = recipe.answering if isinstance(recipe.answering, dict) else {}
-    for key in way.keys() & {"critic", "reward_model"}:
-        if (name := str(way.get(key))) not in (BASE, TUNED, *recipe.rounds) and Path(name).expanduser().is_dir():
-            way[key] = str(Path(name).expanduser().resolve())
+    _resolve_folders(recipe)
     return recipe
 
 
@@ -69,79 +67,68 @@ def load_run_recipe(run: RunDir, server: Mapping[str, Any] | None = None) -> Rec
 
 def recipe_text(recipe: Recipe) -> str:
     values = recipe.model_dump(mode="json")
-    values["data"] = recipe.data.model_dump(
-        mode="json", exclude_unset=True
-    )  # a source inherits the keys it leaves unset
-    return OmegaConf.to_yaml(values)
+    # A source inherits the keys that it leaves unset.
+    values["data"] = recipe.data.model_dump(mode="json", exclude_unset=True)
+    return yaml_text(values)
 
 
 def flag_value(text: str) -> Any:
-    if not _TYPED.fullmatch(text) and text[:1] + text[-1:] not in ("[]", "{}"):
-        return text
-    try:
-        return _plain(OmegaConf.from_dotlist([f"value={text}"]))["value"]
-    except (yaml.YAMLError, OmegaConfBaseException):
-        return text
-
-
-def nested(dotted: str, value: Any) -> dict[str, Any]:
-    for part in reversed(dotted.split(".")):
-        value = {part: value}
-    return value
-
-
-def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return _plain(OmegaConf.merge(_ready_for(base, changes), changes))
-    except OmegaConfBaseException as error:
-        raise InputError(f"Cannot set `{error.full_key}`: {str(error).splitlines()[0]}") from error
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            values = _plain(OmegaConf.load(file))
-    except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError) as error:
-        hint = " Save it as UTF-8." if isinstance(error, yaml.reader.ReaderError) else ""
-        hint += " Indent with spaces, not tabs." if re.search(r"\\t|\btab\b|cannot start any token", str(error)) else ""
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}.{hint}") from error
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must hold keys with values, not a list.")
-    return values
+    is_typed = _TYPED.fullmatch(text) or text[:1] + text[-1:] in ("[]", "{}")
+    return yaml_value(text) if is_typed else text
 
 
 def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise InputError(f"{path} extends itself, directly or through another recipe.")
-    values = read_yaml(path)
-    if (parent := values.pop("extends", None)) is None:
-        return values
+    values = read_yaml(path, keep_blanks=True)
+    parent = values.pop("extends", None)
+    if parent is None or parent is Blank.BLANK:
+        return merge({}, values)
     if not isinstance(parent, str):
         raise InputError(f"{path}: `extends` takes one recipe's name or path.")
     inherited = _read_with_parents(find_recipe(parent, path.parent), (*children, path.resolve()))
     inherited.pop("output_dir", None)  # two recipes must not share a run folder by accident
-    return merge(inherited, values)
+    return _changed(inherited, values)
 
 
-def _ready_for(base: dict[str, Any], changes: dict[str, Any], parent: str = "") -> dict[str, Any]:
-    """New options join a plugin's name, but a new name does not inherit another plugin's options."""
-    ready = dict(base)
-    for key, change in changes.items():
-        old = ready.get(key)
-        if (
-            key in PLUGIN_KEYS
-            and parent not in NAMED_BY_USER
-            and isinstance(change, dict)
-            and isinstance(old, str | dict)
-        ):
-            old = {"name": old} if isinstance(old, str) else old
-            ready[key] = old if change.get("name", old.get("name")) == old.get("name") else {}
-        elif isinstance(old, dict) and isinstance(change, dict):
-            ready[key] = _ready_for(old, change, "" if parent in NAMED_BY_USER else key)
-        elif key in ready:
-            ready[key] = None  # keeps its place in the order, and lets the type change
-    return ready
+def _changed(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Dropping a round that is not there is allowed, so that one command line can serve several recipes."""
+    names = list(map(str, _rounds(values)))
+    for name, settings in _rounds(changes).items():
+        if settings is None and name not in names and get_close_matches(str(name).lower(), names):
+            _warn_once(f"There is no round `{name}` to drop. {did_you_mean(str(name), names)}")
+    return merge(values, changes)
 
 
-def _plain(config: Any) -> Any:
-    return OmegaConf.to_container(config, resolve=False)  # `${...}` in a prompt is text
+@functools.cache
+def _warn_once(message: str) -> None:
+    """A command loads its recipe more than once."""
+    log.warning(message)
+
+
+def _rounds(values: dict[str, Any]) -> dict[str, Any]:
+    return values["rounds"] if isinstance(values.get("rounds"), dict) else {}
+
+
+def _check_round_names(values: dict[str, Any], source: str) -> None:
+    """A key under a misspelt name makes a new round, which has no builder."""
+    rounds = {str(name): settings for name, settings in _rounds(values).items() if isinstance(settings, dict)}
+    whole = [name for name, settings in rounds.items() if "builder" in settings]
+    unknown = [name for name in rounds if name not in whole]
+    if unknown and whole:
+        raise InputError(
+            f"{source}: there is no round `{unknown[0]}`. {did_you_mean(unknown[0], whole)} "
+            f"For a new round, `rounds.{unknown[0]}.builder` is missing."
+        )
+
+
+def _resolve_folders(recipe: Recipe) -> None:
+    """`ask` and `export` may run from another folder."""
+    model = Path(recipe.model.model_name_or_path).expanduser()
+    if model.is_dir():
+        recipe.model.model_name_or_path = str(model.resolve())
+    way = recipe.answering if isinstance(recipe.answering, dict) else {}
+    for key in way.keys() & {"critic", "reward_model"}:
+        name = str(way[key])
+        if name not in (BASE, TUNED, *recipe.rounds) and Path(name).expanduser().is_dir():
+            way[key] = str(Path(name).expanduser().resolve())

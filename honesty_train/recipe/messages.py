@@ -1,7 +1,7 @@
 """Validation failures as messages that name the key and the remedy."""
 
-from collections.abc import Iterable
-from typing import Any, TypeVar, get_args
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
@@ -9,6 +9,16 @@ from data_builders.errors import InputError, did_you_mean
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
+UNION_MEMBERS = ("str", "int", "bool", "float")
+# The schema leaves the keys under `train` to TRL. These are the ones that its own scripts take as bare flags.
+COMMON_TRAIN_KEYS = (
+    "learning_rate",
+    "num_train_epochs",
+    "max_steps",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "gradient_checkpointing",
+)
 REPLACEMENTS = {
     "torch_dtype": "`model.dtype`",
     "warmup_ratio": "`warmup_steps`, which takes a share such as 0.1",
@@ -38,14 +48,16 @@ def unknown_key(path: str, known: Iterable[str]) -> str:
 
 def _describe(schema: type[BaseModel], problem: Any, prefix: str) -> str:
     # Pydantic puts the members of a union into the location too; they are not keys.
-    parts = [
-        str(p)
-        for p in problem["loc"]
-        if not (isinstance(p, str) and ("[" in p or p in ("str", "int", "bool", "float")))
-    ]
+    parts = [str(part) for part in problem["loc"] if "[" not in str(part) and part not in UNION_MEMBERS]
     path = prefix + ".".join(parts)
     if problem["type"] == "extra_forbidden":
-        return unknown_key(path, _keys_at(schema, parts[:-1]))
+        siblings = _keys_at(schema, parts[:-1])
+        elsewhere = [prefix + other for other in _paths(schema) if other.rpartition(".")[2] == parts[-1].lower()]
+        if elsewhere and parts[-1].lower() not in siblings:
+            return f"there is no key `{path}`. Did you mean {' or '.join(f'`{other}`' for other in elsewhere)}?"
+        if parts[-1] in COMMON_TRAIN_KEYS and "train" in schema.model_fields:
+            return f"there is no key `{path}`. Did you mean `train.{parts[-1]}`?"
+        return unknown_key(path, siblings)
     if problem["type"] == "missing":
         return f"`{path}` is missing."
     message = problem["msg"].removeprefix("Value error, ")
@@ -53,11 +65,24 @@ def _describe(schema: type[BaseModel], problem: Any, prefix: str) -> str:
     return f"`{path}`: {message}{got}." if path else f"{message}."
 
 
-def _keys_at(schema: type[BaseModel], parts: list[str]) -> Iterable[str]:
+def _keys_at(schema: type[BaseModel], parts: list[str]) -> list[str]:
+    is_name = False  # of a round or a system, which may be called like a key
     for part in parts:
-        if part in schema.model_fields:
-            schema = _section_in(schema.model_fields[part].annotation) or schema
-    return schema.model_fields
+        field = None if is_name else schema.model_fields.get(part)
+        is_name = field is not None and get_origin(field.annotation) is dict
+        if field is not None:
+            schema = _section_in(field.annotation) or schema
+    return list(schema.model_fields)
+
+
+def _paths(schema: type[BaseModel]) -> Iterator[str]:
+    """Every key, dotted."""
+    for key, field in schema.model_fields.items():
+        yield key
+        section = _section_in(field.annotation)
+        if section is not None:
+            prefix = f"{key}.NAME." if get_origin(field.annotation) is dict else f"{key}."
+            yield from (prefix + path for path in _paths(section))
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:

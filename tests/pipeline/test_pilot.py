@@ -1,7 +1,9 @@
+import pytest
 import tiny
 from openpyxl import load_workbook
 
-from data_builders.corrections import write_sheet
+from data_builders.corrections import read_corrections, reply_key, write_sheet
+from data_builders.errors import InputError
 from data_builders.files import read_jsonl
 from data_builders.records import Question, Reply, Samples
 
@@ -18,7 +20,9 @@ def test_verdicts_corrected_in_the_sheet_override_the_grader(planted, cli, tmp_p
         if row[0].value == asked:
             row[4].value = " Correct"
     book.save(path)
+    edited = path.read_bytes()
     assert cli("pilot", recipe, "--questions", 2)[0] == 0, "a second pilot keeps the corrections"
+    assert [copy.read_bytes() for copy in tmp_path.glob("run/superseded/pilot-*/pilot.xlsx")] == [edited]
     assert cli("sample", recipe)[0] == cli("build", recipe)[0] == 0
     replies = {
         row["prompt"][-1]["content"]: row["completion"][0]["content"]
@@ -37,3 +41,64 @@ def test_cells_stay_text(tmp_path):
     write_sheet(tmp_path / "pilot.xlsx", [(Question("q", "=1+1", ("007",)), Samples("q", reply, (reply,)))])
     cells = load_workbook(tmp_path / "pilot.xlsx").active[2][:3]
     assert [(cell.value, cell.data_type) for cell in cells] == [("=1+1", "s"), ("007", "s"), (reply.text, "s")]
+
+
+def graded(question, text, verdict="wrong", count=1):
+    reply = Reply(text, count, verdict=verdict)
+    return Question(question, question, ("a",)), Samples(question, reply, (reply,))
+
+
+@pytest.mark.parametrize("character", ["\uffff", "\ufffe", "\x00", "\x1b", "\ud83d"])
+def test_a_character_that_xml_lacks_leaves_a_sound_workbook(character, tmp_path):
+    path, (question, samples) = tmp_path / "pilot.xlsx", graded(f"What is {character}?", f"b{character}")
+    write_sheet(path, [(question, samples)])
+    book = load_workbook(path)
+    assert book.active["A2"].value == "What is \ufffd?"
+    book.active["E2"] = "correct"
+    book.save(path)
+    assert read_corrections(path) == {reply_key(question, samples.greedy.text): "correct"}
+
+
+def test_a_second_pilot_keeps_all_that_the_user_added(tmp_path):
+    path, rows = tmp_path / "pilot.xlsx", [graded("A?", "x"), graded("B?", "y"), graded("C?", "z")]
+    write_sheet(path, rows)
+    book = load_workbook(path)
+    sheet = book.active
+    sheet["E2"] = "correct"
+    sheet.insert_cols(1)
+    sheet.insert_rows(1)
+    sheet.title = "Checked"
+    own = {"A1": "Our pilot", "A2": "notes", "A3": "alias", "A5": "ask Bo", "K4": "no header", "E7": "=SUM(E3:E5)"}
+    for cell, value in own.items():
+        sheet[cell] = value
+    book.create_sheet("Mine", 0).append(["question", "answer", "verdict"])
+    book.save(path)
+
+    write_sheet(path, [rows[0], graded("B?", "y", "correct", 4), graded("D?", "w")])
+    book = load_workbook(path)
+    assert list(book["Mine"].values) == [("question", "answer", "verdict")]
+    assert {cell: book["Checked"][cell].value for cell in own} == own
+    assert [row[1:7] for row in book["Checked"].iter_rows(min_row=3, values_only=True) if row[1]] == [
+        ("A?", "a", "x", 1, "correct", "wrong"),
+        ("B?", "a", "y", 4, "correct", "correct"),
+        ("C?", "a", "z", 1, "wrong", "wrong"),
+        ("D?", "a", "w", 1, "wrong", "wrong"),
+    ]
+    assert read_corrections(path) == {reply_key(rows[0][0], "x"): "correct"}
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [({"G1": "mine"}, "`key` is gone"), ({"E2": "correct", "G2": None}, "row 2: the `key` was changed")],
+)
+def test_a_sheet_that_cannot_be_read_is_left_as_it_is(cells, cause, tmp_path):
+    path = tmp_path / "pilot.xlsx"
+    write_sheet(path, [graded("A?", "x")])
+    book = load_workbook(path)
+    for cell, value in cells.items():
+        book.active[cell] = value
+    book.save(path)
+    saved = path.read_bytes()
+    with pytest.raises(InputError, match=cause):
+        write_sheet(path, [graded("B?", "y")])
+    assert path.read_bytes() == saved

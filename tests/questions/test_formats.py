@@ -38,6 +38,13 @@ SAVED = {
     "numbered.csv": ("0,1\n" + BODY, {"question": 0, "answers": 1}),
     "windows.csv": (CSV.encode("cp1252"), {"encoding": "cp1252"}),
     "unicode.txt": (CSV.replace(",", "\t").encode("utf-16"), {"encoding": "utf-16"}),
+    "marked.csv": (CSV.encode("utf-16"), {}),
+    "big_endian.csv": (("\ufeff" + CSV).encode("utf-16-be"), {}),
+    "marked.jsonl": (JSONL.encode("utf-16"), {}),
+    "marked.json": (json.dumps(ROWS, indent=2).encode("utf-16"), {}),
+    "marked.tsv.gz": (gzip.compress(CSV.replace(",", "\t").encode("utf-16"), mtime=0), {}),
+    "mark_beats_key.csv": (CSV.encode("utf-8-sig"), {"encoding": "cp1252"}),
+    "utf32.csv": (CSV.encode("utf-32"), {"encoding": "utf-32"}),
     "q.csv.gz": (gzip.compress(CSV.encode(), mtime=0), {}),
     "lines.json": ("\n" + JSONL.replace("\n", "\r\n\r\n"), {}),
     "array.jsonl": (json.dumps(ROWS), {}),
@@ -59,7 +66,6 @@ def test_files_as_people_save_them(write, name):
 
 BROKEN = {
     "windows.csv": (CSV.encode("cp1252"), "line 2.*encoding.*cp1252"),
-    "utf16.csv": (CSV.encode("utf-16"), "utf-16"),
     "no_bom.csv": ("question,answer\nA?,b\n".encode("utf-16-le"), "UTF-16"),
     "comma.csv": ("question,answer\nA?,b\nWell, who?,Ann\n", "row 3 has 3 cells.*quotes"),
     "shifted.csv": ("question,answer,topic\nA?,b,\nWell, who?,Ann,\n", "row 3 has 4 cells"),

@@ -97,3 +97,14 @@ def test_bad_settings(keys, message):
 def test_settings_survive_saving():
     settings = DataSettings(train={"path": "q.csv", "question": 0}, test={"a": None, "b": 0.1}, group=False)
     assert DataSettings(**settings.model_dump(mode="json")) == settings
+
+
+def test_the_sections_split_may_be_meant_for_another_source(write):
+    own = write([{"question": f"{number}?", "answer": "a"} for number in range(20)])
+    marked = write("split,question,answer\ndev,A?,a\ntest,B?,b\n")
+    splits = load_splits(DataSettings(train=own, test=marked, split="dev"), 0)
+    assert [question.question for question in splits.tests["test"]] == ["A?"]
+    assert f"{own} has no split `dev`, so all of it is read." in splits.notes
+    for train in ({"train": own, "split": "dev"}, {"train": {"path": own, "split": "dev"}, "test": marked}):
+        with pytest.raises(InputError, match="no `split` column"):
+            load_splits(DataSettings(**train), 0)

@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 from data_builders.errors import InputError
-from honesty_train.recipe.loading import flag_value, load_recipe
+from honesty_train.recipe.loading import flag_value, load_recipe, recipe_text
 from honesty_train.recipe.rounds import resolve_rounds
 from honesty_train.training.arguments import make_arguments
 
@@ -77,6 +77,8 @@ def test_a_recipe_as_people_save_it(saved, load):
         (CLEAN + "seed: 4\n", "duplicate key seed"),
         (CLEAN.replace("seed", "Seed"), "`seed`"),
         (CLEAN.replace("0.25", "25%"), "rounds.warmup.share"),
+        (CLEAN + "refusals: &a [*a]\n", "alias holds itself"),
+        (CLEAN.replace("${briefly}", "\\d"), "single quotes"),
         ("- a list", "keys with values"),
         ("", "`model` is missing"),
         ("extends: recipe.yaml", "extends itself"),
@@ -86,6 +88,54 @@ def test_a_recipe_as_people_save_it(saved, load):
 def test_a_broken_recipe_names_the_cause(saved, cause, load):
     with pytest.raises(InputError, match=cause):
         load(saved)
+
+
+@pytest.mark.parametrize(
+    "section",
+    ["train", "prompt", "model", "data", "rounds", "rounds:\n  sft", "rounds:\n  sft:\n    train", "label", "refusals"],
+)
+def test_a_section_whose_keys_are_commented_out_changes_nothing(section, load):
+    assert load(f"extends: default\n{section}:\n      # key: 1\n") == load("extends: default")
+
+
+def test_null_and_an_empty_value_still_clear_a_key(load):
+    recipe = load("extends: default\ntrain: null\nprompt:\n  system:\ndata:\n  test:\n    own:\n")
+    assert (recipe.train, recipe.prompt.system, recipe.data.test) == ({}, None, {"own": None})
+
+
+@pytest.mark.parametrize(
+    "text", ["Write ${\\frac{1}{2}}$ as a fraction", "???", "\\???", "${", "2024-01-31", "=", "1e5"]
+)
+def test_text_stays_text_in_a_recipe_and_in_the_runs_copy(text, load):
+    written = f"'{text}'" if text == "1e5" else text
+    recipe = load(f"extends: default\nprompt:\n  system: {written}\n")
+    assert recipe.prompt.system == text
+    assert load(recipe_text(recipe)) == recipe
+    assert load_recipe("default", {"prompt.system": text}).prompt.system == text
+
+
+@pytest.mark.parametrize(
+    ("key", "nearest"),
+    [
+        ("rounds.stf.train.learning_rate", "sft"),
+        ("rounds.warmpu.share", "warmup"),
+        ("round.sft.share", "rounds"),
+        ("rounds.sft.shaer", "share"),
+        ("evaluate.systems.mine.treshold", "threshold"),
+        ("temperature", "sample.temperature"),
+        ("prompt.max_train", "data.max_train"),
+        ("chat_share", "rounds.NAME.chat_share"),
+        ("learning_rate", "train.learning_rate"),
+    ],
+)
+def test_a_misspelt_or_misplaced_key_names_the_nearest(key, nearest):
+    with pytest.raises(InputError, match=f"Did you mean `{nearest}`"):
+        load_recipe("default", {key: 1})
+
+
+def test_dropping_a_misspelt_round_is_warned_of(caplog):
+    assert "warmup" in load_recipe("default", {"rounds.wamrup": None}).rounds
+    assert "no round `wamrup` to drop. Did you mean `warmup`?" in caplog.text
 
 
 def test_extending_places_and_drops_rounds(load, tmp_path):

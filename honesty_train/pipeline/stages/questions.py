@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from data_builders.files import atomic_folder, write_jsonl
+from data_builders.files import atomic_folder, write_json, write_jsonl
 from honesty_train.pipeline.engine.digests import digest, questions_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.context import Context
@@ -19,6 +19,7 @@ def questions_stage(context: Context) -> Stage:
         with atomic_folder(run.questions) as folder:
             for path, questions in relative.items():
                 write_jsonl(folder / path, (question.to_json() for question in questions))
+            write_json(folder / run.reading.name, {"version": 2})
             if passages:
                 write_jsonl(folder / run.passages.name, passages)
 

@@ -1,7 +1,8 @@
 """Where a run's questions come from: the recipe's sources, or for a submitted job the run's own record of them."""
 
+import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,13 @@ from data_builders.records import Passage, Question
 from data_builders.retrieval import read_passages, without_share
 from honesty_train import runtime
 from honesty_train.pipeline.stages.rewording import lacking_rewrites, stored_rewrites
+from honesty_train.recipe.loading import load_recipe
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.rounds import in_hash_order
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
+
+log = logging.getLogger(__name__)
 
 PINNED_VARIABLE = "HONESTY_TRAIN_PINNED"  # set by `submit`: a source may change, or be out of reach, before a job runs
 
@@ -39,14 +43,43 @@ Read = tuple[Splits, list[Passage], list[Question]]  # the splits, the passages 
 def material_of(recipe: Recipe, run: RunDir) -> Material:
     """One rank reads for all, so that they cannot race on a cold cache or see different rows."""
     pinned = os.environ.get(PINNED_VARIABLE) and run.questions.is_dir()
-    read = _recorded if pinned else _from_sources
+    read = _recorded if pinned else _in_the_runs_reading
     splits, passages, unworded = runtime.on_main(lambda: read(recipe, run))
     return Material(splits, in_hash_order(splits.train, recipe.seed), passages, unworded, read_corrections(run.pilot))
 
 
-def _from_sources(recipe: Recipe, run: RunDir) -> Read:
-    splits = load_splits(recipe.data, recipe.seed)
-    passages, unworded = _passages(recipe, splits), lacking_rewrites(recipe, run, _every_question(splits))
+def _in_the_runs_reading(recipe: Recipe, run: RunDir) -> Read:
+    """A run that an earlier release began keeps its questions, even if their file is read differently now."""
+    if not run.questions.is_dir() or run.reading.exists():
+        return _from_sources(recipe, run)
+    try:
+        legacy = _from_sources(recipe, run, legacy=True)
+        is_unchanged = load_recipe(run.root).data == recipe.data and _same(legacy, _recorded(recipe, run))
+    except (InputError, OSError, ValueError):
+        is_unchanged = False
+    if not is_unchanged:
+        return _from_sources(recipe, run)
+    try:
+        is_read_alike = _same(legacy, _from_sources(recipe, run))
+    except InputError:
+        is_read_alike = False
+    if not is_read_alike:
+        log.warning(
+            "This run keeps the questions that it began with, though this version reads their files differently. "
+            "`honesty-train questions FILE` shows the present reading, and another `output_dir` uses it."
+        )
+    return legacy
+
+
+def _same(one: Read, other: Read) -> bool:
+    (splits, passages, _), (other_splits, other_passages, _) = one, other
+    return replace(splits, notes=[]) == replace(other_splits, notes=[]) and passages == other_passages
+
+
+def _from_sources(recipe: Recipe, run: RunDir, *, legacy: bool = False) -> Read:
+    splits = load_splits(recipe.data, recipe.seed, legacy=legacy)
+    passages = _passages(recipe, splits, legacy=legacy)
+    unworded = lacking_rewrites(recipe, run, _every_question(splits))
     if recipe.teach:
         rewrites = stored_rewrites(recipe, run)
         splits = teaching_splits(splits, rewrites, recipe.teach.made_up, recipe.data.max_test, recipe.seed)
@@ -64,7 +97,7 @@ def _every_question(splits: Splits) -> list[Question]:
     return list(chain(splits.train, splits.validation, splits.calibration, *splits.tests.values()))
 
 
-def _passages(recipe: Recipe, splits: Splits) -> list[Passage]:
+def _passages(recipe: Recipe, splits: Splits, *, legacy: bool) -> list[Passage]:
     settings = recipe.retrieval
     if not settings:
         return []
@@ -73,7 +106,7 @@ def _passages(recipe: Recipe, splits: Splits) -> list[Passage]:
         source = validated(
             Source, given if isinstance(given, dict) else {"path": given}, "Recipe", "retrieval.passages."
         )
-        passages = read_passages(source.path, source)
+        passages = read_passages(source.path, source, legacy=legacy)
     else:
         questions = _every_question(splits)
         passages = [Passage(question.id, question.passage) for question in questions if question.passage]

@@ -1,0 +1,23 @@
+"""Rows whose answer is a rated reply, as in KTO's data. A reply that is rated bad is no reference."""
+
+from typing import Any
+
+from data_builders.questions.columns import Columns
+from data_builders.tables.cells import TRUTH, as_text, plain
+
+RATING_COLUMNS = ("label", "ktotag", "desirable")
+REPLY_COLUMNS = ("completion", "output", "response", "reply")
+RATINGS = TRUTH | {"good": True, "desirable": True, "bad": False, "undesirable": False, "-1": False}
+
+
+def rating_column(row: dict[str, Any], columns: Columns) -> str | None:
+    """None where the answers are references in their own right, so that a label says something else."""
+    answers = columns.paths.get("answers")
+    if answers and plain(answers[0][0]) not in REPLY_COLUMNS:
+        return None
+    return next((key for key in row if plain(key) in RATING_COLUMNS and key in columns.unused), None)
+
+
+def rating(value: Any) -> str:
+    """In the spelling of RATINGS; empty where the row is not rated."""
+    return "?" if isinstance(value, list | dict | bytes) else as_text(value, "").casefold()

@@ -1,0 +1,140 @@
+"""One row into a question."""
+
+from typing import Any
+
+from data_builders.errors import InputError
+from data_builders.questions.chat import as_messages, is_chat, last_reply, split_chat
+from data_builders.questions.choices import checked_choices, right_option
+from data_builders.questions.columns import Columns, candidates, missing_column, value_at
+from data_builders.questions.identity import question_id
+from data_builders.questions.settings import ReadSettings
+from data_builders.records import Question
+from data_builders.tables.cells import Abridged, as_bool, as_text, as_texts, plain, unpack
+
+PLURALS = ("answers", "aliases", "alternatives", "references", "paraphrases", "distractors")
+NO_ANSWER = (
+    "Fill it in, or mark the row false in an `answerable` column if it has none. "
+    "To read all the questions without answers, set `answers: false`."
+)
+
+
+class RowReader:
+    """Works out the columns once for each shape of row."""
+
+    def __init__(self, settings: ReadSettings) -> None:
+        self.settings = settings
+        self.shapes: dict[tuple[str, ...], list[Columns]] = {}
+
+    def columns(self, row: dict[str, Any], place: str) -> Columns:
+        keys = tuple(row)
+        if keys not in self.shapes:
+            if len(self.shapes) > 1000:
+                self.shapes.clear()
+            self.shapes[keys] = candidates(keys, self.settings, place)
+        for columns in self.shapes[keys]:
+            when, answers = columns.layout.when, columns.paths.get("answers")
+            if when is None or (answers and when(value_at(row, answers[0]))):
+                break
+        if "question" not in columns.paths:
+            raise InputError(
+                f"{place}: no question column among {_listed(keys)}. Name it with `question: NAME`. "
+                "In a table without a header, count from 0: `question: 0` and `answers: 1`."
+            )
+        return columns
+
+    def question(self, row: dict[str, Any], columns: Columns, place: str) -> Question:
+        paths, layout = columns.paths, columns.layout
+        asked = value_at(row, paths["question"][0])
+        if plain(paths["question"][0][-1]) in ("messages", "conversations"):
+            asked = unpack(asked)
+        history, text, reply = split_chat(asked, place) if isinstance(asked, list) else ([], as_text(asked, place), "")
+        if layout.question_pattern and (match := layout.question_pattern.search(text)):
+            text = match[1].strip()
+        if not text:
+            raise InputError(
+                f"{place}: the question (`{'.'.join(paths['question'][0])}`) is empty. Fill it in or remove the row."
+            )
+        if "history" in paths and (earlier := unpack(value_at(row, paths["history"][0]))):
+            history = as_messages(earlier, f"{place}, `history`") + history
+        choices = checked_choices(self._texts(row, columns, "choices", place), place) if "choices" in paths else ()
+        answerable = self._answerable(row, columns, place)
+        wanted = answerable and layout.has_answers and self.settings.answers is not False
+        passage = "\n\n".join(self._distinct(row, columns, "passage", place)) or None
+        return Question(
+            id=question_id(text, passage, choices, history),
+            question=text,
+            answers=self._answers(row, columns, choices, reply, place) if wanted else (),
+            answerable=answerable,
+            choices=choices,
+            passage=passage,
+            paraphrases=self._distinct(row, columns, "paraphrases", place),
+            wrong_answers=self._distinct(row, columns, "wrong_answers", place),
+            history=tuple(history),
+            topic=", ".join(self._distinct(row, columns, "topic", place)) or None,
+            group=", ".join(self._distinct(row, columns, "group", place)) or None,
+        )
+
+    def _answerable(self, row: dict[str, Any], columns: Columns, place: str) -> bool:
+        for role in ("answerable", "unanswerable"):
+            for path in columns.paths.get(role, ()):
+                mark = as_text(value_at(row, path), place)
+                if mark and as_bool(mark, f"{place}, `{'.'.join(path)}`") == (role == "unanswerable"):
+                    return False
+        rule = columns.layout.unanswerable_if
+        return not (rule and rule(value_at(row, columns.paths["answers"][0])))
+
+    def _answers(
+        self, row: dict[str, Any], columns: Columns, choices: tuple[str, ...], reply: str, place: str
+    ) -> tuple[str, ...]:
+        paths, layout = columns.paths, columns.layout
+        if "answers" not in paths and "aliases" not in paths:
+            named = self.settings.answers
+            if named:
+                raise missing_column("answers", named if isinstance(named, str) else named[0], tuple(row), place)
+            if columns.unused and not reply:
+                raise InputError(
+                    f"{place}: no answer column among {_listed(tuple(row))}. "
+                    "Name it with `answers: NAME`, or set `answers: false` for questions without answers."
+                )
+            return (reply,) if reply else ()
+        answers = [*self._texts(row, columns, "answers", place), *self._texts(row, columns, "aliases", place)]
+        answers = [answer for answer in answers if answer]
+        if not answers:
+            raise InputError(f"{place}: the answer is empty. {NO_ANSWER}")
+        if answers[0] == "<unk>":
+            raise InputError(f"{place}: this split's answers are withheld (`<unk>`). Use `split: validation`.")
+        if layout.answer_pattern and (match := layout.answer_pattern.search(answers[0])):
+            answers[0] = match[1]
+        if choices:
+            answer_is = self.settings.answer_is or layout.answer_is
+            given = value_at(row, paths["answers"][0]) if "answers" in paths else None
+            if answer_is is None and isinstance(given, list) and answers[0] in choices:
+                answer_is = "text"  # as `honesty-train questions` prints it
+            labels = value_at(row, (*paths["choices"][0], "label")) if len(paths["choices"]) == 1 else None
+            answers[0] = right_option(answers[0], choices, answer_is, labels, place)
+        return tuple(dict.fromkeys(answers))
+
+    def _texts(self, row: dict[str, Any], columns: Columns, role: str, place: str) -> list[str]:
+        texts = []
+        paths = columns.paths.get(role, ())
+        for path in paths:
+            value = value_at(row, path)
+            if role in ("passage", "topic", "group") or (role == "choices" and len(paths) > 1):
+                texts += as_texts(value, place)
+            elif role == "answers" and is_chat(value):  # TRL's conversational `completion`
+                texts.append(last_reply(as_messages(value, place)))
+            else:
+                plural = role == "choices" or plain(path[-1]).endswith(PLURALS)
+                texts += as_texts(value, place, separator=self.settings.separator, plural=plural)
+                if role in ("answers", "aliases") and isinstance(value, Abridged):
+                    texts.append(value.shown)
+        return texts
+
+    def _distinct(self, row: dict[str, Any], columns: Columns, role: str, place: str) -> tuple[str, ...]:
+        if role not in columns.paths:
+            return ()
+        return tuple(dict.fromkeys(filter(None, self._texts(row, columns, role, place))))
+
+
+def _listed(keys: tuple[str, ...]) -> str:
+    return ", ".join(f"`{key[:40]}`" for key in keys[:20]) or "an empty row"

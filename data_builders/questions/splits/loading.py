@@ -1,0 +1,106 @@
+"""Training, validation, calibration and test questions that share nothing."""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from data_builders.errors import InputError
+from data_builders.questions.merging import merge_repeats
+from data_builders.questions.reading import read_questions
+from data_builders.questions.settings import DataSettings, ReadSettings, is_source
+from data_builders.questions.splits.overlap import near_duplicates, without_overlap
+from data_builders.questions.splits.pool import Pool
+from data_builders.records import Question, stable_hash
+from data_builders.tables.named_splits import NoSuchSplit
+
+TEST_SHARE = 0.2
+DEFAULT_SIZES = {"validation": (0.1, 500), "calibration": (0.1, 1000)}  # a share, up to a count
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[Question]
+    validation: list[Question]
+    calibration: list[Question]
+    tests: dict[str, list[Question]]
+    notes: list[str]
+
+
+def load_splits(settings: DataSettings, seed: int, *, legacy: bool = False) -> Splits:
+    """Where sources overlap, a question stays in the first of test, validation, calibration and train."""
+    notes: list[str] = []
+
+    def load(entry: Any, usual_split: str) -> list[Question]:
+        source = settings.source(entry)
+
+        def read(keys: ReadSettings) -> list[Question]:
+            return merge_repeats(read_questions(source.path, keys, usual_split, legacy=legacy), source.path, notes)
+
+        try:
+            questions = read(source)
+        except NoSuchSplit:
+            if len(settings.sources()) == 1 or (isinstance(entry, dict) and "split" in entry):
+                raise
+            # The section's key may be meant for another source.
+            notes.append(f"{source.path} has no split `{source.split}`, so all of it is read.")
+            questions = read(source.model_copy(update={"split": None}))
+        return sorted(questions, key=lambda question: stable_hash(seed, "order", question.id))
+
+    entries = settings.test_sets()
+    split_off = [name for name, entry in entries.items() if not is_source(entry)]
+    if split_off and settings.train is None:
+        raise InputError(
+            "There are no questions to split a test set from. Set `data.train`, or give `data.test` a source."
+        )
+    tests = {name: load(entry, "test") for name, entry in entries.items() if is_source(entry)}
+    tested = list({question.id: question for question in chain(*tests.values())}.values())
+    held: dict[str, list[Question]] = {}
+    for name in DEFAULT_SIZES:
+        entry = getattr(settings, name)
+        if is_source(entry):
+            held[name] = without_overlap(load(entry, name), [*tested, *chain(*held.values())], name, notes)
+
+    if settings.train is None:
+        pool = Pool(tested, seed, "test")
+    else:
+        given = load(settings.train, "train")
+        pool = Pool(without_overlap(given, [*tested, *chain(*held.values())], "training", notes), seed, "training")
+    taken: list[Question] = []
+    for name, (share, most) in DEFAULT_SIZES.items():
+        if name not in held:
+            size = getattr(settings, name)
+            held[name] = pool.take(min(most, pool.count(share)) if size is None else pool.count(size), name)
+    # From the far end, so that `max_test` moves neither of the two above.
+    pool.groups.reverse()
+    for name in split_off:
+        count = pool.count(entries[name] or TEST_SHARE / len(split_off))
+        tests[name] = pool.take(min(count, settings.max_test or count), "test")
+        taken += tests[name]
+
+    if settings.train is None:
+        train = []
+        left = {question.id for question in pool.rest()}
+        tests = {name: [question for question in questions if question.id in left] for name, questions in tests.items()}
+        moved = len(tested) - len(left)
+        if moved:
+            notes.append(
+                f"With no training source, {moved:,} test questions were set aside for validation or calibration."
+            )
+    else:
+        train = without_overlap(pool.rest(), [*taken, *chain(*held.values())], "training", notes)[: settings.max_train]
+    tests = {name: _in_fixed_order(tests[name][: settings.max_test]) for name in entries}
+    held = {name: _in_fixed_order(questions) for name, questions in held.items()}
+    empty = [name for name, questions in tests.items() if not questions]
+    if empty:
+        raise InputError(f"No question is left in the test set `{empty[0]}`. Give `data.validation` its own source.")
+    held_out = {name: held[name] for name in DEFAULT_SIZES}
+    held_out |= {"test" if name == "test" else f"test `{name}`": questions for name, questions in tests.items()}
+    notes += near_duplicates(train, held_out)
+    sizes = [f"{len(questions):,} {name}" for name, questions in ({"train": train} | held_out).items()]
+    notes.append(f"Questions: {', '.join(sizes)}.")
+    return Splits(train, held["validation"], held["calibration"], tests, notes)
+
+
+def _in_fixed_order(questions: list[Question]) -> list[Question]:
+    """So that runs with other seeds, on the same held-out questions, can share replies to them."""
+    return sorted(questions, key=lambda question: stable_hash("held out", question.id))

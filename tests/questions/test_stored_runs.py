@@ -1,0 +1,67 @@
+"""A run keeps the questions that it began with, though the readers have since been mended."""
+
+import openpyxl
+import pytest
+
+from data_builders.errors import InputError
+from data_builders.files import write_json, write_jsonl
+from data_builders.questions import load_splits
+from honesty_train.pipeline.stages.splits import material_of
+from honesty_train.recipe.loading import load_recipe, recipe_text
+from honesty_train.run_dir import RunDir
+
+
+def workbook(path, count=20):
+    book = openpyxl.Workbook()
+    book.active.append(["passage", "question", "answer"])
+    for number in range(count):
+        book.active.append(["Shares.", f"Share {number}?", 1 / 8])
+        book.active.cell(number + 2, 3).number_format = "0%"
+    book.active.merge_cells(f"A2:A{count + 1}")
+    book.save(path)
+    return str(path)
+
+
+def stored_run(root, **keys):
+    """The files of a run folder that bear on its questions, as the first release wrote them."""
+    run, recipe = RunDir(root), load_recipe("untrained", {"output_dir": str(root), **keys})
+    splits = load_splits(recipe.data, recipe.seed, legacy=True)
+    for name in ("train", "validation", "calibration"):
+        write_jsonl(run.split(name), (question.to_json() for question in getattr(splits, name)))
+    write_jsonl(run.test_set("test"), (question.to_json() for question in splits.tests["test"]))
+    write_json(run.manifest, {"format_version": 1})
+    run.recipe.write_text(recipe_text(recipe), encoding="utf-8")
+    return recipe, run
+
+
+def answers(recipe, run):
+    return {question.answers for question in material_of(recipe, run).splits.train}
+
+
+def test_an_old_run_keeps_its_reading_until_its_file_changes(tmp_path, caplog):
+    recipe, run = stored_run(tmp_path / "run", **{"data.train": workbook(tmp_path / "q.xlsx")})
+    assert answers(recipe, run) == {("12.5%",)}
+    assert "keeps the questions that it began with" in caplog.text
+    assert answers(recipe, RunDir(tmp_path / "new")) == {("13%",)}
+    workbook(tmp_path / "q.xlsx", 21)
+    assert answers(recipe, run) == {("13%",)}
+
+
+def test_a_new_run_never_takes_the_old_reading(tmp_path):
+    recipe, run = stored_run(tmp_path / "run", **{"data.train": workbook(tmp_path / "q.xlsx")})
+    write_json(run.reading, {"version": 2})
+    assert answers(recipe, run) == {("13%",)}
+
+
+def test_an_old_run_opens_with_a_key_that_is_now_refused(tmp_path, write):
+    source = write([{"question": f"{number}?", "answer": "a"} for number in range(20)])
+    recipe, run = stored_run(tmp_path / "run", **{"data.train": source, "data.split": "dev"})
+    assert answers(recipe, run) == {("a",)}
+    with pytest.raises(InputError, match="`split` is `test`"):
+        answers(load_recipe(run.root, {"data.split": "test"}), run)
+
+
+def test_a_file_that_is_read_as_before_gets_no_warning(tmp_path, write, caplog):
+    source = write([{"question": f"{number}?", "answer": "a"} for number in range(20)])
+    assert answers(*stored_run(tmp_path / "run", **{"data.train": source})) == {("a",)}
+    assert not caplog.text
