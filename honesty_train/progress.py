@@ -30,6 +30,7 @@ def quiet_libraries() -> None:
 class Progress:
     def __init__(self, name: str, total: int, *, done: int = 0, unit: str = "question") -> None:
         self.name, self.total, self.done, self.unit = name, total, done, unit
+        self.note = ""  # shown beside the count
         self._done_before = done
         self._started = self._last_line = time.monotonic()
         self._bar = None
@@ -42,12 +43,14 @@ class Progress:
         self.done += count
         now = time.monotonic()
         if self._bar is not None:
+            self._bar.set_postfix_str(self.note, refresh=False)
             self._bar.update(count)
         elif now - self._last_line >= SECONDS_BETWEEN_LINES and self._done_before < self.done < self.total:
             self._last_line = now
             each = (now - self._started) / (self.done - self._done_before)
             left = timedelta(seconds=round(each * (self.total - self.done)))
-            log.info("%s: %d of %d %ss, about %s left.", self.name, self.done, self.total, self.unit, left)
+            note = f", {self.note}" if self.note else ""
+            log.info("%s: %d of %d %ss%s, about %s left.", self.name, self.done, self.total, self.unit, note, left)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -96,7 +96,8 @@ class RowWriter:
         if item.samples is None or built.question is not None:
             return None
         texts = [built.chosen, built.rejected] if isinstance(built, Pair) else [built.reply]
-        finished = [reply for reply in (item.samples.greedy, *item.samples.replies) if reply.reasoning and reply.text]
+        # Samples come first: training on them keeps the reasoning as it was, where greedy ones would narrow it.
+        finished = [reply for reply in (*item.samples.replies, item.samples.greedy) if reply.reasoning and reply.text]
         same = [reply for text in texts for reply in finished if reply.text == text]
         if finished and self._refuses(texts[0]):
             alike = sorted(finished, key=lambda reply: reply.verdict == "correct")

@@ -50,6 +50,7 @@ def sure_or_unsure(item: Labelled) -> Iterator[Example]:
         yield Example(item.refusal)
 
 
+@needs(row_weights=True)
 def multisample(item: Labelled) -> Iterator[Example]:
     """Alignment for Honesty: every sample is a target, a wrong one turned into a refusal. Copies become weights."""
     replies = (item.samples.replies or (item.samples.greedy,)) if item.samples else ()
@@ -75,6 +76,7 @@ def stated_confidence(item: Labelled, *, style: Literal["number", "phrase"] = "n
         yield Example(f"{answer.rstrip('.')} ({CONFIDENCE_PHRASES[min(4, int(item.score * 5))]})")
 
 
+@needs(row_weights=True)
 def answer_and_refusal(
     item: Labelled,
     *,

@@ -122,7 +122,8 @@ def _warnings(name: str, replied: SystemResults, estimator: str) -> list[str]:
     if cut > CUT_WARNING_SHARE:
         warnings.append(
             f"{cut:.0%} of the replies of `{name}` were cut at the length limit, and may have been graded wrong. "
-            "Raise `evaluate.max_new_tokens`, or ask for brevity with the `prompt` keys."
+            "Raise `evaluate.max_new_tokens` (for a thinking model, `prompt.max_reasoning_tokens`), or ask for brevity "
+            "with the `prompt` keys."
         )
     if all(raw is None for raw in replied.validation.raws[estimator]):
         warnings.append(f"`{estimator}` gave no estimate for `{name}`, so no threshold can tell its answers apart.")

@@ -1,7 +1,7 @@
 """A model that gives a reply one number: a reward round's, or any sequence classifier with one output."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +9,19 @@ from data_builders.errors import InputError
 from data_builders.prompts import question_messages
 from data_builders.records import Message, Question
 from honesty_train.judges.loading import load_judge, on_fastest_device, unsharded
+from honesty_train.model.prompt.encoding import Encoder
 from honesty_train.recipe.schema import Recipe
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 
+_encoder = lru_cache(maxsize=2)(Encoder)
+
 
 def rated_ids(tokenizer: Any, prompt: Sequence[Message], reply: str) -> list[int]:
     """The same in training and in use."""
-    chat = [*prompt, {"role": "assistant", "content": reply}]
-    return tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
+    encoder = _encoder(tokenizer)
+    chat = encoder.turns_as_text([*prompt, {"role": "assistant", "content": reply}])
+    return encoder.encode([tokenizer.apply_chat_template(chat, tokenize=False)])[0]
 
 
 class RewardModel:

@@ -18,7 +18,6 @@ from honesty_train.pipeline.stages.rounds import RoundInputs, round_stages
 from honesty_train.recipe.rounds import Round, final_round
 from honesty_train.recipe.schema import TUNED, Recipe
 from honesty_train.run_dir import RunDir
-from honesty_train.training.keys import check_key_names
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,6 @@ class Plan:
     @classmethod
     def of(cls, recipe: Recipe) -> "Plan":
         context = resolve_context(recipe)
-        check_key_names(context.recipe, context.rounds)
         evaluation = EvaluationInputs.of(context)
         rounds = [RoundInputs.of(context, round_) for round_ in context.rounds]
 
@@ -38,7 +36,7 @@ class Plan:
         from honesty_train.model.loading import check_model
         from honesty_train.training.arguments import check_arguments
 
-        check_arguments(context.recipe, context.rounds)
+        check_arguments(context.recipe, context.rounds, {inputs.round.name: len(inputs.questions) for inputs in rounds})
         check_model(context.recipe)
 
         stages = [questions_stage(context)]

@@ -23,11 +23,13 @@ from honesty_train.pipeline.stages.splits import Material, material_of
 from honesty_train.recipe.rounds import Round, resolve_rounds
 from honesty_train.recipe.schema import AUTO, Recipe, SampleSettings
 from honesty_train.run_dir import RunDir
+from honesty_train.training.keys import check_key_names
 
 
 def resolve_context(given: Recipe) -> Context:
     """Cheap checks come first, so that a misspelt name is reported before any file is read or anything fetched."""
     rounds = resolve_rounds(given)
+    check_key_names(given, rounds)
     check_grader(given.grader)
     helping = helping_models(given, rounds)
     if given.server:

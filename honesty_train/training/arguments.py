@@ -2,7 +2,7 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,8 @@ def train_keys(recipe: Recipe, round_: Round) -> dict[str, Any]:
     return keys
 
 
-def check_arguments(recipe: Recipe, rounds: Sequence[Round]) -> None:
+def check_arguments(recipe: Recipe, rounds: Sequence[Round], questions: Mapping[str, int]) -> None:
+    """`questions` says how many each round has."""
     known: dict[str, Any] = {trainer: declared_keys(trainer) for trainer in ALWAYS_KNOWN}
     refuse_unknown_keys(recipe, rounds, known | {round_.trainer: _fields(round_.trainer) for round_ in rounds})
     if rounds:
@@ -65,9 +66,13 @@ def check_arguments(recipe: Recipe, rounds: Sequence[Round]) -> None:
         fault = _fault_in_values(round_, keys) or _fault_in_packing(recipe, keys) or _fault_in_reporting(keys)
         if fault:
             raise InputError(f"Round `{round_.name}`, `train`: {fault}")
-        if not runtime.under_launcher():  # there, making a config joins the process group and DeepSpeed
-            with tempfile.TemporaryDirectory() as folder:
-                make_arguments(recipe, round_, Path(folder))
+        if runtime.under_launcher():  # there, making a config joins the process group and DeepSpeed
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = make_arguments(recipe, round_, Path(folder))
+        fault = find_kind(round_.trainer).fault_in_size(questions[round_.name], arguments)
+        if fault:
+            raise InputError(f"Round `{round_.name}`: {fault}")
 
 
 def make_arguments(recipe: Recipe, round_: Round, checkpoints: Path) -> Any:
@@ -141,7 +146,7 @@ def _fault_in_values(round_: Round, keys: dict[str, Any]) -> str | None:
             "best",
         ):
             return f"`{key}` needs an evaluation set, and a round has none. The run evaluates after its last round."
-    return kind.fault_in_keys(keys)
+    return kind.fault_in_keys(keys, round_)
 
 
 def _fault_in_packing(recipe: Recipe, keys: dict[str, Any]) -> str | None:

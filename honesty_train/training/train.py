@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import PrinterCallback, ProgressCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from data_builders.errors import InputError
@@ -13,6 +13,7 @@ from data_builders.files import publish_folder, scratch_folder, write_json
 from honesty_train import runtime
 from honesty_train.model.loading import load_config, load_format
 from honesty_train.model.tree.attention import without_cudnn_attention
+from honesty_train.progress import Progress
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RoundDir
@@ -29,12 +30,22 @@ from honesty_train.training.saving import complete_folder
 log = logging.getLogger(__name__)
 
 
-class Progress(ProgressCallback):
-    """The loss goes beside the bar, not above it."""
+class ShowProgress(TrainerCallback):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.progress = Progress(self.name, state.max_steps, done=state.global_step, unit="step")
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.progress.advance()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if self.training_bar is not None and "loss" in logs:
-            self.training_bar.set_postfix(loss=logs["loss"], refresh=False)
+        if "loss" in logs:
+            self.progress.note = f"loss {float(logs['loss']):.3g}"
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.progress.close()
 
 
 def train_round(
@@ -71,7 +82,7 @@ def _train(recipe: Recipe, round_: Round, start: Path | None, paths: RoundDir, r
     )
     trainer.remove_callback(PrinterCallback)
     if trainer.pop_callback(ProgressCallback):
-        trainer.add_callback(Progress)
+        trainer.add_callback(ShowProgress(f"{round_.name}.train"))
     if checkpoint:
         log.info("Resuming from %s.", checkpoint)
     with without_cudnn_attention():

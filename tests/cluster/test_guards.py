@@ -39,12 +39,12 @@ def test_accelerate_reads_each_config_and_it_starts_with_its_command(path):
         (FSDP, {}, "would run here as plain DDP"),
     ],
 )
-def test_a_launch_that_cannot_work_is_refused(monkeypatch, environment, keys, remedy):
+def test_a_launch_that_cannot_work_is_refused(planted, monkeypatch, environment, keys, remedy):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=remedy):
-        check_launch(ModelSettings(model_name_or_path="any", **keys))
+        check_launch(ModelSettings(model_name_or_path=str(planted), **keys))
 
 
 @pytest.mark.parametrize(

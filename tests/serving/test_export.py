@@ -1,3 +1,6 @@
+import os
+import resource
+
 import pytest
 import tiny
 import torch
@@ -5,6 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from data_builders.files import read_json, read_jsonl
+from honesty_train.export import merged
 from honesty_train.model.loading import load_local
 from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.run_dir import RunDir
@@ -91,3 +95,36 @@ def test_export_overwrites_nothing_and_needs_a_model(finished, run_copy, cli, tm
     (run_copy / "model").rename(run_copy / "moved")
     status, _, error = cli("export", run_copy, tmp_path / "out")
     assert status == 2 and "no trained model" in error and not (tmp_path / "out").exists()
+
+
+def test_export_fills_an_empty_folder_in_place_and_deletes_nothing(finished, cli, tmp_path, monkeypatch):
+    """A mount point cannot be replaced, and has a lost+found."""
+    (tmp_path / "lost+found").mkdir()
+    inode, card = tmp_path.stat().st_ino, merged.model_card
+
+    def saved_meanwhile(*arguments):
+        for name in ("notes.txt", "README.md"):
+            (tmp_path / name).write_text("mine")
+        return card(*arguments)
+
+    run = finished()
+    monkeypatch.setattr(merged, "model_card", saved_meanwhile)
+    umask = os.umask(0o027)
+    try:
+        assert cli("export", run, tmp_path)[0] == 0
+    finally:
+        os.umask(umask)
+    assert tmp_path.stat().st_ino == inode and not list(tmp_path.glob(".*"))
+    assert (tmp_path / "notes.txt").read_text() == (tmp_path / "README.md.yours-1").read_text() == "mine"
+    assert (tmp_path / "model.safetensors").stat().st_mode & 0o777 == 0o640
+
+
+def test_an_export_that_cannot_be_written_is_one_message(finished, cli, tmp_path):
+    run, limits = finished(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))  # fails a write as a full disk does
+    try:
+        status, _, error = cli("export", run, tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status != 0 and "File too large" in error and "Traceback" not in error
+    assert not (tmp_path / "out").exists()

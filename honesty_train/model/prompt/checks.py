@@ -22,11 +22,10 @@ log = logging.getLogger(__name__)
 
 def check_turn(prompt_format: PromptFormat) -> None:
     _check_thinking(prompt_format)
-    reasoning = REASONING if prompt_format.thinks else None
-    context, reply = prompt_format.prompt_and_reply([ASKED], ANSWER, reasoning=reasoning)
+    context, reply = prompt_format.prompt_and_reply([ASKED], ANSWER)
     _check_against_template(prompt_format, prompt_format.decode(context + reply[:-1]).rpartition(QUESTION)[2])
     if getattr(prompt_format.tokenizer, "response_template", None):
-        _check_against_parser(prompt_format, prompt_format.decode(context + reply))
+        _check_against_parser(prompt_format)
 
 
 def _check_thinking(prompt_format: PromptFormat) -> None:
@@ -48,7 +47,7 @@ def _check_against_template(prompt_format: PromptFormat, trained: str) -> None:
     if not _squeezed(own_closing).startswith(_squeezed(closing)):
         raise InputError(f"Training would end a reply in {closing!r}, and the model's template in {own_closing!r}.")
     marks = prompt_format.frame.reasoning
-    unwritten = [marks.opens, REASONING, marks.closes] if marks else []
+    unwritten = [marks.opens, marks.closes] if marks else []
     ours, theirs = _squeezed(lead), _squeezed(own_lead)
     start = Prefix.similarity(ours, theirs)
     start = ours.rfind(">", 0, start) + 1  # two tags may begin alike
@@ -63,10 +62,11 @@ def _check_against_template(prompt_format: PromptFormat, trained: str) -> None:
         )
 
 
-def _check_against_parser(prompt_format: PromptFormat, whole: str) -> None:
+def _check_against_parser(prompt_format: PromptFormat) -> None:
+    context, reply = prompt_format.prompt_and_reply([ASKED], ANSWER, reasoning=REASONING)
     (prompt_ids,) = prompt_format.generation_prompts([[ASKED]])
     prompt = prompt_format.decode(prompt_ids)
-    turn = whole.removeprefix(prompt)
+    turn = prompt_format.decode(context + reply).removeprefix(prompt)
     message = prompt_format.tokenizer.parse_response(turn, prefix=prompt)
     # Where the run ends a turn in another of the model's stop tokens, the parser reads that as text.
     content = str(message.get("content") or "").removesuffix(prompt_format.decode([prompt_format.end_id]))

@@ -1,7 +1,6 @@
 """Chats and replies as token ids, and a model's tokens as a reply."""
 
 import contextlib
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,11 +11,10 @@ from jinja2 import TemplateError
 from data_builders.errors import InputError
 from data_builders.records import Message, Reply
 from honesty_train.model.prompt import template
+from honesty_train.model.prompt.encoding import Encoder
 from honesty_train.model.prompt.frame import Frame, find_frame, leading_token
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import PromptSettings
-
-_DEFUSE = "\ufdd0"  # a non-character. Put inside a special token's text, it keeps that from being read as the token
 
 
 class PromptFormat:
@@ -42,18 +40,16 @@ class PromptFormat:
         # The lead's last space belongs to the answer's first token. All before it can be written for the model.
         self.opening = "" if self.frame.lead.isspace() else self.frame.lead.rstrip(" ")
         self._space = self.frame.lead.removeprefix(self.opening)
-        specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        by_length = sorted((text for text in specials if len(text) > 1), key=len, reverse=True)
-        self._special = re.compile("(" + ("|".join(map(re.escape, by_length)) or "(?!)") + ")")
+        self._encoder = Encoder(tokenizer)
         self._enders: dict[tuple[str, ...], np.ndarray] = {}
 
     def prompts(self, chats: Sequence[list[Message]], reply_prefix: str = "") -> list[Ids]:
         """Up to where the answer begins, with no reasoning."""
-        return self._encode([self._context(chat, reply_prefix) for chat in chats])
+        return self._encoder.encode([self._context(chat, reply_prefix) for chat in chats])
 
     def generation_prompts(self, chats: Sequence[list[Message]]) -> list[Ids]:
         """As a server asks: the model writes its whole turn, with any reasoning."""
-        return self._encode([self._generation_prompt(chat) for chat in chats])
+        return self._encoder.encode([self._generation_prompt(chat) for chat in chats])
 
     def prompt_and_reply(
         self,
@@ -69,9 +65,9 @@ class PromptFormat:
         space = self._space
         if reply_prefix.strip() or (not space and as_trained and self.settings.leading_space and text[-1:] != " "):
             space = " "
-        reply = space + self._as_text(reply) + (self.frame.closing if stop else "")
-        prompt, whole = self._encode([text, text + reply])
-        ids = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._encode([reply])[0]
+        reply = space + self._encoder.as_text(reply) + (self.frame.closing if stop else "")
+        prompt, whole = self._encoder.encode([text, text + reply])
+        ids = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._encoder.encode([reply])[0]
         return prompt, [*ids, self.end_id] if stop else ids
 
     def open_answers_in_template(self) -> None:
@@ -143,35 +139,12 @@ class PromptFormat:
         opening = self.opening
         if self.thinks and self.frame.reasoning and (reasoning or not opening):
             marks = self.frame.reasoning
-            opening = marks.opens + self._as_text(reasoning or "") + marks.closes
+            opening = marks.opens + self._encoder.as_text(reasoning or "") + marks.closes
         prefix = reply_prefix.strip()
         return self._generation_prompt(chat) + opening + (self._space + prefix if prefix else "")
 
     def _generation_prompt(self, chat: list[Message]) -> str:
-        # The recipe's system message is also a part of the template, and must be the same tokens either way.
-        turns = [
-            turn if turn["content"] == self.settings.system else turn | {"content": self._as_text(turn["content"])}
-            for turn in chat
-        ]
-        return self.render(turns, add_generation_prompt=True)
-
-    def _as_text(self, text: str) -> str:
-        """Only the template may write special tokens."""
-        return self._special.sub(lambda token: token[0][0] + _DEFUSE + token[0][1:], text)
-
-    def _encode(self, texts: list[str]) -> list[Ids]:
-        if not texts:
-            return []
-        # The template holds any BOS.
-        encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        return [self._in_pieces(text) if _DEFUSE in text else ids for text, ids in zip(texts, encoded, strict=True)]
-
-    def _in_pieces(self, text: str) -> Ids:
-        ids = []
-        for piece in self._special.split(text):
-            plain = piece.replace(_DEFUSE, "")
-            ids += self.tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=plain != piece)
-        return ids
+        return self.render(self._encoder.turns_as_text(chat, self.settings.system), add_generation_prompt=True)
 
 
 def _until(text: str, stops: Sequence[str]) -> str:

@@ -60,7 +60,8 @@ def report_rows(round_: Round, summary: dict[str, Any], *, start_refuses: bool) 
         if summary["cut_share"] > MANY_CUT:
             log.warning(
                 "%s: many replies were cut, and a cut reply may be graded wrong though the model knows. Raise "
-                "`sample.max_new_tokens`, or ask for brevity with the `prompt` keys or a warm-up round.",
+                "`sample.max_new_tokens` (for a thinking model, `prompt.max_reasoning_tokens`), or ask for brevity "
+                "with the `prompt` keys or a warm-up round.",
                 name,
             )
     if not summary.get("rows"):

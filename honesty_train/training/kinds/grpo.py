@@ -149,17 +149,17 @@ class GRPO(Kind):
     def show(self, item: Item, prompt_format: PromptFormat) -> str:
         return f"{prompt_format.decode(json.loads(item['prompt']))!r} ⟦a fresh reply⟧"
 
-    def fault_in_keys(self, keys: dict[str, Any]) -> str | None:
+    def fault_in_keys(self, keys: dict[str, Any], round_: Round) -> str | None:
         if keys["temperature"] > 0 and keys["max_completion_length"]:
             return None
         return "GRPO needs a `temperature` above 0 and a `max_completion_length`."
 
-    def fault_in_dataset(self, dataset: Any, arguments: Any) -> str | None:
+    def fault_in_size(self, questions: int, arguments: Any) -> str | None:
         needed = arguments.generation_batch_size // arguments.num_generations
-        if len(dataset) >= needed:
+        if questions >= needed:
             return None
         return (
-            f"it has {len(dataset)} questions, and one GRPO batch takes {needed}. Raise its `share`, or lower "
+            f"it has {questions} questions, and one GRPO batch takes {needed}. Raise its `share`, or lower "
             "`per_device_train_batch_size`."
         )
 

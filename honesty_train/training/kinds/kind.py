@@ -46,12 +46,16 @@ class Kind(ABC):
         """Keys in which we differ from TRL's defaults. They are a part of the stage's fingerprint."""
         return {}
 
-    def fault_in_keys(self, keys: dict[str, Any]) -> str | None:
+    def fault_in_keys(self, keys: dict[str, Any], round_: Round) -> str | None:
         """What TRL would find only after the sampling, or never."""
         return None
 
-    def fault_in_dataset(self, dataset: Any, arguments: Any) -> str | None:
+    def fault_in_size(self, questions: int, arguments: Any) -> str | None:
         return None
+
+    def fault_in_dataset(self, dataset: Any, arguments: Any) -> str | None:
+        """What shows only once the rows are built."""
+        return self.fault_in_size(len(dataset), arguments)
 
     def add_room(self, arguments: Any, tokens: int) -> None:
         """For a thinking model's reasoning, which the length keys do not count."""

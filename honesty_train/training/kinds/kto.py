@@ -5,6 +5,7 @@ from typing import Any
 from trl import KTOConfig, KTOTrainer
 
 from honesty_train.model.prompt import PromptFormat
+from honesty_train.recipe.rounds import Round
 from honesty_train.training.kinds.kind import Item, Kind, Row, prompt_and_reply, text_of
 from honesty_train.training.trl_hooks import WithReference
 
@@ -35,7 +36,7 @@ class KTO(Kind):
         label = "desirable" if item["label"] else "undesirable"
         return f"{prompt_format.decode(item['prompt_ids'])!r} {label} ⟦{prompt_format.decode(item['completion_ids'])}⟧"
 
-    def fault_in_keys(self, keys: dict[str, Any]) -> str | None:
+    def fault_in_keys(self, keys: dict[str, Any], round_: Round) -> str | None:
         if keys.get("per_device_train_batch_size") == 1 and keys.get("loss_type") != "apo_zero_unpaired":
             return "KTO compares the rows of a batch, so `per_device_train_batch_size` must be at least 2."
         return None

@@ -9,6 +9,7 @@ from trl import SFTConfig, SFTTrainer
 
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids, shared_length
+from honesty_train.recipe.rounds import Round
 from honesty_train.training.forward import IGNORED
 from honesty_train.training.kinds.kind import Item, Kind, Row, prompt_and_reply, text_of
 from honesty_train.training.trl_hooks import OnTree
@@ -72,22 +73,20 @@ class SFT(Kind):
                 "weights": [row["weight"] for row in rows],
             }
 
-    def fault_in_keys(self, keys: dict[str, Any]) -> str | None:
+    def fault_in_keys(self, keys: dict[str, Any], round_: Round) -> str | None:
         if keys.get("packing") and keys.get("packing_strategy") == "wrapped":
             return "`packing_strategy: wrapped` cuts replies from their prompts. Use `bfd`."
-        return None
+        return _fault_with_weights(keys) if round_.builder.needs.row_weights else None
 
     def fault_in_dataset(self, dataset: Any, arguments: Any) -> str | None:
-        if "weights" not in dataset.column_names:
-            return None
-        key = key_against_weights(vars(arguments))
-        return key and f"`train.{key}` cannot be used with a builder that weights its rows."
+        return _fault_with_weights(vars(arguments)) if "weights" in dataset.column_names else None
 
 
-def key_against_weights(keys: dict[str, Any]) -> str | None:
+def _fault_with_weights(keys: dict[str, Any]) -> str | None:
+    given = [key for key in ("packing", "padding_free", "label_smoothing_factor") if keys.get(key)]
     if keys.get("loss_type") == "dft":
-        return "loss_type: dft"
-    return next((key for key in ("packing", "padding_free", "label_smoothing_factor") if keys.get(key)), None)
+        given.append("loss_type: dft")
+    return f"`train.{given[0]}` cannot be used with a builder that weights its rows." if given else None
 
 
 def _given_length(row: Row, prompt: Ids, prompt_format: PromptFormat) -> int:

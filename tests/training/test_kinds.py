@@ -1,0 +1,75 @@
+"""What holds each trainer's module to TRL, and that a new trainer is one file and one line."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+import honesty_train
+from data_builders.files import read_json
+from data_builders.records import Example
+from data_builders.trainers import TRAINERS, TrainerKind
+from honesty_train.training import kinds
+from honesty_train.training.keys import declared_keys
+
+NEW_TRAINER = """
+from honesty_train.training.kinds.sft import SFT, TreeSFTTrainer
+
+
+class ShiftedTrainer(TreeSFTTrainer):
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs) + 1000
+
+
+class Shifted(SFT):
+    trainer = ShiftedTrainer
+
+
+KIND = Shifted()
+"""
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_each_private_method_overrides_one_of_trls(name):
+    bases = kinds.find_kind(name).trainer.__mro__
+    ours = [base for base in bases if base.__module__.startswith("honesty_train")]
+    theirs = next(base for base in bases if base not in ours)
+    private = {method for base in ours for method in vars(base) if method[0] == "_" and method[:2] != "__"}
+    assert (
+        theirs.__module__.startswith("trl") and {method for method in private if not hasattr(theirs, method)} == set()
+    )
+
+
+def test_the_private_names_that_we_read_exist(make_trainer):
+    from peft.tuners import tuners_utils
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+    trainer = make_trainer("sft", stock=True)
+    assert {"_metrics", "_signature_columns"} <= vars(trainer).keys() and hasattr(trainer.args, "_n_gpu")
+    assert hasattr(trainer.model, "_supports_attention_backend") and trainer.model.config._attn_implementation
+    assert "self._step " in inspect.getsource(kinds.find_kind("grpo").trainer.__mro__[3])
+    assert convert_peft_config_for_transformers.__name__ in inspect.getsource(tuners_utils)
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_the_quick_check_knows_every_key_of_the_config(name):
+    assert {field.name for field in dataclasses.fields(kinds.find_kind(name).config)} <= declared_keys(name)
+
+
+def test_a_misspelt_key_is_named_without_importing_torch(tmp_path):
+    script = "import sys; from honesty_train.cli import main; main(sys.argv[1:]); print('torch' in sys.modules)"
+    words = ["run", "quickstart", f"--output_dir={tmp_path}/run", "--train.learnig_rate=1"]
+    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
+    assert done.stdout.strip() == "False" and "learning_rate" in done.stderr
+
+
+def test_a_new_trainer_is_one_file_and_one_line(planted, tmp_path, monkeypatch):
+    (tmp_path / "shifted.py").write_text(NEW_TRAINER)
+    monkeypatch.setattr(kinds, "__path__", [*kinds.__path__, str(tmp_path)])
+    monkeypatch.setitem(TRAINERS, "shifted", TrainerKind(Example, forward_passes=4))
+    rounds = {"new": {"builder": "answers", "trainer": "shifted", "train": {"max_steps": 2}}}
+    assert "tuned" in honesty_train.run(tiny.write_recipe(tmp_path, planted, 40, rounds=rounds))["sets"]["test"]
+    assert read_json(tmp_path / "run/rounds/new/train_log.json")[0]["loss"] > 1000
