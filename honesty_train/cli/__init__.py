@@ -24,8 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
-        arguments.handler(arguments)
+        status = arguments.handler(arguments)
         sys.stdout.flush()
+        return status or 0
     except InputError as error:
         return _fail(f"error: {error}", 2)
     except runtime.Stopped:

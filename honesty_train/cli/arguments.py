@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from data_builders.errors import InputError
-from honesty_train.cli import files, runs, submit
+from honesty_train.cli import check, files, runs, submit
 
 STAGES = {
     "run": "run every stage that is not yet done; the same command again resumes",
@@ -33,7 +33,7 @@ def _parser() -> Any:
     )
     parser.commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, handler: Callable[[Any], None], keys: str | None = None) -> Any:
+    def command(name: str, summary: str, handler: Callable[[Any], int | None], keys: str | None = None) -> Any:
         sub = parser.commands.add_parser(name, help=summary, description=summary, epilog=keys, allow_abbrev=False)
         sub.set_defaults(handler=handler)
         return sub
@@ -73,6 +73,16 @@ def _parser() -> Any:
     sub = command("compare", "finished runs side by side", runs.compare)
     sub.add_argument("run_dirs", nargs="+", metavar="RUN_DIR")
     sub.add_argument("--html", default="comparison.html", metavar="FILE", help="the chart; default: comparison.html")
+    sub = command(
+        "check",
+        "try this machine's devices with small models of its own, and print what works",
+        check.check,
+        "With a model, its `model` and `prompt` keys are flags: --model.load_in_4bit=true.",
+    )
+    sub.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a folder or Hub id: check its template and forward pass"
+    )
+    sub.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
 
     sub = command("recipes", "list the bundled recipes, or print one to start from", files.recipes)
     sub.add_argument("name", nargs="?", metavar="NAME")

@@ -31,7 +31,8 @@ def placed(network, count):
     if count == 1:
         return network.to("cuda:0")
     first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], "cuda:0")
-    return dispatch_model(network, first | dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "cuda:1"))
+    second = dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "cuda:1")
+    return dispatch_model(network, first | second, main_device="cuda:0")
 
 
 def results(network, tokenizer, token_tree):
