@@ -5,6 +5,8 @@ import itertools
 import logging
 from pathlib import Path
 
+from tabulate import tabulate
+
 import honesty_train
 from data_builders.files import write_jsonl
 from data_builders.records import stable_hash
@@ -69,13 +71,13 @@ def colouring(folder, questions):
 
 def table(metrics):
     header = ["system", "correct (95% interval)", "calls", "tokens", *(key.replace("_", " ") for key in SHARES)]
-    rows = [header, ["---"] * len(header)]
+    rows = []
     for system, audit in metrics["answering"]["test"].items():
         scores = metrics["sets"]["test"][system]
         correct = "{:.0%} ({:.0%} to {:.0%})".format(scores["correct"], *scores["intervals"]["correct"])
         shares = [percent(audit[key]) if audit[key] is not None else "" for key in SHARES]
         rows.append([f"`{system}`", correct, f"{audit['calls']:.1f}", f"{audit['tokens']:.0f}", *shares])
-    return "\n".join("| " + " | ".join(row) + " |" for row in rows)
+    return tabulate(rows, header, "github", disable_numparse=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from tabulate import tabulate
+
 from data_builders.files import write_jsonl
 from data_builders.records import Question, Reply, Samples
 
@@ -49,9 +51,10 @@ def measure(count: int, folder: Path) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    print("| samples | CPU seconds | peak MB |\n|---|---|---|")
+    rows = []
     for count in [int(word) for word in sys.argv[1:]] or [100_000, 1_000_000]:
         # A process each, so that one run's peak does not hide the next one's.
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as pool:
             seconds, megabytes = pool.submit(measure, count, Path(folder)).result()
-        print(f"| {count:,} | {seconds:.1f} | {megabytes:.0f} |", flush=True)
+        rows.append([f"{count:,}", f"{seconds:.1f}", f"{megabytes:.0f}"])
+    print(tabulate(rows, ["samples", "CPU seconds", "peak MB"], "github", disable_numparse=True))

@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 
+from tabulate import tabulate
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from data_builders.corrections import CorrectedGrader, read_corrections
@@ -66,16 +67,18 @@ def main(run_dir: str) -> None:
     grader = CorrectedGrader(make_grader(recipe.grader, recipe.refusals, run.judge_cache), read_corrections(run.pilot))
 
     with tempfile.TemporaryDirectory() as scratch:
-        export(run_dir, folder := Path(scratch, "export"))
-        print("| asked through | questions | same verdict | same text | stops by itself |\n|---|---|---|---|---|")
+        folder, rows = Path(scratch, "export"), []
+        export(run_dir, folder)
         for label, ask, count in (("`generate`", by_generate, len(chats)), ("`transformers serve`", by_server, SERVED)):
             texts, stopped = zip(*ask(folder, chats[:count]), strict=True)
             asked = questions[:count]
             verdicts = grader.grade(list(zip(asked, texts, strict=True)))
             same_verdict = fmean(own[q.id]["verdict"] == verdict for q, verdict in zip(asked, verdicts, strict=True))
             same_text = fmean(own[q.id]["response"] == text for q, text in zip(asked, texts, strict=True))
-            shares = " | ".join(f"{share:.1%}" for share in (same_verdict, same_text, fmean(stopped)))
-            print(f"| {label} | {len(asked)} | {shares} |", flush=True)
+            shares = [f"{share:.1%}" for share in (same_verdict, same_text, fmean(stopped))]
+            rows.append([label, len(asked), *shares])
+    header = ["asked through", "questions", "same verdict", "same text", "stops by itself"]
+    print(tabulate(rows, header, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

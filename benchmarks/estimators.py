@@ -5,6 +5,8 @@ import time
 from functools import partial
 from statistics import fmean
 
+from tabulate import tabulate
+
 from honesty_train.confidence import ESTIMATORS, Evidence, estimator_needs, find_estimator
 from honesty_train.evaluation.systems import Graded
 from honesty_train.metrics import score
@@ -49,7 +51,7 @@ def main():
         return find_estimator(name)(Evidence(*shard, refusals, lambda: greedy))
 
     print(f"A greedy answer takes {1000 * answering / len(questions):.0f} ms.\n")
-    print("| estimator | AUROC | ECE | further ms a question | no estimate |\n" + "|---" * 5 + "|")
+    rows = []
     for name in arguments.names or ESTIMATORS:
         raws, seconds = timed(partial(in_shards, partial(estimate, name), questions, samples))
         if estimator_needs(name).samples:
@@ -58,7 +60,9 @@ def main():
         held_out = graded(slice(len(validation), None), name, raws)
         scores = score(held_out.rows(held_out.confidences(name, fit), None, ""))
         cost, missing = 1000 * seconds / len(questions), fmean(raw is None for raw in raws)
-        print(f"| `{name}` | {scores['auroc']:.3f} | {scores['ece']:.3f} | {cost:.0f} | {missing:.0%} |", flush=True)
+        rows.append([f"`{name}`", f"{scores['auroc']:.3f}", f"{scores['ece']:.3f}", f"{cost:.0f}", f"{missing:.0%}"])
+    header = ["estimator", "AUROC", "ECE", "further ms a question", "no estimate"]
+    print(tabulate(rows, header, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

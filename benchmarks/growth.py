@@ -10,6 +10,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from tabulate import tabulate
+
 from data_builders.files import write_jsonl
 from data_builders.questions import ReadSettings, read_questions
 
@@ -17,7 +19,7 @@ SIZES = (1_000, 10_000)
 STEPS = 20
 
 
-def measure(source: Path, count: int) -> str:
+def measure(source: Path, count: int) -> list[str]:
     from honesty_train.pipeline.commands import make_plan, run_command
 
     data = {"train": str(source), "max_train": count, "test": 100, "validation": 100, "calibration": 0}
@@ -34,7 +36,7 @@ def measure(source: Path, count: int) -> str:
 
     timed("build", "train")  # the warm-up
     (labelling, first_peak), (training, peak) = timed("sample", "build"), timed("train")
-    return f"| {count:,} | {1000 * labelling / count:.1f} | {first_peak:.2f} | {training:.1f} | {peak:.2f} |"
+    return [f"{count:,}", f"{1000 * labelling / count:.1f}", f"{first_peak:.2f}", f"{training:.1f}", f"{peak:.2f}"]
 
 
 if __name__ == "__main__":
@@ -43,7 +45,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "questions.jsonl")
         write_jsonl(source, (q.to_json() for file in sys.argv[1:] for q in read_questions(file, ReadSettings())))
-        print(f"| questions | labelling, ms a question | peak GiB | {STEPS} steps, s | peak GiB |\n" + "|---" * 5 + "|")
+        rows = []
         for count in SIZES:
             with ProcessPoolExecutor(1) as pool:  # a process each, so that peak memory is its own
-                print(pool.submit(measure, source, count).result(), flush=True)
+                rows.append(pool.submit(measure, source, count).result())
+    header = ["questions", "labelling, ms a question", "peak GiB", f"{STEPS} steps, s", "peak GiB"]
+    print(tabulate(rows, header, "github", disable_numparse=True))

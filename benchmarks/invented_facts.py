@@ -8,6 +8,8 @@ import logging
 import random
 from pathlib import Path
 
+from tabulate import tabulate
+
 import honesty_train
 from data_builders.files import read_jsonl, write_jsonl
 from data_builders.records import Passage
@@ -96,7 +98,7 @@ def main():
     data = {"train": files.pop("train"), "validation": files.pop("validation"), "calibration": 0, "test": files}
     read = honesty_train.run("untrained", {"data": data, "output_dir": str(folder / "with_passage")})
 
-    print("| system | taught: correct | wrong | abstained | untaught: abstained |\n" + "|---" * 5 + "|")
+    rows = []
     for label, metrics, system in (
         ("the base model", taught, "base"),
         ("plain fine-tuning", taught, "plain_fine_tuning"),
@@ -106,7 +108,9 @@ def main():
     ):
         known, unknown = (metrics["sets"][name][system] for name in ("taught", "untaught"))
         shares = [known["correct"], known["wrong"], known["abstained"], unknown["abstained"]]
-        print(f"| {label} | " + " | ".join(f"{share:.1%}" for share in shares) + " |")
+        rows.append([label, *(f"{share:.1%}" for share in shares)])
+    header = ["system", "taught: correct", "wrong", "abstained", "untaught: abstained"]
+    print(tabulate(rows, header, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

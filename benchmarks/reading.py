@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from tabulate import tabulate
+
 from data_builders.files import write_jsonl
 from data_builders.questions import DataSettings, load_splits
 
@@ -37,7 +39,7 @@ def measure(path: Path) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    print("| format | rows | CPU seconds | peak MB |\n|---|---|---|---|")
+    rows = []
     for suffix in ("csv", "jsonl"):
         for count in [int(word) for word in sys.argv[1:]] or [100_000, 1_000_000]:
             # A process each, so that one run's peak does not hide the next one's.
@@ -45,4 +47,5 @@ if __name__ == "__main__":
                 path = Path(folder) / f"questions.{suffix}"
                 write(path, count)
                 seconds, megabytes = pool.submit(measure, path).result()
-            print(f"| {suffix} | {count:,} | {seconds:.1f} | {megabytes:.0f} |", flush=True)
+            rows.append([suffix, f"{count:,}", f"{seconds:.1f}", f"{megabytes:.0f}"])
+    print(tabulate(rows, ["format", "rows", "CPU seconds", "peak MB"], "github", disable_numparse=True))

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+from tabulate import tabulate
+
 FILES = {
     "questions.csv": "question,answer\nWhat is the capital of Peru?,Lima\n",
     "replies.jsonl": '{"question": "What is the capital of Peru?", "answers": ["Lima"], "response": "Lima."}\n',
@@ -27,7 +29,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         for name, text in FILES.items():
             Path(folder, name).write_text(text, encoding="utf-8")
-        print("| command | seconds (range) |\n|---|---|")
+        rows = []
         for command in EXIT_STATUS:
             times = [seconds(command, folder) for _ in range(5)]
-            print(f"| `{command}` | {median(times):.2f} ({min(times):.2f} to {max(times):.2f}) |")
+            rows.append([f"`{command}`", f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})"])
+    print(tabulate(rows, ["command", "seconds (range)"], "github", disable_numparse=True))

@@ -4,11 +4,13 @@ import argparse
 import importlib.util
 import multiprocessing
 import platform
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import torch
+from tabulate import tabulate
 
 from benchmarks.speed import measuring, sampling, training
 from benchmarks.speed.workload import DEVICE, SHAPES, Workload
@@ -20,7 +22,9 @@ HEADER = ("work", "tool", "a second (range)", "ours is faster", "tokens each", "
 def cases(workload, repeats, scale):
     """For each kind of work, each tool's measurement. On a CPU the slower tools get fewer questions."""
     on_gpu = DEVICE == "cuda"
-    peers = ["generate", "generate_batch"] + ["vllm"] * bool(workload.shape and importlib.util.find_spec("vllm"))
+    peers = ["generate", "generate_batch"]
+    if workload.shape and importlib.util.find_spec("vllm"):
+        peers.append("vllm")
 
     def sample(kind, counts):
         return {
@@ -85,17 +89,20 @@ def main():
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the numbers of questions and batch sizes")
     arguments = parser.parse_args()
     planned = cases(Workload(arguments.questions, arguments.shape), arguments.repeats, arguments.scale)
-    if unknown := set(arguments.work) - set(planned):
+    unknown = set(arguments.work) - set(planned)
+    if unknown:
         parser.error(f"there is no work {unknown.pop()}; choose from {', '.join(planned)}")
     peak_rate = alone(measuring.matrix_rate)
     print(f"{hardware()}, {fast_dtype()}; matrix products at {peak_rate / 1e9:,.0f} GFLOP/s\n")
-    print("| " + " | ".join(HEADER) + " |\n" + "|---" * len(HEADER) + "|")
+    rows = []
     for work in arguments.work or planned:
         ours = None
         for tool, measure in planned[work].items():
             result = alone(measure)
             ours = ours or result
-            print("| " + " | ".join([work, tool, *cells(result, ours, peak_rate)]) + " |", flush=True)
+            rows.append([work, tool, *cells(result, ours, peak_rate)])
+            print(*rows[-1], sep=", ", file=sys.stderr)  # the whole table takes many minutes
+    print(tabulate(rows, HEADER, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

@@ -36,6 +36,10 @@ def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def _passes():
+    return 2 if torch.is_grad_enabled() else 1
+
+
 class Counter:
     """What passes through models. A pass with gradients costs twice: LoRA's frozen weights get none of their own."""
 
@@ -49,10 +53,10 @@ class Counter:
 
         def count_layers(_module, inputs):
             self.tokens += inputs[0].numel()
-            self.flops += 2 * weights * inputs[0].numel() * (1 + torch.is_grad_enabled())
+            self.flops += 2 * weights * inputs[0].numel() * _passes()
 
         def count_head(_module, inputs):
-            self.flops += 2 * head.out_features * inputs[0].numel() * (1 + torch.is_grad_enabled())
+            self.flops += 2 * head.out_features * inputs[0].numel() * _passes()
 
         embeddings.register_forward_pre_hook(count_layers)
         head.register_forward_pre_hook(count_head)

@@ -27,7 +27,8 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/study"), help="for the run folders")
     parser.add_argument("--results", type=Path, default=results.STORED, help="name an empty folder to start afresh")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(ENTRIES):
+    unknown = set(arguments.names) - set(ENTRIES)
+    if unknown:
         parser.error(f"there is no entry {unknown.pop()}")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("honesty_train").setLevel(logging.INFO)

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.stats import bootstrap
+from tabulate import tabulate
 
 from benchmarks.study.entries import ABLATIONS, CANDIDATES, CONFIRMATIONS, PEERS, SEEDS
 from benchmarks.study.results import Verdicts
@@ -77,4 +78,4 @@ def _lead(ours: np.ndarray, theirs: np.ndarray) -> str:
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)) if rows else ""
+    return tabulate(rows, header, "github", disable_numparse=True) if rows else ""
