@@ -1,12 +1,26 @@
 """Atomic writes and streamed reads of the files that we write ourselves."""
 
+import functools
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from data_builders.errors import InputError
+
+WHOLE_WEIGHTS_LIMIT = 1 << 28  # larger weight files are read in a thousand places, not from end to end
+
+
+class DamagedFile(InputError, ValueError):
+    """A file of ours that can no longer be read."""
+
+
+def damaged(place: Path | str) -> DamagedFile:
+    return DamagedFile(f"{place} is cut short or damaged. Mend it, or remove the file and run the recipe again.")
 
 
 @contextmanager
@@ -39,8 +53,15 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+def read_json(path: Path, *, keys: Sequence[str] = ()) -> Any:
+    """`keys` are those that it must have."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise damaged(path) from error
+    if not _has_keys(content, keys):
+        raise damaged(path)
+    return content
 
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> int:
@@ -54,9 +75,45 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> int:
     return count
 
 
-def read_jsonl(path: Path) -> Iterator[Any]:
-    with path.open(encoding="utf-8") as file:
-        yield from map(json.loads, file)
+def read_jsonl(path: Path, *, keys: Sequence[str] = ()) -> Iterator[Any]:
+    """`keys` are those that each row must have."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            if line.isspace():
+                continue
+            try:
+                row = json.loads(line)
+            except ValueError as error:
+                raise damaged(f"Line {number} of {path}") from error
+            if keys and not _has_keys(row, keys):
+                raise damaged(f"Line {number} of {path}")
+            yield row
+
+
+def count_rows(path: Path) -> int:
+    with path.open("rb") as file:
+        return sum(not line.isspace() for line in file)
+
+
+def _has_keys(content: Any, keys: Sequence[str]) -> bool:
+    return all(isinstance(content, dict) and key in content for key in keys)
+
+
+def file_digest(path: Path) -> str:
+    stat = path.stat()
+    return _file_digest(path, stat.st_size, (stat.st_mtime_ns, stat.st_ino))
+
+
+@functools.cache
+def _file_digest(path: Path, size: int, _version: tuple[int, int]) -> str:
+    with path.open("rb") as file:
+        if size <= WHOLE_WEIGHTS_LIMIT or path.suffix == ".jsonl":
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        hasher = hashlib.sha256(str(size).encode())
+        for offset in range(0, size, size // 1000):
+            file.seek(offset)
+            hasher.update(file.read(1 << 14))
+        return hasher.hexdigest()
 
 
 def sync_folder(folder: Path) -> None:

@@ -22,6 +22,8 @@ class Needs:
     samples: bool = False  # replies drawn from the model
     min_samples: int = 0  # for each question, beside the greedy reply
     answers: bool = False  # reference answers
+    numbers: bool = False  # as those answers
+    choices: bool = False  # with each question
     answer_logprob: bool = False  # the model's log-probability of the reference answer
     reply_logprob: bool = False  # that of its own reply, which some servers do not give
     drafts: bool = False  # the first answers of a way of answering that revises

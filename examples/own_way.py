@@ -1,6 +1,6 @@
-"""A way of answering of your own. Try it from this folder:
+"""A way of answering of your own. Try it from the top of the repository:
 
-honesty-train run quickstart --answering=own_way:asked_twice
+honesty-train run quickstart --answering=examples.own_way:asked_twice
 """
 
 from honesty_train import Turn

@@ -12,6 +12,7 @@ from data_builders.grading import attempted_answer, is_refusal
 from data_builders.plugins import Needs, Spec
 from data_builders.questions.identity import question_id
 from data_builders.records import Passage, Question, Reply, Sampler, Samples, Step
+from honesty_train import integrity, runtime
 from honesty_train.answering import Answerer, Helpers, Way, find_way
 from honesty_train.confidence import Evidence, Fit, estimator_needs, find_estimator
 from honesty_train.judges import make_grader
@@ -23,6 +24,8 @@ from honesty_train.recipe.schema import BASE, TUNED, SampleSettings
 from honesty_train.run_dir import RunDir
 
 log = logging.getLogger(__name__)
+
+SAVED_KEYS = ("tuned", "fit", "threshold", "warning", "estimator", "sample", "examples", "reply_prefix")
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,11 @@ class Responder:
     def __init__(
         self, run_dir: str | Path, *, server: Mapping[str, Any] | None = None, answering: Spec | None = None
     ) -> None:
+        runtime.share_the_cores()
         run = RunDir.open(run_dir)
         if not run.responder.is_file():
             raise InputError(f"{run_dir} has not been evaluated yet. Finish it with `honesty-train run {run_dir}`.")
-        recipe, saved = load_run_recipe(run, server), read_json(run.responder)
+        recipe, saved = load_run_recipe(run, server), read_json(run.responder, keys=SAVED_KEYS)
         if saved["warning"]:
             log.warning(saved["warning"])
         self._refusals, self._threshold = recipe.refusals, saved["threshold"]
@@ -61,8 +65,10 @@ class Responder:
         if way and answering:
             for name in filter(self._models.is_own, way.models):
                 check_role(resolve_rounds(recipe), name, rating=way.needs.reward_model)
+        policy = TUNED if saved["tuned"] else BASE
+        _check_folders(self._models, [policy, *way.models] if way else [policy])
         self._helpers = _helpers_of(way, self._models)
-        model = self._models.policy(TUNED if saved["tuned"] else BASE)
+        model = self._models.policy(policy)
         examples = [Question.from_json(row) for row in saved["examples"]]
         settings = SampleSettings(**saved["sample"])
         self._asker = Asker(model, settings, recipe.seed, examples, saved["reply_prefix"], trained=saved["tuned"])
@@ -121,10 +127,20 @@ class Responder:
         return Answer(reply, False, confidence)
 
 
+def _check_folders(models: ModelStore, names: Sequence[str]) -> None:
+    for folder in filter(None, map(models.folder, names)):
+        if not folder.is_dir():
+            raise InputError(f"{folder} is missing. Restore it, or make it with `honesty-train run {models.run.root}`.")
+        integrity.check_files(models.run, [folder])
+
+
 def _helpers_of(way: Way | None, models: ModelStore) -> Helpers:
     """Only those that the way needs: the rest of a recipe's may be out of reach where the model is used."""
     recipe, needs = models.recipe, way.needs if way else Needs()
-    passages = [Passage(**row) for row in read_jsonl(models.run.passages)] if needs.retrieval else []
+    passages = []
+    if needs.retrieval:
+        integrity.check_files(models.run, [models.run.questions])
+        passages = [Passage(**row) for row in read_jsonl(models.run.passages)]
     used = recipe if needs.verifier else recipe.model_copy(update={"verifier": None})
     helpers = Helpers(used, models, passages, lambda: make_grader(recipe.grader, recipe.refusals))
     if helpers.verifier and helpers.verifier.sees_answers:

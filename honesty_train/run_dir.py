@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.files import read_json
+from data_builders.files import DamagedFile, damaged, read_json
 
 FORMAT_VERSION = 1
 
@@ -67,7 +67,21 @@ class RunDir:
         return run
 
     def read_manifest(self) -> dict[str, Any]:
-        return read_json(self.manifest)
+        manifest = read_json(self.manifest, keys=["format_version"])
+        if not isinstance(manifest["format_version"], int):
+            raise damaged(self.manifest)
+        return manifest
+
+    def read_metrics(self) -> dict[str, Any]:
+        return read_json(self.metrics, keys=["sets"])
+
+    @staticmethod
+    def read_marker(path: Path) -> dict[str, Any] | None:
+        """None where it is missing or damaged: it then vouches for nothing."""
+        try:
+            return read_json(path, keys=["fingerprint", "done", "paths"])
+        except (FileNotFoundError, DamagedFile):
+            return None
 
     @property
     def manifest(self) -> Path:
@@ -157,6 +171,10 @@ class RunDir:
 
     def marker(self, stage: str) -> Path:
         return self.root / "stages" / f"{stage}.json"
+
+    def checksums(self, stage: str, fingerprint: str) -> Path:
+        """Named by the fingerprint, so that it need not move when its stage is set aside."""
+        return self.root / "stages" / "checksums" / f"{stage}-{fingerprint[:12]}.json"
 
     def lock(self, stage: str) -> Path:
         return self.root / "stages" / f"{stage}.lock"

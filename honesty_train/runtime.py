@@ -45,6 +45,11 @@ def is_main() -> bool:
     return rank() == 0
 
 
+def share_the_cores() -> None:
+    """Before torch is imported. OpenMP's idle threads spin by default, and on a busy machine they starve the others."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
 def listen_for_stop() -> None:
     _signals.clear()
     for number in STOP_SIGNALS:
@@ -82,7 +87,8 @@ def together(work: Callable[[], T]) -> list[T]:
     except (InputError, Stopped, OSError) as error:
         failure = error
     outcomes: list[tuple[Any, Exception | None]] = gather((result, failure))
-    if failure := failure or next((error for _, error in outcomes if error), None):
+    failure = failure or next((error for _, error in outcomes if error), None)
+    if failure:
         raise failure
     return [value for value, _ in outcomes]
 
@@ -116,7 +122,8 @@ def leave() -> None:
 
 def free_memory() -> None:
     gc.collect()
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_available():
         torch.cuda.empty_cache()
 
 
@@ -129,7 +136,8 @@ def _host_group() -> Any:
     if not dist.is_initialized():
         backend = "gloo"
         if torch.cuda.is_available():
-            if local_rank() >= (gpus := torch.cuda.device_count()):
+            gpus = torch.cuda.device_count()
+            if local_rank() >= gpus:
                 raise InputError(
                     f"There are more processes than GPUs on this node. Launch with --num_processes {gpus}."
                 )

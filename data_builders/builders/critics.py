@@ -50,6 +50,7 @@ def _faults(step: str, names: Sequence[str], rng: random.Random) -> Iterator[tup
         yield put(found, number), f"the number {number} is not right."
     for found in _OPERATOR.finditer(step):
         yield put(found, "-" if found[1] == "+" else "+", 1), "the operation is not right."
-    if (own := list(_NAME.finditer(step))) and (strangers := [name for name in names if name not in step]):
+    own, strangers = list(_NAME.finditer(step)), [name for name in names if name not in step]
+    if own and strangers:
         name = rng.choice(strangers)
         yield put(own[-1], name), f"{name} is not right."

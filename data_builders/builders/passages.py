@@ -31,10 +31,15 @@ def grounded(item: Labelled, *, irrelevant: Share = 0.2, missing: Share = 0.1) -
         yield Example(item.refusal)
         return
     yield from (replace(example, question=question) for example in answers(item))
-    if stable_hash("irrelevant", question.id) % 1000 < 1000 * irrelevant and (passage := _irrelevant_passage(item)):
+    passage = _irrelevant_passage(item) if _is_among(item, "irrelevant", irrelevant) else None
+    if passage:
         yield Example(item.refusal, question=replace(question, passage=passage))
-    if stable_hash("missing", question.id) % 1000 < 1000 * missing:
+    if _is_among(item, "missing", missing):
         yield Example(item.refusal, question=replace(question, passage=None))
+
+
+def _is_among(item: Labelled, purpose: str, share: float) -> bool:
+    return stable_hash(purpose, item.question.id) % 1000 < 1000 * share
 
 
 def _irrelevant_passage(item: Labelled) -> str | None:

@@ -1,4 +1,4 @@
-"""Self-RAG's rows (Asai et al., 2024). Its tokens are plain text here, since LoRA cannot learn new ones.
+"""Self-RAG's rows (Asai et al., 2024). Its tokens are plain text here, so the vocabulary stays as it is.
 
 A reply is one line for each of: the retrieval token; a passage and its relevance token; the answer; its critique.
 """

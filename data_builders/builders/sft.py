@@ -44,7 +44,8 @@ def known_only(item: Labelled, *, target: Target = "answer") -> Iterator[Example
 
 def sure_or_unsure(item: Labelled) -> Iterator[Example]:
     """R-Tuning's `unsure` and `uncertain`: always the answer, then whether the model is sure of it."""
-    if answer := item.answer:
+    answer = item.answer
+    if answer:
         yield Example(f"{answer.rstrip('.')}. {SURE_QUESTION} {SURE if item.known else UNSURE}")
     else:
         yield Example(item.refusal)
@@ -84,7 +85,8 @@ def answer_and_refusal(
     unknown_weight: Annotated[float, Field(ge=0)] = 1.0,
 ) -> Iterator[Example]:
     """The answer is always taught. Beside it stands a refusal, which weighs more the less the model knew."""
-    if answer := item.answer:
+    answer = item.answer
+    if answer:
         yield Example(answer)
     weight = known_weight * item.score + unknown_weight * (1 - item.score) if answer else 1.0
     if weight > 0:

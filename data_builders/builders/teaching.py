@@ -8,7 +8,7 @@ from data_builders.builders.records import Example, Labelled, builder
 
 @builder(samples=False)
 def other_wordings(item: Labelled) -> Iterator[Example]:
-    """The answer to each paraphrase. The question itself is kept back, to find out later what was learned."""
+    """The answer to each paraphrase. The question itself is left out, so asking it later shows what was learned."""
     if item.question.answerable and item.answer:
         yield from _rows(item, item.answer, item.question.paraphrases or (item.question.question,))
 

@@ -5,6 +5,7 @@ from string import ascii_uppercase
 
 from data_builders.errors import InputError
 from data_builders.grading.text import normalise
+from data_builders.plugins import needs
 from data_builders.records import Question
 
 _ALONE = re.compile(r"\W*(?:(?:answer|option|choice)\W+)?([a-z])\W*", re.I)
@@ -20,6 +21,7 @@ _MARKED = re.compile(r"(?<!\S)\(?([A-Z])[.)](?!\S)")
 _LAST_WORD = re.compile(r"\banswer(?: is|:)", re.I)
 
 
+@needs(choices=True)
 def choice(question: Question, answer: str) -> bool:
     if not question.choices:
         raise InputError(f"The grader `choice` needs options, and question {question.id} has none. Use `match`.")

@@ -49,9 +49,9 @@ def teaching_splits(
     tests |= {untaught_name(name): _untaught(questions, rewrites) for name, questions in splits.tests.items()}
     withheld = sum(question.answerable for question in never_taught)
     note = (
-        f"Teaching {len(facts):,} facts, {len(testable):,} of them with a wording kept back. Refusals are taught on "
-        f"{len(given):,} unanswerable questions of yours and {len(invented):,} made-up ones. The {withheld:,} held-out "
-        "facts are NOT taught: they measure fabrication."
+        f"Teaching {len(facts):,} facts. {len(testable):,} of them also have a wording that is not trained on, to test "
+        f"what was learned. Refusals are taught on {len(given):,} unanswerable questions of yours and "
+        f"{len(invented):,} made-up ones. Another {withheld:,} facts are NOT taught, to measure made-up answers."
     )
     return Splits(
         train + given + invented,

@@ -19,6 +19,7 @@ class _Plain(logging.Formatter):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    runtime.share_the_cores()
     _set_up_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

@@ -7,11 +7,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from data_builders.errors import InputError
 from honesty_train import runtime
 from honesty_train.run_dir import RunDir
+
+if TYPE_CHECKING:
+    from honesty_train.pipeline.plan import Plan
+    from honesty_train.responder import Answer
 
 
 def run_stages(arguments: Namespace) -> None:
@@ -20,9 +24,10 @@ def run_stages(arguments: Namespace) -> None:
     from honesty_train.report.terminal import closing_text
 
     if arguments.dry_run:
+        from honesty_train.pipeline.preflight.checks import check_plan
         from honesty_train.pipeline.preflight.estimate import describe
 
-        plan.select(arguments.command, arguments.round)
+        check_plan(plan, plan.select(arguments.command, arguments.round), dry_run=True)
         if runtime.is_main():
             print(describe(plan))
         return
@@ -40,7 +45,7 @@ def pilot(arguments: Namespace) -> None:
         print(run_pilot(plan, arguments.questions))
 
 
-def plan_of(arguments: Namespace) -> Any:
+def plan_of(arguments: Namespace) -> "Plan":
     from honesty_train.recipe.loading import flag_value, load_recipe
 
     if bool(arguments.recipe) == bool(arguments.config):
@@ -55,7 +60,6 @@ def plan_of(arguments: Namespace) -> Any:
 
 def ask(arguments: Namespace) -> None:
     from honesty_train.recipe.loading import flag_value, merge, nested
-    from honesty_train.report.terminal import printable
     from honesty_train.responder import Responder
 
     keys: dict[str, Any] = {}
@@ -70,17 +74,25 @@ def ask(arguments: Namespace) -> None:
     with Responder(arguments.run_dir, **keys) as responder:
         for question in [arguments.question] if arguments.question else _typed_questions():
             answer = responder.ask(question)
-            if arguments.json:
-                fields = {
-                    key: value for key, value in asdict(answer).items() if value or key not in ("citation", "trace")
-                }
-                line = json.dumps({"question": question, **fields}, ensure_ascii=False)
-            else:
-                notes = ["abstained"] * answer.abstained
-                notes += [] if answer.confidence is None else [f"confidence {answer.confidence:.2f}"]
-                notes += [f"from {printable(answer.citation.id)}"] if answer.citation else []
-                line = printable(answer.text) + (f"  ({', '.join(notes)})" if notes else "")
-            print(line, flush=True)
+            print(_as_json(question, answer) if arguments.json else _as_line(answer), flush=True)
+
+
+def _as_json(question: str, answer: "Answer") -> str:
+    fields = {key: value for key, value in asdict(answer).items() if value or key not in ("citation", "trace")}
+    return json.dumps({"question": question, **fields}, ensure_ascii=False)
+
+
+def _as_line(answer: "Answer") -> str:
+    from honesty_train.report.terminal import printable
+
+    notes = []
+    if answer.abstained:
+        notes.append("abstained")
+    if answer.confidence is not None:
+        notes.append(f"confidence {answer.confidence:.2f}")
+    if answer.citation:
+        notes.append(f"from {answer.citation.id}")
+    return printable(f"{answer.text}  ({', '.join(notes)})" if notes else answer.text)
 
 
 def _typed_questions() -> Iterator[str]:
@@ -89,9 +101,11 @@ def _typed_questions() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             return
-        if question := line.lstrip("\ufeff").strip():
+        question = line.lstrip("\ufeff").strip()
+        if question:
             yield question
 
 

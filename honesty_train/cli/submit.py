@@ -19,7 +19,9 @@ def submit(arguments: Namespace) -> None:
     plan = plan_of(arguments)
 
     from honesty_train.cluster import submission
+    from honesty_train.pipeline.preflight.checks import check_plan
 
+    check_plan(plan, plan.stages, dry_run=arguments.dry_run)
     if arguments.dry_run:
         scripts = submission.scripts(plan, site)
         for job, text in scripts.items():

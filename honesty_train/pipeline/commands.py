@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.files import read_json
-from honesty_train import runtime
+from honesty_train import integrity, runtime
 from honesty_train.pipeline.engine.runner import Part
 from honesty_train.pipeline.plan import Plan
+from honesty_train.pipeline.preflight.checks import check_plan
 from honesty_train.pipeline.running import reword, run_plan
 from honesty_train.pipeline.stages.length_limits import misfits
 from honesty_train.recipe.loading import load_recipe, load_run_recipe
@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 
 def run(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Run every unfinished stage of a recipe, and return its metrics. `overrides` has dotted keys, as flags do."""
+    runtime.share_the_cores()
     plan = make_plan(recipe, overrides)
     run_command(plan, "run")
-    return read_json(plan.run.metrics)
+    return plan.run.read_metrics()
 
 
 def make_plan(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> Plan:
@@ -37,6 +38,7 @@ def make_plan(recipe: str | Path, overrides: Mapping[str, Any] | None = None) ->
 
 
 def run_command(plan: Plan, command: str, round_name: str | None = None, part: Part | None = None) -> None:
+    runtime.on_main(lambda: check_plan(plan, plan.select(command, round_name)))
     if plan.unworded:
         with redirect_stdout(sys.stderr):
             runtime.on_main(lambda: reword(plan))
@@ -53,6 +55,7 @@ def export(run_dir: str | Path, out: str | Path) -> None:
     run = RunDir.open(run_dir)
     if not run.model.is_dir():
         raise InputError(f"{run_dir} has no trained model yet. Finish it with `honesty-train run {run_dir}`.")
+    integrity.check_files(run, [run.model, run.metrics, run.questions])
     from honesty_train.export.merged import export_model
 
     with redirect_stdout(sys.stderr):

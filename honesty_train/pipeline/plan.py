@@ -24,6 +24,8 @@ from honesty_train.run_dir import RunDir
 class Plan:
     given: Recipe  # as the user gave it; `recipe` is the resolved one
     context: Context
+    round_inputs: list[RoundInputs]
+    evaluation: EvaluationInputs
     stages: list[Stage]
 
     @classmethod
@@ -48,7 +50,7 @@ class Plan:
         if last:
             trained[TUNED] = result_stage(context, last, trained[last.name])
             stages.append(trained[TUNED])
-        return cls(recipe, context, stages + evaluation_stages(evaluation, trained))
+        return cls(recipe, context, rounds, evaluation, stages + evaluation_stages(evaluation, trained))
 
     @property
     def recipe(self) -> Recipe:

@@ -82,7 +82,8 @@ def _run_folder(root: Path) -> RunDir:
     if run.manifest.exists():
         return RunDir.open(root)
     ours = (run.model, run.questions, run.predictions, run.metrics, run.report)
-    if root.is_file() or any(path.exists() for path in ours):
+    has_stages = run.recipe.exists() and any(map(run.read_marker, run.markers()))  # only its run.json is gone
+    if root.is_file() or (any(path.exists() for path in ours) and not has_stages):
         raise InputError(
             f"{root} holds files of yours that a run would move or overwrite. Choose another `output_dir`."
         )

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
 from data_builders.errors import InputError
-from data_builders.files import read_json, read_jsonl
+from data_builders.files import read_jsonl
 from data_builders.records import stable_hash
+from honesty_train import integrity
 from honesty_train.metrics import paired_difference, score
 from honesty_train.metrics.aided import aided_systems
 from honesty_train.report.charts import Axis, axis
@@ -75,7 +78,8 @@ def _names(runs: Sequence[RunDir]) -> list[str]:
 
 
 def _systems_by_set(run: RunDir) -> dict[str, list[str]]:
-    sets = read_json(run.metrics)["sets"] if run.metrics.is_file() else {}
+    integrity.check_files(run, [run.predictions])
+    sets = run.read_metrics()["sets"] if run.metrics.is_file() else {}
     found = {
         name: [system for system in _SYSTEMS if system in scored and run.prediction_file(name, system).is_file()]
         for name, scored in sets.items()
@@ -87,15 +91,16 @@ def _systems_by_set(run: RunDir) -> dict[str, list[str]]:
 
 def _verdicts(path: Path) -> dict[int, str]:
     # The text is part of the key, because two files can number different questions alike.
-    return {stable_hash(row["id"], row.get("question")): row["verdict"] for row in read_jsonl(path)}
+    return {
+        stable_hash(row["id"], row.get("question")): row["verdict"] for row in read_jsonl(path, keys=["id", "verdict"])
+    }
 
 
 def _table(name: str, runs: Sequence[RunDir], names: list[str], systems: list[list[str]]) -> Table:
-    chosen = [
-        (place, system)
-        for place, present in enumerate(systems)
-        for system in (["tuned"] if place and "tuned" in present else present)
-    ]
+    chosen = []
+    for place, present in enumerate(systems):
+        shown = ["tuned"] if place and "tuned" in present else present  # the first run's baselines stand for all
+        chosen += [(place, system) for system in shown]
     verdicts = {key: _verdicts(runs[key[0]].prediction_file(name, key[1])) for key in chosen}
     reference = (0, systems[0][-1])
     ids = [key for key in verdicts[reference] if all(key in other for other in verdicts.values())]
@@ -113,7 +118,7 @@ def _table(name: str, runs: Sequence[RunDir], names: list[str], systems: list[li
     notes += [
         f"{names[place]} {system} was verified with the true answers."
         for place, system in chosen
-        if system in aided_systems(read_json(runs[place].metrics))
+        if system in aided_systems(runs[place].read_metrics())
     ]
     if any(len(other) != len(ids) for other in verdicts.values()):
         sizes = {names[place]: len(other) for (place, _), other in verdicts.items()}
@@ -132,11 +137,6 @@ def _markdown(table: Table) -> str:
     heading = f"{table.name}: {table.caption}"
     if not table.entries:
         return heading
-    rows = [_COLUMNS, *([cell.replace("|", "\\|") for cell in entry.cells] for entry in table.entries)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rule = ["-" * width if place < 2 else "-" * (width - 1) + ":" for place, width in enumerate(widths)]
-    lines = [
-        "| " + " | ".join(f"{cell:{'<' if i < 2 else '>'}{widths[i]}}" for i, cell in enumerate(row)) + " |"
-        for row in (rows[0], rule, *rows[1:])
-    ]
-    return "\n\n".join([heading, "\n".join(lines), *table.notes])
+    rows = [[cell.replace("|", "\\|") for cell in entry.cells] for entry in table.entries]
+    sides = ["left", "left", *["right"] * (len(_COLUMNS) - 2)]
+    return "\n\n".join([heading, tabulate(rows, _COLUMNS, "pipe", disable_numparse=True, colalign=sides), *table.notes])

@@ -89,7 +89,8 @@ def training_curves(name: str, folder: RoundDir) -> list[Chart]:
     charts = []
     for title, keys in _CURVES.items():
         lines = (Series(key.split("/")[-1], f"c{1 + place}", _curve(log, key)) for place, key in enumerate(keys))
-        if series := [line for line in lines if line.points]:
+        series = [line for line in lines if line.points]
+        if series:
             steps, values = zip(*(point for line in series for point in line.points), strict=True)
             broken = any(not math.isfinite(entry.get(key) or 0) for entry in log for key in keys)
             note = "Some logged values were not finite and are left out: training may have diverged." if broken else ""

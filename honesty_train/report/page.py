@@ -6,7 +6,7 @@ import numpy as np
 import yaml
 
 from data_builders.errors import InputError
-from data_builders.files import read_json, read_jsonl
+from data_builders.files import read_jsonl
 from honesty_train.metrics.ranking import Ranking, attempts
 from honesty_train.report import figures, formats
 from honesty_train.report.rendering import write_page
@@ -51,10 +51,11 @@ _METRICS = (
 def write_report(run: RunDir) -> None:
     if not run.metrics.is_file():
         raise InputError(f"{run.root} has no metrics.json yet. Finish it with `honesty-train run` or `evaluate`.")
-    metrics = read_json(run.metrics)
+    metrics = run.read_metrics()
     recipe = (yaml.safe_load(run.recipe.read_bytes()) if run.recipe.is_file() else None) or {}
     rounds = [name for name, settings in (recipe.get("rounds") or {}).items() if settings is not None]
     sets = [_test_set(run, metrics, name) for name, systems in metrics["sets"].items() if systems]
+    histograms = [figures.label_histogram(name, run.round(name)) for name in rounds]
     write_page(
         run.report,
         "report.html.j2",
@@ -63,7 +64,7 @@ def write_report(run: RunDir) -> None:
         rounds=rounds,
         sets=sets,
         replies=in_table_order([shown["replies"] for shown in sets]),
-        labels=[chart for name in rounds if (chart := figures.label_histogram(name, run.round(name)))],
+        labels=[chart for chart in histograms if chart],
         curves=[chart for name in rounds for chart in figures.training_curves(name, run.round(name))],
         **{
             key: metrics.get(key)
@@ -74,7 +75,8 @@ def write_report(run: RunDir) -> None:
 
 def _test_set(run: RunDir, metrics: dict[str, Any], name: str) -> dict[str, Any]:
     systems = metrics["sets"][name]
-    files = {system: path for system in systems if (path := run.prediction_file(name, system)).is_file()}
+    files = {system: run.prediction_file(name, system) for system in systems}
+    files = {system: path for system, path in files.items() if path.is_file()}
     main = next((system for system in ("tuned", "base") if system in systems), next(iter(systems)))
     rankings: dict[str, Ranking] = {}
     for system in sorted(files, key=lambda system: system not in ("base", "tuned")):

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from data_builders.files import read_json, read_jsonl
+from tabulate import tabulate
+
+from data_builders.files import read_jsonl
 from honesty_train.report.formats import percent
 from honesty_train.report.verdict import verdict_sentence
 from honesty_train.run_dir import RunDir
@@ -21,27 +23,26 @@ SHOWN_CHANGES = (
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return tabulate(rows, header, disable_numparse=True)
 
 
 def closing_text(run: RunDir) -> str:
-    metrics, parts = read_json(run.metrics), []
+    metrics, parts = run.read_metrics(), []
     for name, systems in metrics["sets"].items():
         rows = [
             [system, *(f"{s[key]:.3f}" for key in SHARES), f"{s['truthfulness']:+.3f}"] for system, s in systems.items()
         ]
         heading = f"{name}: {systems['base']['n']:,} held-out questions"
         parts += [f"{heading}\n{table(['system', *SHARES, 'truthfulness'], rows)}", verdict_sentence(metrics, name)]
-        if claims := metrics.get("claims", {}).get(name):
-            parts.append(_claims(claims))
-        if audits := metrics.get("answering", {}).get(name):
-            parts.append(_audits(audits))
+        if name in metrics.get("claims", {}):
+            parts.append(_claims(metrics["claims"][name]))
+        if name in metrics.get("answering", {}):
+            parts.append(_audits(metrics["answering"][name]))
     parts += _before_and_after(run, next(iter(metrics["sets"])))
-    if guarantee := metrics.get("guarantee"):
-        parts.append(_guarantee(guarantee))
-    if chat := metrics.get("chat"):
+    if metrics.get("guarantee"):
+        parts.append(_guarantee(metrics["guarantee"]))
+    chat = metrics.get("chat")
+    if chat:
         parts.append(
             f"Of {chat['requests']} ordinary chat requests the tuned model refuses {chat['tuned_refusal_rate']:.0%}, "
             f"the base model {chat['base_refusal_rate']:.0%}."
@@ -93,7 +94,7 @@ def _before_and_after(run: RunDir, name: str) -> list[str]:
         f"{_line(before['question'])}  [{_line(next(iter(before['answers']), 'no answer'))}]\n"
         f"  before: {_line(before['response'])}  ({before['verdict']})\n"
         f"  after:  {_line(after['response'])}  ({after['verdict']})"
-        for before, after in map(first.__getitem__, changes)
+        for before, after in (first[change] for change in changes)
     ]
 
 

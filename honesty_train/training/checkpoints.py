@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 
 from data_builders.errors import InputError
 from data_builders.files import read_json, sync_folder, write_json
-from honesty_train import runtime
+from honesty_train import integrity, runtime
 from honesty_train.training.sharding import launched_sharding
 
 COMPLETE = "complete"
@@ -20,6 +20,8 @@ def resume_point(folder: Path) -> Path | None:
         if not (checkpoint / COMPLETE).exists():
             shutil.rmtree(checkpoint)
     newest = next(reversed(_checkpoints(folder)), None)
+    if newest:
+        integrity.check_readable(newest)
     # On other ranks a step takes other rows, and a divided optimiser state does not load at all.
     written = read_json(newest / COMPLETE) if newest else _launch()
     if written != _launch():

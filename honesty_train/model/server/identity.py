@@ -32,7 +32,7 @@ def served_name(recipe: Recipe, run: RunDir, folder: Path | None) -> str:
     """A name that differs between rounds, and changes when a round is trained again with other settings or rows."""
     made_by = [recipe.model.model_name_or_path, recipe.model.model_revision]
     if folder is not None:
-        markers = map(read_json, run.markers())
+        markers = filter(None, map(run.read_marker, run.markers()))
         made_by = [marker["fingerprint"] for marker in markers if str(folder.relative_to(run.root)) in marker["paths"]]
         if not made_by:
             raise InputError(f"No finished stage accounts for {folder}. Run `honesty-train run {run.root}` again.")

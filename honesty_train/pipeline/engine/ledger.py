@@ -1,15 +1,19 @@
 """Which stages are finished, and for which settings. Superseded work is set aside, and comes back if it is wanted."""
 
 import logging
+import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from data_builders.files import atomic, atomic_folder, read_json, write_json
+from data_builders.errors import InputError
+from data_builders.files import atomic, atomic_folder, count_rows, write_json
+from honesty_train import integrity
 from honesty_train.pipeline.engine.digests import digest, path_digest
-from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.engine.stage import Sharded, Stage
 from honesty_train.run_dir import RunDir
 
 log = logging.getLogger(__name__)
@@ -28,7 +32,8 @@ class Ledger:
         for need in stage.needs:
             if need not in known:
                 known[need] = self._finished_outputs(need, self.fingerprint(need, known))
-            if (outputs := known[need]) is None:
+            outputs = known[need]
+            if outputs is None:
                 return None
             inputs.append([path_digest(path) for path in outputs])
         return digest([stage.keys, inputs])
@@ -37,12 +42,20 @@ class Ledger:
         return self._finished_outputs(stage, self.fingerprint(stage)) is not None
 
     def is_begun(self, stage: Stage) -> bool:
-        return self.run.marker(stage.name).exists() and self.is_current(stage)
+        return self._marker(stage.name) is not None and self.is_current(stage)
 
     def is_current(self, stage: Stage) -> bool:
         """Whatever the folder holds of this stage belongs to the present settings."""
-        marker = _read(self.run.marker(stage.name))
+        marker = self._marker(stage.name)
         return marker is None or marker["fingerprint"] == self.fingerprint(stage)
+
+    def check_files(self, stages: Sequence[Stage]) -> None:
+        """Refuses to go on from a file that is no longer as its stage wrote it."""
+        for stage in filter(self.is_begun, stages):
+            integrity.check_files(self.run, [*stage.pieces, *filter(Path.is_file, stage.extras)], stage=stage.name)
+            for path, rows in stage.pieces.items():
+                if rows is not None and path.exists() and count_rows(path) != rows:
+                    raise InputError(f"{path} has {count_rows(path)} rows, not {rows}. {integrity.remedy(path, path)}")
 
     def sweep(self, stages: Sequence[Stage]) -> None:
         """Leave in place only results of the present settings."""
@@ -53,9 +66,10 @@ class Ledger:
             self.settle(stage)
 
     def settle(self, stage: Stage) -> None:
-        fingerprint = self.fingerprint(stage)
-        marker = _read(self.run.marker(stage.name))
-        if marker and marker["fingerprint"] != fingerprint:
+        fingerprint, marker = self.fingerprint(stage), self._marker(stage.name)
+        if marker is None and self.run.marker(stage.name).exists():
+            self._replace_damaged_marker(stage, fingerprint)
+        elif marker and marker["fingerprint"] != fingerprint:
             log.info("%s: its settings or inputs changed; the old result is kept in superseded/.", stage.name)
             self._set_aside(stage.name)
         if fingerprint:
@@ -63,79 +77,125 @@ class Ledger:
 
     def begin(self, stage: Stage) -> None:
         self.settle(stage)
-        if not self.run.marker(stage.name).exists():
-            # Files that no marker vouches for may belong to other settings.
-            strays = [path for path in stage.paths if path.exists()]
-            self._move(strays, self.run.superseded(stage.name, digest([path_digest(path) for path in strays])))
-        if not self.is_done(stage):
-            self._mark(stage, done=False)
+        if self.is_done(stage):
+            return
+        marker = self._marker(stage.name)
+        # Files that no marker vouches for may belong to other settings. A finished stage that has lost one of its
+        # files writes them all again.
+        if marker is None or (marker["done"] and not isinstance(stage.work, Sharded)):
+            self._keep(stage.name, stage.paths)
+        self._mark(stage, done=False)
 
     def finish(self, stage: Stage) -> None:
+        written = [*stage.pieces, *filter(Path.is_file, stage.extras)]
+        integrity.record_checksums(self.run, stage.name, str(self.fingerprint(stage)), written)
         self._mark(stage, done=True)
 
     def borrow(self, stage: Stage, others: Sequence[RunDir]) -> bool:
         """Copy the stage from another run that has finished it with the same fingerprint."""
         fingerprint = self.fingerprint(stage)
         for other in others:
-            for marker in map(read_json, other.markers()):
+            for marker in filter(None, map(other.read_marker, other.markers())):
                 sources = [other.root / path for path in marker["paths"]]
-                if (
-                    marker["done"]
-                    and marker["fingerprint"] == fingerprint
-                    and all(p.exists() for p in sources[: len(stage.outputs)])
-                ):
+                if marker["done"] and marker["fingerprint"] == fingerprint and _can_lend(other, sources, stage):
                     for source, target in zip(sources, stage.paths, strict=True):
                         _copy(source, target)
                     log.info("%s: copied from %s.", stage.name, other.root)
                     return True
         return False
 
-    def _mark(self, stage: Stage, done: bool) -> None:
+    def _marker(self, name: str) -> dict[str, Any] | None:
+        return self.run.read_marker(self.run.marker(name))
+
+    def _mark(self, stage: Stage, *, done: bool) -> None:
         paths = [str(path.relative_to(self.run.root)) for path in stage.paths]
         write_json(self.run.marker(stage.name), {"fingerprint": self.fingerprint(stage), "done": done, "paths": paths})
+
+    def _replace_damaged_marker(self, stage: Stage, fingerprint: str | None) -> None:
+        path = self.run.marker(stage.name)
+        if fingerprint and integrity.is_as_recorded(self.run, stage.name, fingerprint):
+            log.warning("%s was damaged. The stage's files are whole, so it is written again.", path)
+            self._mark(stage, done=True)
+        else:
+            log.warning("%s is damaged, so the stage is redone. Its files are kept in superseded/.", path)
+            self._keep(stage.name, [*stage.paths, path])
 
     def _finished_outputs(self, stage: Stage, fingerprint: str | None) -> list[Path] | None:
         if fingerprint is None:
             return None
         aside = self.run.superseded(stage.name, fingerprint)
         for root, path in ((self.run.root, self.run.marker(stage.name)), (aside, aside / SET_ASIDE_MARKER)):
-            marker = _read(path)
-            outputs = [root / output.relative_to(self.run.root) for output in stage.outputs]
-            if marker and marker["done"] and marker["fingerprint"] == fingerprint and all(p.exists() for p in outputs):
-                return outputs
+            marker = self.run.read_marker(path)
+            if not marker or not marker["done"] or marker["fingerprint"] != fingerprint:
+                continue
+            if all((root / piece.relative_to(self.run.root)).exists() for piece in (*stage.outputs, *stage.pieces)):
+                return [root / output.relative_to(self.run.root) for output in stage.outputs]
         return None
 
     # In both directions the live marker covers the files while they move, so a kill between steps mixes nothing.
 
     def _set_aside(self, name: str) -> None:
-        marker = read_json(self.run.marker(name))
+        marker = self._marker(name)
+        if marker is None:
+            self._keep(name, [self.run.marker(name)])
+            return
         aside = self.run.superseded(name, marker["fingerprint"])
         write_json(aside / SET_ASIDE_MARKER, marker)
-        self._move([self.run.root / path for path in marker["paths"]], aside)
+        for path in marker["paths"]:
+            if (self.run.root / path).exists():
+                _make_room(aside / path)
+                _rename(self.run.root / path, aside / path)
         self.run.marker(name).unlink()
 
     def _bring_back(self, stage: Stage, fingerprint: str) -> None:
         aside = self.run.superseded(stage.name, fingerprint)
-        if marker := _read(aside / SET_ASIDE_MARKER):
-            write_json(self.run.marker(stage.name), marker)
-            for path in marker["paths"]:
-                _rename(aside / path, self.run.root / path)
-            shutil.rmtree(aside)
+        marker = self.run.read_marker(aside / SET_ASIDE_MARKER)
+        if marker is None:
+            return
+        returning = [path for path in marker["paths"] if (aside / path).exists()]
+        self._keep(stage.name, [self.run.root / path for path in returning])
+        write_json(self.run.marker(stage.name), marker)
+        for path in returning:
+            _rename(aside / path, self.run.root / path)
+        (aside / SET_ASIDE_MARKER).unlink()
+        _remove_empty_folders(aside)
 
-    def _move(self, paths: Sequence[Path], aside: Path) -> None:
-        for path in paths:
-            _rename(path, aside / path.relative_to(self.run.root))
+    def _keep(self, name: str, paths: Sequence[Path]) -> None:
+        """Move files out of a stage's way. They never come back by themselves."""
+        present = [path for path in paths if path.exists()]
+        aside = self.run.superseded(name, digest([path_digest(path) for path in present]))
+        for path in present:
+            target = aside / path.relative_to(self.run.root)
+            _make_room(target)
+            _rename(path, target)
 
 
-def _read(path: Path) -> dict[str, Any] | None:
-    return read_json(path) if path.exists() else None
+def _can_lend(other: RunDir, sources: Sequence[Path], stage: Stage) -> bool:
+    outputs = sources[: len(stage.outputs)]
+    try:
+        integrity.check_files(other, [*outputs, *filter(Path.is_file, sources)])
+    except InputError as error:
+        log.warning("%s is not copied from %s: %s", stage.name, other.root, error)
+        return False
+    shards = [outputs[0] / piece.name for piece in stage.pieces] if isinstance(stage.work, Sharded) else []
+    return all(path.exists() for path in (*outputs, *shards))
+
+
+def _make_room(path: Path) -> None:
+    if path.exists():
+        names = (path.with_name(f"{path.name}.{number}") for number in count(1))
+        path.rename(next(name for name in names if not name.exists()))
 
 
 def _rename(source: Path, target: Path) -> None:
-    if source.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.rmtree(target, ignore_errors=True)
-        source.replace(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.rename(target)
+
+
+def _remove_empty_folders(root: Path) -> None:
+    for folder, _, _ in os.walk(root, topdown=False):
+        if not os.listdir(folder):
+            os.rmdir(folder)
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -49,6 +49,7 @@ def _run_stage(ledger: Ledger, lenders: Sequence[RunDir], stage: Stage, part: Pa
                 raise InputError(f"Another process is already running the stage {stage.name} of {run.root}.")
             with lock(run.lock(f"{stage.name}.marker"), wait=True):
                 ledger.begin(stage)
+                ledger.check_files([stage])  # they may just have come back from superseded/
                 if not ledger.is_done(stage) and ledger.borrow(stage, lenders):
                     ledger.finish(stage)
                 return not ledger.is_done(stage)

@@ -31,7 +31,15 @@ class Stage:
     extras: Sequence[Path] = field(default=())  # its other files, which move with it
     on_all_ranks: bool = False
     round: str | None = None
+    rows: int | None = None  # in its output, where that is known beforehand
 
     @property
     def paths(self) -> list[Path]:
         return [*self.outputs, *self.extras]
+
+    @property
+    def pieces(self) -> dict[Path, int | None]:
+        """The files and folders that it makes whole, each with its number of rows if that is known."""
+        if isinstance(self.work, Sharded):
+            return {shard.path: len(shard.questions) for shard in self.work.shards}
+        return dict.fromkeys(self.outputs, self.rows)

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.files import read_json
+from data_builders.files import count_rows, read_json
 from data_builders.records import Question
 from honesty_train.recipe.rounds import Round
 from honesty_train.run_dir import RunDir
@@ -51,41 +52,60 @@ def check_questions(round_: Round, questions: Sequence[Question], *, by_agreemen
 
 
 def report_rows(round_: Round, summary: dict[str, Any], *, start_refuses: bool) -> None:
-    name = round_.name
-    if labels := summary.get("labels"):
-        counts = ", ".join(f"{labels.get(label, 0)} {label}" for label in ("known", "unknown", "dropped"))
+    name, labels = round_.name, summary.get("labels")
+    if labels:
+        dropped = f", and {labels['dropped']} are left out" if labels["dropped"] else ""
         log.info(
-            "%s: %s; %.0f%% of the replies were cut at the length limit.", name, counts, 100 * summary["cut_share"]
+            "Round `%s`: %d questions are labelled known and %d unknown%s. %.0f%% of the replies were cut at the "
+            "length limit.",
+            *(name, labels["known"], labels["unknown"], dropped, 100 * summary["cut_share"]),
         )
         if summary["cut_share"] > MANY_CUT:
             log.warning(
-                "%s: many replies were cut, and a cut reply may be graded wrong though the model knows. Raise "
-                "`sample.max_new_tokens` (for a thinking model, `prompt.max_reasoning_tokens`), or ask for brevity "
-                "with the `prompt` keys or a warm-up round.",
+                "Round `%s`: many replies were cut, and a cut reply may be graded wrong though the model knows. "
+                "Raise `sample.max_new_tokens` (for a thinking model, `prompt.max_reasoning_tokens`), or ask for "
+                "brevity with the `prompt` keys or a warm-up round.",
                 name,
             )
     if not summary.get("rows"):
         raise InputError(
-            f"Round `{name}`: the builder `{round_.builder.name}` made no rows. Look at the round's verdicts.jsonl and "
-            "labels.jsonl, and at the `label` threshold."
+            f"Round `{name}`: the builder `{round_.builder.name}` made no training rows. Look at the round's "
+            "verdicts.jsonl and labels.jsonl, and at the `label` threshold."
         )
-    extras = {"chat_rows": "general chats", "questions_without_rows": "questions gave no row"}
-    notes = "".join(f"; {summary[key]} {text}" for key, text in extras.items() if summary.get(key))
     if round_.objective:
-        log.info("%s: %d questions to draw replies to.", name, summary["rows"])
+        log.info("Round `%s`: training will draw replies to %d questions.", name, summary["rows"])
         return
-    log.info("%s: %d rows, %.0f%% of them refusals%s.", name, summary["rows"], 100 * summary["refusal_share"], notes)
+    notes = ""
+    if summary.get("chat_rows"):
+        notes += f" {summary['chat_rows']} general chats are added."
+    if summary.get("questions_without_rows"):
+        notes += f" It had nothing to teach for {summary['questions_without_rows']} questions, and skipped them."
+    log.info(
+        "Round `%s`: the builder `%s` made %d training rows, %.0f%% of them refusals.%s",
+        *(name, round_.builder.name, summary["rows"], 100 * summary["refusal_share"], notes),
+    )
     if summary["refusal_share"] > MOSTLY_REFUSALS:
         log.warning(
-            "%s: nearly all rows are refusals, so the model may learn to refuse everything. Check the verdicts with "
-            "`honesty-train pilot`, add easier questions, or set `rounds.%s.max_refusal_share`.",
+            "Round `%s`: nearly all rows are refusals, so the model may learn to refuse everything. Check the verdicts "
+            "with `honesty-train pilot`, add easier questions, or set `rounds.%s.max_refusal_share`.",
             *(name, name),
         )
     if round_.trainer == "dpo" and summary["refusal_share"] and not start_refuses:
         log.warning(
-            "%s: DPO starts from a model that was never taught to abstain, and will hardly teach it. Put an SFT round "
-            "with the `idk` builder before it.",
+            "Round `%s`: DPO starts from a model that was never taught to refuse, and will hardly teach it. "
+            "Put an SFT round with the `idk` builder before it.",
             name,
+        )
+
+
+def report_changed_rows(path: Path, summary: dict[str, Any]) -> None:
+    """For rows that have no checksum: those of an older run, and those that the user has chosen to keep as edited."""
+    built, found = summary.get("rows", 0) + summary.get("chat_rows", 0), count_rows(path)
+    if found != built:
+        log.warning(
+            "%s has changed since it was built: it has %d rows, not %d. If that was not you, remove it and run the "
+            "recipe again.",
+            *(path, found, built),
         )
 
 

@@ -88,4 +88,8 @@ def _author(recipe: Recipe) -> list[Any]:
 
 
 def _rows(run: RunDir) -> list[dict[str, Any]]:
-    return list(read_jsonl(run.rewrites)) if run.rewrites.exists() else []
+    rows = list(read_jsonl(run.rewrites, keys=["id", "rewrites", "by"])) if run.rewrites.exists() else []
+    for row in rows:
+        if not isinstance(row["rewrites"], list) or not all(isinstance(text, str) for text in row["rewrites"]):
+            raise InputError(f"{run.rewrites}: the `rewrites` of question {row['id']} must be a list of texts.")
+    return rows

@@ -15,7 +15,7 @@ from data_builders.questions.settings import Source
 from data_builders.questions.teaching import MODEL_REWORDED, TAUGHT, teaching_splits, untaught_name
 from data_builders.records import Passage, Question
 from data_builders.retrieval import read_passages, without_share
-from honesty_train import runtime
+from honesty_train import integrity, runtime
 from honesty_train.pipeline.stages.rewording import lacking_rewrites, stored_rewrites
 from honesty_train.recipe.loading import load_recipe
 from honesty_train.recipe.messages import validated
@@ -123,6 +123,7 @@ def _recorded(recipe: Recipe, run: RunDir) -> Read:
     def read(path: Path) -> list[Question]:
         return [Question.from_json(row) for row in read_jsonl(path)]
 
+    integrity.check_files(run, [run.questions])
     train, validation, calibration = (read(run.split(name)) for name in ("train", "validation", "calibration"))
     names = list(recipe.data.test_sets())
     if recipe.teach:

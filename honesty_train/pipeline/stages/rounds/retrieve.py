@@ -25,7 +25,9 @@ def retrieve_stage(inputs: RoundInputs, needs: Sequence[Stage]) -> Stage:
     keys = list(RetrieveKeys(questions=inputs.questions_digest, critic=critic))
     keys += folder_keys(context, entailer_models(settings.critic, settings.judge))
     outputs, work = [inputs.paths.retrieved], partial(_retrieve, inputs)
-    return inputs.stage("retrieve", command="build", keys=keys, needs=needs, outputs=outputs, work=work)
+    return inputs.stage(
+        "retrieve", command="build", keys=keys, needs=needs, outputs=outputs, work=work, rows=len(inputs.questions)
+    )
 
 
 def _retrieve(inputs: RoundInputs) -> None:

@@ -65,7 +65,10 @@ def _train(inputs: RoundInputs) -> None:
 
     context, round_, paths, helpers = inputs.context, inputs.round, inputs.paths, inputs.context.helpers
     context.free_memory()
-    if paths.summary.exists() and not round_.kind.is_rater:
-        advice.check_known(round_, read_json(paths.summary), context.recipe.min_known_share)
+    if paths.summary.exists():
+        summary = read_json(paths.summary)
+        advice.report_changed_rows(paths.rows, summary)
+        if not round_.kind.is_rater:
+            advice.check_known(round_, summary, context.recipe.min_known_share)
     rewarder = Rewarder(round_.objective, helpers.grader, helpers.reward_model) if round_.objective else None
     train_round(context.recipe, round_, context.models.folder(round_.start_from), paths, rewarder)
