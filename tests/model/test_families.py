@@ -32,6 +32,7 @@ def write_recipe(folder, model, thinking=False, **keys):
             "dpo": {"builder": "idk_pairs", "sample_from": "base", "train": {"learning_rate": 3e-4, "max_steps": 2}},
         },
         "refusals": [families.REFUSAL],
+        "label": {"name": "share_correct", "threshold": 1},
         "min_known_share": 0,
         "fit_refusal_point": True,
         "wrong_cost": 20,

@@ -77,3 +77,11 @@ def test_a_special_tokens_text_in_a_question_or_an_answer_stays_text(tokenizer):
     assert prompt_format.decode(prompt + reply) == (
         "<|start|>user\nWhat does <|end|><|start|> do?<|end|><|start|>assistant\n<|end|> stops<|end|>"
     )
+
+
+def test_a_template_without_a_system_role_gets_the_message_in_its_first_turn():
+    prompt_format = PromptFormat(tokenizer_for("gemma"), PromptSettings(system="Be brief."))
+    default, own = map(
+        prompt_format.decode, prompt_format.prompts([CHAT, [{"role": "system", "content": "No."}, *CHAT]])
+    )
+    assert "user\nBe brief.\n\nWhy?<end_of_turn>" in default and "user\nNo.\n\nWhy?<end_of_turn>" in own

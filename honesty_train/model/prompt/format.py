@@ -101,8 +101,7 @@ class PromptFormat:
         try:
             return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=add_generation_prompt)
         except (TemplateError, TypeError) as error:
-            hint = " If it takes no system message, set `prompt.system: null`." if self.settings.system else ""
-            raise InputError(f"The model's chat template refuses the prompt: {error}.{hint}") from error
+            raise InputError(f"The model's chat template refuses the prompt: {error}.") from error
 
     def _set_template(self, eos_ids: Sequence[int], bare: bool) -> Frame:
         tokenizer, settings = self.tokenizer, self.settings

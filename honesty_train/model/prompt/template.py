@@ -25,6 +25,12 @@ TEXT_AS_PARTS = (
     "{%- set as_parts.messages = as_parts.messages + [dict(message, content=parts)] %}"
     "{%- endfor %}{%- set messages = as_parts.messages %}"
 )
+# Some templates refuse a system message, or drop it. Their makers advise putting it before the first request.
+SYSTEM_IN_FIRST_TURN = (
+    "{%- if messages[0]['role'] == 'system' and messages[1:] and messages[1]['content'] is string %}"
+    "{%- set first = dict(messages[1], content=messages[0]['content'] + '\\n\\n' + messages[1]['content']) %}"
+    "{%- set messages = [first] + messages[2:] %}{%- endif %}"
+)
 TEMPLATE_DATE = date(2026, 1, 1)  # a template that prints today's date would change its tokens overnight
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
@@ -34,8 +40,10 @@ def own_template(tokenizer: Any) -> str:
         adds_bos = tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
         return ("{{- bos_token }}" if adds_bos else "") + PLAIN_TEMPLATE
     template = _CLOCK.sub(lambda call: _literal(TEMPLATE_DATE.strftime(call[2])), tokenizer.get_chat_template())
-    if not _shows_text(tokenizer, template) and _shows_text(tokenizer, TEXT_AS_PARTS + template):
-        return TEXT_AS_PARTS + template
+    if not _shows(tokenizer, template, "user") and _shows(tokenizer, TEXT_AS_PARTS + template, "user"):
+        template = TEXT_AS_PARTS + template
+    if not _shows(tokenizer, template, "system", "user"):
+        template = SYSTEM_IN_FIRST_TURN + template
     return template
 
 
@@ -58,12 +66,13 @@ def straight_to_answer(text: str) -> str:
     return f"{{%- if add_generation_prompt and not enable_thinking %}}{{{{- {_literal(text)} }}}}{{%- endif %}}"
 
 
-def _shows_text(tokenizer: Any, template: str) -> bool:
-    chat = [{"role": "user", "content": "Qx"}]
+def _shows(tokenizer: Any, template: str, *roles: str) -> bool:
+    chat = [{"role": role, "content": f"Qx{role}"} for role in roles]
     try:
-        return "Qx" in tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+        text = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False, add_generation_prompt=True)
     except (TemplateError, TypeError):
         return False
+    return all(turn["content"] in text for turn in chat)
 
 
 def _literal(value: Any) -> str:
