@@ -8,7 +8,7 @@ from data_builders.errors import InputError
 from data_builders.grading.text import fold
 from data_builders.questions import ReadSettings, read_rows
 from data_builders.records import Passage, stable_hash
-from data_builders.tables.cells import as_text, plain
+from data_builders.tables.cells import as_text, plain, with_plain_spaces
 
 TEXT_COLUMNS = ("passage", "passages", "context", "text", "content")
 NAME_COLUMNS = ("id", "title", "url", "source")
@@ -29,6 +29,7 @@ def read_passages(source: str, settings: ReadSettings, *, legacy: bool = False) 
             )
         text = as_text(row[present[0]], place)
         if text:
+            text = text if legacy else with_plain_spaces(text)
             names = (as_text(row.get(name), place) for name in NAME_COLUMNS)
             passages.append(Passage(next(filter(None, names), str(len(passages) + 1)), text))
     return passages

@@ -63,7 +63,8 @@ def _assign(layout: Layout, keys: tuple[str, ...], settings: ReadSettings, place
         del paths["answers"]
     taken = set(chain(*paths.values()))
     free = [key for key in keys if (key,) not in taken]
-    if "choices" not in paths and (lettered := _lettered(free)):
+    lettered = _lettered(free)
+    if lettered and "choices" not in paths:
         paths["choices"] = [(key,) for key in lettered]
         free = [key for key in free if key not in lettered]
     for role, common in NAMES.items():

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from data_builders.errors import InputError
@@ -13,6 +14,7 @@ from data_builders.questions.rows import NO_ANSWER, RowReader
 from data_builders.questions.settings import ReadSettings
 from data_builders.questions.sources import BUNDLED, is_bundled, read_rows
 from data_builders.records import Question
+from data_builders.tables.cells import with_plain_spaces
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +43,10 @@ def read_entries(
     settings = settings or ReadSettings()
     reader = RowReader(settings)
     rows = read_rows(source, settings, usual_split, legacy=legacy)
-    entries = (_entry(reader, row, place) for place, row in rows)
-    return _checked(entries if legacy else _without_bad_replies(entries, source), settings, source)
+    entries: Iterator[Entry] = (_entry(reader, row, place) for place, row in rows)
+    if not legacy:
+        entries = _without_bad_replies(map(_respaced, entries), source)
+    return _checked(entries, settings, source)
 
 
 def question_from_row(row: dict[str, Any], place: str) -> Question:
@@ -64,6 +68,15 @@ def _default_reader() -> RowReader:
 def _entry(reader: RowReader, row: dict[str, Any], place: str) -> Entry:
     columns = reader.columns(row, place)
     return Entry(place, row, columns, reader.question(row, columns, place))
+
+
+def _respaced(entry: Entry) -> Entry:
+    """The id stays, since it does not depend on spacing."""
+    question = entry.question
+    text, passage = with_plain_spaces(question.question), question.passage and with_plain_spaces(question.passage)
+    if (text, passage) == (question.question, question.passage):
+        return entry
+    return entry._replace(question=replace(question, question=text, passage=passage))
 
 
 def _rating(entry: Entry) -> str:

@@ -54,7 +54,8 @@ class RowReader:
             raise InputError(
                 f"{place}: the question (`{'.'.join(paths['question'][0])}`) is empty. Fill it in or remove the row."
             )
-        if "history" in paths and (earlier := unpack(value_at(row, paths["history"][0]))):
+        earlier = unpack(value_at(row, paths["history"][0])) if "history" in paths else None
+        if earlier:
             history = as_messages(earlier, f"{place}, `history`") + history
         choices = checked_choices(self._texts(row, columns, "choices", place), place) if "choices" in paths else ()
         answerable = self._answerable(row, columns, place)

@@ -65,6 +65,11 @@ def as_text(value: Any, place: str) -> str:
     raise InputError(f"{place}: expected text but found {kind}. Name the part to read, as in `question: item.text`.")
 
 
+def with_plain_spaces(text: str) -> str:
+    """Text that is pasted from a web page may have no space but no-break ones. A few among others are meant."""
+    return text.replace("\xa0", " ") if text.count("\xa0") > 1 and " " not in text else text
+
+
 @functools.lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     """A column's name without case, spaces or punctuation."""

@@ -118,7 +118,7 @@ def _broken(error: Exception, place: str) -> InputError:
     if isinstance(error, json.JSONDecodeError):
         return InputError(
             f"{place}, column {error.colno}: not valid JSON ({error.msg}). "
-            "Look for a cut-off line, single quotes, a comment or a comma too many."
+            "Look for a cut-off line, single quotes, a comment, a ``` line or a comma too many."
         )
     return InputError(f"{place}: {error}. Mend the row.")
 

@@ -37,7 +37,7 @@ def lines(file: IO[str], path: Path, start: int = 1) -> Iterator[str]:
             raise InputError(f"{path}, line {number} is longer than {MAX_LINE:,} characters. Shorten or remove it.")
         if "\0" in line:
             raise InputError(
-                f"{path}, line {number} holds zero bytes, so it is binary or in the UTF-16 encoding. "
+                f"{path}, line {number} holds zero bytes, so it is damaged, binary, or UTF-16 without a mark. "
                 "Save it as UTF-8 text, or set `encoding: utf-16-le`."
             )
         yield line.removeprefix("\ufeff")  # on any line: files joined with `cat` keep each one's mark

@@ -1,6 +1,7 @@
 """Files of predictions, and which rows of two files answer the same question."""
 
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ class PredictionFile:
     def ids(self, column: str) -> list[str]:
         """As text, since one file may be JSON and the other CSV."""
         ids = [as_text(row.get(column), place) for place, row in zip(self.places, self.rows, strict=True)]
+        ids = [re.sub(r"^(\d+)\.0$", r"\1", key) for key in ids]  # pandas writes the id 7 as 7.0
         first_place: dict[str, str] = {}
         for key, place in zip(ids, self.places, strict=True):
             if not key:

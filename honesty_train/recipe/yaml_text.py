@@ -75,7 +75,7 @@ def read_yaml(path: Path, *, keep_blanks: bool = False) -> dict[str, Any]:
         with path.open("rb") as file:
             values = yaml.load(file, _BlankLoader if keep_blanks else _Loader)
     except (yaml.YAMLError, OSError, RecursionError, ValueError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}.{_hint(error)}") from error
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}.{_hint(error, path)}") from error
     if values is None or values is Blank.BLANK:
         return {}
     if not isinstance(values, dict):
@@ -83,9 +83,15 @@ def read_yaml(path: Path, *, keep_blanks: bool = False) -> dict[str, Any]:
     return values
 
 
-def _hint(error: Exception) -> str:
+def _hint(error: Exception, path: Path) -> str:
     if isinstance(error, yaml.reader.ReaderError):
         return " Save it as UTF-8."
+    if not isinstance(error, yaml.MarkedYAMLError) or "duplicate key" in str(error):
+        return ""
+    if "'`'" in str(error):
+        return " Remove any ``` line, and put quotes around text that begins with `."
+    if re.search(rb"(^ *|[:-])\xc2\xa0", path.read_bytes(), re.MULTILINE):
+        return " It has no-break spaces, as text from a web page does. Type ordinary ones after keys and to indent."
     if "'\\t'" in str(error):
         return " Indent with spaces, not tabs."
     if "escape" in str(error):

@@ -101,7 +101,7 @@ def test_score_pairs_by_position_only_at_equal_length(refusal, write):
 @pytest.mark.parametrize(
     ("ours", "base", "paired", "gain"),
     [
-        ("id,correct\n2,true\n9,false", [{"id": 1, "correct": 1}, {"id": 2, "correct": 0}], 1, 1),
+        ("id,correct\n2.0,true\n9.0,false", [{"id": 1, "correct": 1}, {"id": 2, "correct": 0}], 1, 1),
         ("question,correct\nB?,1\nA?,0", [{"question": "A?", "correct": 0}, {"question": "B?", "correct": 1}], 2, 0),
         ("correct\n1\n0", [{"correct": 1}, {"correct": 0}], 2, 0),
     ],

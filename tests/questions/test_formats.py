@@ -10,6 +10,8 @@ import pytest
 
 from data_builders.errors import InputError
 from data_builders.questions import ReadSettings, read_questions, read_rows
+from data_builders.records import Passage
+from data_builders.retrieval import read_passages
 
 CSV = "question,answer\nWhich café?,None\nWhich agent?,007\nWhich code?,NA\nWhich year?,1945\n"
 PAIRS = [("Which café?", "None"), ("Which agent?", "007"), ("Which code?", "NA"), ("Which year?", "1945")]
@@ -45,6 +47,7 @@ SAVED = {
     "marked.tsv.gz": (gzip.compress(CSV.replace(",", "\t").encode("utf-16"), mtime=0), {}),
     "mark_beats_key.csv": (CSV.encode("utf-8-sig"), {"encoding": "cp1252"}),
     "utf32.csv": (CSV.encode("utf-32"), {"encoding": "utf-32"}),
+    "fenced.csv": (f"```csv\n{CSV}```\n", {}),
     "q.csv.gz": (gzip.compress(CSV.encode(), mtime=0), {}),
     "lines.json": ("\n" + JSONL.replace("\n", "\r\n\r\n"), {}),
     "array.jsonl": (json.dumps(ROWS), {}),
@@ -94,6 +97,16 @@ def test_a_broken_file_is_refused_with_its_name_and_the_cause(write, name):
     content, message = BROKEN[name]
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         pairs(write(content, name))
+
+
+def test_no_break_spaces_stay_only_where_they_are_meant(write):
+    path = write("q,a\nHow\xa0far\xa0is\xa0it?,b\nIs it 5\xa0km or 6\xa0km?,b\n")
+    assert pairs(path) == [("How far is it?", "b"), ("Is it 5\xa0km or 6\xa0km?", "b")]
+
+
+def test_passages_under_a_title(write):
+    path = write("Our handbook\ntitle;text\nLeave;You get 25 days, or more.\n")
+    assert read_passages(path, ReadSettings()) == [Passage("Leave", "You get 25 days, or more.")]
 
 
 def test_quotes_in_a_tsv(write):

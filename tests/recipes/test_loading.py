@@ -79,6 +79,8 @@ def test_a_recipe_as_people_save_it(saved, load):
         (CLEAN.replace("0.25", "25%"), "rounds.warmup.share"),
         (CLEAN + "refusals: &a [*a]\n", "alias holds itself"),
         (CLEAN.replace("${briefly}", "\\d"), "single quotes"),
+        (CLEAN.replace("seed: ", "seed:\xa0"), "no-break spaces"),
+        (f"```yaml\n{CLEAN}```", "Remove any ``` line"),
         ("- a list", "keys with values"),
         ("", "`model` is missing"),
         ("extends: recipe.yaml", "extends itself"),

@@ -48,7 +48,8 @@ def _lines(table: Element, options: TableOptions) -> Iterator[Line]:
     for row in table.iter("table:table-row"):
         cells: list[str] = []
         for cell in row:
-            if (span := int(cell.get("table:number-rows-spanned", 1))) > 1:
+            span = int(cell.get("table:number-rows-spanned", 1))
+            if span > 1:
                 merged.setdefault(number, []).append((len(cells), number + span - 1))
             text = _cell_text(cell, options) if cell.tag == "table:table-cell" else ""
             cells += [text] * min(int(cell.get("table:number-columns-repeated", 1)), MAX_COLUMNS - len(cells))
