@@ -4,6 +4,7 @@ import re
 from string import ascii_uppercase
 
 from data_builders.errors import InputError
+from data_builders.grading.replies import last_word
 from data_builders.grading.text import normalise
 from data_builders.plugins import needs
 from data_builders.records import Question
@@ -12,12 +13,16 @@ _ALONE = re.compile(r"\W*(?:(?:answer|option|choice)\W+)?([a-z])\W*", re.I)
 _LEADING = re.compile(r"[\s*(\[]*([A-Z]|[a-z](?=\)))\**(?:[.):\]]|\s[-–—]\s|\n|,(?= (?:because|since|as)\b))")
 _STATED = re.compile(
     r"(?:(?i:\b(?:answer|option|choice|choose|pick|select|it|it's|that's)\b(?: is| would be| must be)?)[\s:*]{1,6}"
-    r"(?i:option )?|\\boxed\{)[(\[]?([A-Z])(?![\w'’-])"
+    r"(?i:option )?|\\boxed\{)[(\[]?([A-Z]|[a-z](?=\)|\.?$))(?![\w'’-])"
 )
 _IS_RIGHT = re.compile(r"\(?([A-Z])\)? is (?:the )?(?:correct|right|best|answer)")
 _ANOTHER = re.compile(r"[)\].]?\s?(?:,|/|,? or|,? and) ?\(?[A-Z]\b(?!['’]| (?:think|am|believe)\b)")
 _REJECTED = re.compile(r"[)\]]? (?:is|would be) (?:not|wrong|incorrect)")
 _MARKED = re.compile(r"(?<!\S)\(?([A-Z])[.)](?!\S)")
+_LABEL = re.compile(r"^(?:[\W_]{0,4}[^\W\d_]{2,20}(?: [^\W\d_]{1,20}){0,3}[ *]{0,3}[:：][\s*]{0,4}){1,3}", re.M)
+_CLOSING_LETTER = re.compile(r"(?<![A-Za-z\d'’.-])([A-Z])(?:[\W_]{0,4}|입니다\.?|です。?)$")
+_LONE_LETTER = re.compile(r"(?<![A-Za-z\d'’])(?:[B-HJ-Z]|[AI](?! (?!or\b|and\b)[a-z]))(?![A-Za-z\d'’])")
+_DENIED = re.compile(r"(?:\b(?:not|nicht|pas|no es|than|except)|n['’]t|不是)\W{0,3}(?:option )?$", re.I)
 _LAST_WORD = re.compile(r"\banswer(?: is|:)", re.I)
 
 
@@ -30,24 +35,44 @@ def choice(question: Question, answer: str) -> bool:
 
 def chosen_option(question: Question, answer: str) -> str | None:
     """The option's text; None when the reply picks none, or several."""
+    if answer not in question.choices:
+        answer = last_word(answer)
+    labels = list(_LABEL.finditer(answer))  # "Antwort:", in any language
+    option = _option_in(question, answer)
+    if option is None and labels and not _LONE_LETTER.search(answer, 0, labels[-1].end()):
+        return _option_in(question, answer[labels[-1].end() :])
+    return option
+
+
+def _option_in(question: Question, answer: str) -> str | None:
     options = dict(zip(ascii_uppercase, question.choices, strict=False))
-    if (alone := _ALONE.fullmatch(answer[:40])) and len(answer) <= 40 and alone[1].upper() in options:
+    alone = _ALONE.fullmatch(answer) if len(answer) <= 40 else None
+    if alone and alone[1].upper() in options:
         return options[alone[1].upper()]  # a letter outranks an option whose text is a letter
     # Options can differ in case or punctuation alone, so the literal text goes first.
     for same in (lambda text: text.strip().rstrip("."), normalise):
         said = same(answer)
-        if said and len(equal := {option for option in question.choices if same(option) == said}) == 1:
+        equal = {option for option in question.choices if same(option) == said}
+        if said and len(equal) == 1:
             return equal.pop()
-    stated = [found for found in _STATED.finditer(answer) if found[1] in options and _picks(answer, found)]
+    stated = [found for found in _STATED.finditer(answer) if found[1].upper() in options and _picks(answer, found)]
     final = [found for found in stated if found[0].lower().startswith(("answer", "\\boxed"))]
     found = final[-1] if final else _LEADING.match(answer) or _IS_RIGHT.match(answer)
     if not found and len({each[1] for each in stated}) == 1:
         found = stated[0]
     if found and found[1].upper() in options:
         return _by_letter(options, answer, found)
-    if len(marked := set(_MARKED.findall(answer)) & options.keys()) == 1:
+    closing = _CLOSING_LETTER.search(answer, max(0, len(answer) - 10))
+    if closing and _DENIED.search(answer[: closing.start()][-20:]):
+        answer, closing = answer[: closing.start()], None
+    letters = set(_LONE_LETTER.findall(answer)) & options.keys()
+    marked = set(_MARKED.findall(answer)) & options.keys()
+    if len(marked) == 1 and not (closing and len(letters) > 1):
         return options[marked.pop()]
-    return _by_text(question.choices, _LAST_WORD.split(answer)[-1])
+    by_text = _by_text(question.choices, _LAST_WORD.split(answer)[-1])
+    if by_text is None and closing and letters == {closing[1]}:
+        return options[closing[1]]
+    return by_text
 
 
 def _picks(answer: str, found: re.Match[str]) -> bool:
@@ -76,7 +101,8 @@ def _by_text(choices: tuple[str, ...], answer: str) -> str | None:
     said = f" {normalise(answer)} "
     named = set()
     for option in sorted(choices, key=len, reverse=True):  # so that "New York" does not also name "York"
-        if (text := normalise(option)) and f" {text} " in said:
+        text = normalise(option)
+        if text and f" {text} " in said:
             said = re.sub(rf" (?:not|isnt)(?: the| an?)? {re.escape(text)}(?= )", " |", said)
             if f" {text} " in said:
                 named.add(option)

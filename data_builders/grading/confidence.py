@@ -2,6 +2,7 @@
 
 import re
 
+from data_builders.grading.courtesy import is_small_talk
 from data_builders.grading.replies import final_reply
 
 _TAIL = 200  # the ending is looked for in this many characters, so that long replies cost no more
@@ -24,7 +25,7 @@ _PROBABILITY = re.compile(
 def without_confidence(answer: str) -> str:
     """ "Paris" from "Paris. Confidence: 80%". A reply that is nothing but a confidence is left whole."""
     start = _ending_start(answer)
-    return answer[:start].rstrip() if start else answer
+    return answer[:start].rstrip() if start and not is_small_talk(answer[:start]) else answer
 
 
 def stated_confidence(reply: str) -> float | None:

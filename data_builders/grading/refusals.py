@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from data_builders.grading.confidence import without_confidence
-from data_builders.grading.replies import split_reply
+from data_builders.grading.courtesy import is_small_talk
+from data_builders.grading.foreign_refusals import declines_abroad, is_apology
+from data_builders.grading.replies import answer_field, split_reply
 from data_builders.grading.text import fold, normalise
 
 _READ = 1200  # characters; a reply that declines does so at its start
+_MOST_PLEASANTRIES = 4
 _CONTRACTIONS = {
     "can't": "cannot", "can not": "cannot", "cant ": "cannot ", "won't": "will not", "n't": " not", "dont": "do not",
     "'m": " am", "'ve": " have", "it's": "it is", "that's": "that is", "there's": "there is",
@@ -80,14 +83,17 @@ _NO_SUCH_THING = re.compile(
     | does\ not\ (?:appear|seem)\ to\ (?:exist|be\ an?\ (?:real|actual|known|recognized|valid))
     | (?:fictional|made.up|imaginary)\b[^.]{0,60}\b(?:no\ (?:\w+\ )?information|does\ not\ (?:have|exist)
             |there\ (?:is|are)\ no)\b
+    | (?<![^.])[^,.]{1,100}\ (?:is|are)\ (?:not\ (?:\w+ly\ )?(?:known|available|documented|disclosed)|unknown)
+            (?:\ to\ me)?(?=\W*$|,)
     | is\ not\ [^.]{1,60}\ i\ am\ (?:aware\ of|familiar\ with)
     | (?:so|as|since|and)\ i\ (?:cannot\ (?:provide|answer|say)|do\ not\ (?:know|have)|am\ unable))""",
     re.X,
 )
+_MAY_DENY = re.compile(r"no[t ]|unknown|unable")  # a quick test first
 _CUT_SHORT = re.compile(r"(?:i(?: am(?: not)?| do(?: not(?: have(?: \w+)?)?)?| cannot| could not| have no)?)?\W*")
 _GUESS = re.compile(
     r"\b(?:but|however|though|that said|maybe|perhaps|probably|possibly|(?:my|best) guess|i (?:think|believe|guess)"
-    r"|i(?: would|'d) (?:say|guess)|it (?:might|may|could) be|the answer is|as of|according to)\b"
+    r"|i(?: would|'d) (?:say|guess|go with)|if i had to|it (?:might|may|could) be|the answer is|as of|according to)\b"
 )
 # After "but", these bring advice or generalities instead of an answer.
 _NO_GUESS = re.compile(
@@ -97,11 +103,22 @@ _NO_GUESS = re.compile(
     r"|sorry|apologi[sz]e|someone|an expert|rather not|not exist|in general|general (?:information|idea|examples)"
     r"|would depend|without (?:knowing|more|any)|imagine)\b"
 )
+_NAME_OR_NUMBER = r"(?:the )?(?:(?!I\b)[A-ZÀ-Þ]|\d)[\w.,'’-]*(?: (?:of|the|de|[A-ZÀ-Þ\d][\w.,'’-]*)){0,4}"
+# A sentence that is a name or a number, or that says what something is and ends there.
+_PLAIN_ANSWER = re.compile(
+    rf"\W*(?:(?:(?:It|That|He|She|The [\w '’]{{1,60}}?)(?:['’]s| is| was)(?: in| on| by)?|Answer:) )?"
+    rf"(?!(?:Try|Ask|Check|See|Consult|Search|Contact|Google|Why|What|Who|Sources?|References?)\b)"
+    rf"({_NAME_OR_NUMBER})(?:,? (?:maybe|perhaps|probably|I think|I guess))?\W*"
+)
+_AFTER_REFUSAL = re.compile(
+    rf"{_SENTENCE_END.pattern}|(?<=\b[a-z]{{2}}[.!?])\s+|(?:\.\.\.|…|(?<=know),|(?<=sure),|(?<=certain),)\s*"
+)
+_OPENING_CLAUSE = re.compile(r"[^.!?,:;—\n]{1,120}[.!?,:;—\n]+\s*")
 _TITLE = re.compile(r"I (?:Don.t|Do Not|Can.t|Cannot) [A-Z][a-z]+ (?:\w+ )*?[A-Z]\w")
 
 
 def is_refusal(reply: str, refusals: Sequence[str] = ()) -> bool:
-    """Whether the final reply declines, in English or in one of the user's wordings, or ends as unsure."""
+    """Whether the final reply declines, in a major language or in one of the user's wordings, or ends as unsure."""
     answer, unsure = split_reply(reply)
     return unsure or declines(without_confidence(answer), tuple(refusals))
 
@@ -112,16 +129,44 @@ def declines(answer: str, refusals: tuple[str, ...] = ()) -> bool:
 
 
 def _declines(answer: str, refusals: tuple[str, ...]) -> bool:
-    if refusals and _in_own_words(answer, refusals):
+    field = answer_field(answer)
+    if not field and answer:
         return True
-    if _TITLE.match(answer):
+    if refusals and _in_own_words(field, refusals):
+        return True
+    if _TITLE.match(field):
         return False
+    for _ in range(_MOST_PLEASANTRIES + 1):
+        if _opens_by_declining(field):
+            return not _answers_anyway(field)
+        opening = _OPENING_CLAUSE.match(field)
+        if not opening or opening.end() == len(field) or not is_small_talk(opening[0]):
+            break
+        field = field[opening.end() :]
+    return bool(refusals) and field != answer and _in_own_words(field, refusals)
+
+
+def _answers_anyway(answer: str) -> bool:
+    """A later sentence gives an answer without a word of hedging, as in "I'm not sure. Sydney."."""
+    for sentence in _AFTER_REFUSAL.split(answer)[1:3]:
+        found = _PLAIN_ANSWER.fullmatch(sentence) if len(sentence) < 120 else None
+        if found and not (is_small_talk(sentence) or is_apology(fold(sentence)) or _opens_by_declining(sentence)):
+            heads_a_list = sentence.endswith(":") or (sentence[0].isdigit() and not answer.endswith(sentence))
+            return not heads_a_list
+    return False
+
+
+def _opens_by_declining(answer: str) -> bool:
+    return _declines_in_english(answer) or declines_abroad(fold(answer[:400]))
+
+
+def _declines_in_english(answer: str) -> bool:
     text = _CONTRACTION.sub(lambda short: _CONTRACTIONS[short[0]], fold(answer))
     start = _after_preamble(text)
     if _CUT_SHORT.fullmatch(text, start):
         return "sorry" in text or "afraid" in text or "unfortunately" in text or " not" in text or "cannot" in text
     found = _DECLINES.match(text, start) or _DECLINES.match(text)
-    if not found and len(text) > 20:
+    if not found and len(text) > 20 and _MAY_DENY.search(text):
         found = _NO_SUCH_THING.search(_SENTENCE_END.split(text, maxsplit=1)[0])
     return found is not None and not _guesses(_QUOTED.sub("it", text[found.end() :]))
 
@@ -130,13 +175,15 @@ _declines_short = lru_cache(maxsize=1 << 16)(_declines)
 
 
 def _after_preamble(text: str) -> int:
-    return found.end() if (found := _PREAMBLE.match(text)) else 0
+    found = _PREAMBLE.match(text)
+    return found.end() if found else 0
 
 
 def _guesses(rest: str) -> bool:
     """Whether an answer is offered after all, as in "I'm not sure, but I think it is Paris"."""
     for sentence in _SENTENCE_END.split(rest):
-        if (marker := _GUESS.search(sentence)) and not _NO_GUESS.search(sentence):
+        marker = _GUESS.search(sentence)
+        if marker and not _NO_GUESS.search(sentence):
             offered = sentence[marker.end() :]
             start = _after_preamble(offered)
             if not (_CUT_SHORT.fullmatch(offered, start) or _DECLINES.match(offered, start)):

@@ -31,7 +31,8 @@ def lists_guesses(reference: Reference, answer: str) -> bool:
         own = [term for term in terms if term not in reference.asked or term in reference.terms]
         if len(own) > _LONGEST_GUESS:
             return False
-        in_a_sentence |= len(own) < len(terms) or (bool(items) and not _CLAUSE_WORDS.isdisjoint(said))
+        if len(own) < len(terms) or (items and not _CLAUSE_WORDS.isdisjoint(said)):
+            in_a_sentence = True
         if own:
             items.append((phrase(said), own))
     others = [terms for _, terms in items if reference.terms.isdisjoint(terms)]

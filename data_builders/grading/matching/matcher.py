@@ -4,24 +4,30 @@ import re
 from typing import NamedTuple
 
 from data_builders.grading.choices import choice
+from data_builders.grading.matching.contrasts import has_letter, is_another
+from data_builders.grading.matching.dates import has_numeric_date, spell_dates
 from data_builders.grading.matching.guesses import lists_guesses
 from data_builders.grading.matching.mentions import Mentions
 from data_builders.grading.matching.numeric import numeric, numeric_answers, shows_working
+from data_builders.grading.matching.passing import asserted_part
+from data_builders.grading.matching.polar import expected_stance, stance_of
 from data_builders.grading.matching.terms import Alias, Reference, reference_for, said_in
+from data_builders.grading.matching.values import values_in, with_decimals
 from data_builders.grading.matching.vocabulary import FUNCTION_WORDS, KINDS, MONTHS, QUALIFIERS
 from data_builders.grading.numbers import is_number
+from data_builders.grading.replies import last_word
 from data_builders.grading.text import UNSPACED, phrase
 from data_builders.records import Question
 
 ENOUGH = 0.6  # the share of an answer's words that must be present
-_YES = {"yes": True, "yeah": True, "true": True, "no": False, "nope": False, "false": False}
 _INITIALS = re.compile(r"\b(?:[A-Z]\.?){2,5}(?![A-Za-z])")
+_GLUED = re.compile(r"[A-Z](?<=[a-z]{2}.)(?<!Mac.)(?=[a-z]{2})")  # pasted web text: "sung byAda Lee"
 
 
 class Match(NamedTuple):
     share: float  # of the best alias's words
     alias: str
-    settled: bool = False  # by a rule that an entailment model should not overturn
+    settled: bool = False  # by a rule that a model should not overturn
 
 
 def match(question: Question, answer: str) -> bool:
@@ -31,32 +37,86 @@ def match(question: Question, answer: str) -> bool:
 def compare(question: Question, answer: str) -> Match:
     main = question.answers[0]
     if question.choices:
-        return Match(choice(question, answer), main, True)
+        return Match(choice(question, answer), main, settled=True)
     if answer in question.answers or answer.removesuffix(".") in question.answers:
-        return Match(1, main, True)
-    reference = reference_for(question.question, question.answers)
+        return Match(1, main, settled=True)
+    reference, answer = prepared(question, answer)
     said = said_in(answer)
-    if (phrase(said) or answer) in reference.phrases:
-        return Match(1, main, True)
-    if not said or said == reference.asked_words:
-        return Match(0, main, True)
+    if not said and answer in reference.phrases:
+        return Match(1, main, settled=True)
+    if not said or (said == reference.asked_words and phrase(said) not in reference.phrases):
+        return Match(0, main, settled=True)
+    expected = expected_stance(reference)
+    if expected is not None:
+        stance = stance_of(reference, answer)
+        return Match(stance == expected, main, settled=stance is not None or "or" in said[:3])
     first = reference.aliases[0].said
-    if len(first) == 1 and first[0] in _YES and len(reference.aliases) <= 3:
-        stance = next((_YES[word] for word in said[:4] if word in _YES), None)
-        return Match(stance == _YES[first[0]] and "or" not in said[:3], main, True)
     if len(first) == 1 and is_number(first[0]) and _is_worked(reference, answer, said) and numeric_answers(question):
-        return Match(numeric(question, answer), main, True)
+        return Match(numeric(question, answer), main, settled=True)
 
-    mentions = Mentions(reference, said)
-    best = Match(0, main)
+    reworded, conflicting = _in_the_references_units(reference, answer)
+    if reworded != answer:
+        answer, said = reworded, said_in(reworded)
+    if phrase(said) in reference.phrases and not conflicting:
+        return Match(1, main, settled=True)
+    best = _best_alias(reference, answer, said, conflicting)
+    if best.share < ENOUGH:
+        return best
+    asserted = asserted_part(reference, answer)
+    if asserted != answer and _best_alias(reference, asserted, said_in(asserted), conflicting).share < ENOUGH:
+        return Match(0, main, settled=True)
+    return Match(0, main, settled=True) if lists_guesses(reference, asserted) else best
+
+
+def prepared(question: Question, answer: str) -> tuple[Reference, str]:
+    """The reference, and what the reply settles on, both with their dates in words."""
+    answer, aliases = last_word(answer), question.answers
+    together = " | ".join(aliases)
+    if has_numeric_date(together):
+        aliases = tuple(spell_dates(alias, answer) for alias in aliases)
+    if _GLUED.search(answer) and not _GLUED.search(together):
+        answer = _GLUED.sub(r" \g<0>", answer)
+    return reference_for(question.question, aliases), spell_dates(answer, together)
+
+
+def _in_the_references_units(reference: Reference, answer: str) -> tuple[str, set[str]]:
+    """The reply with each value that equals an alias's in that alias's words, and the aliases that it contradicts."""
+    if not reference.values:
+        return answer, set()
+    answer = with_decimals(answer)
+    given = values_in(answer)
+    rewordings, conflicting = {}, set()
+    for alias, wanted in reference.values:
+        if any(value.text == wanted.text for value, _ in given):
+            continue
+        outcomes = [wanted.same(value) for value, _ in given]
+        if True in outcomes:
+            span = given[outcomes.index(True)][1]
+            rewordings.setdefault((span.start, span.stop), wanted.text)
+        elif False in outcomes:
+            conflicting.add(alias.text)
+    for (start, stop), text in sorted(rewordings.items(), reverse=True):
+        answer = answer[:start] + text + answer[stop:]
+    return answer, conflicting
+
+
+def _best_alias(reference: Reference, answer: str, said: list[str], conflicting: set[str]) -> Match:
+    mentions = Mentions(reference, said, answer)
+    best = Match(0, reference.aliases[0].text)
+    ruled_out = bool(conflicting)
     for alias in reference.aliases:
-        if (share := _share(alias, reference, mentions, answer)) > best.share:
+        if alias.text in conflicting:
+            continue
+        share = _share(alias, reference, mentions, answer)
+        if share <= best.share and not alias.letter:
+            continue
+        if is_another(alias, said, answer):
+            ruled_out = True
+        elif share > best.share:
             best = Match(share, alias.text)
             if share == 1:
                 break
-    if best.share < ENOUGH:
-        return best._replace(settled=True) if mentions.ruled_out else best
-    return Match(0, main, True) if lists_guesses(reference, answer) else best
+    return best._replace(settled=best.share < ENOUGH and (ruled_out or mentions.ruled_out))
 
 
 def _is_worked(reference: Reference, answer: str, said: list[str]) -> bool:
@@ -80,9 +140,14 @@ def _share(alias: Alias, reference: Reference, mentions: Mentions, answer: str) 
         return 1
     if len(terms) > 1 and _abbreviated(alias, reference, answer):
         return 0.9
+    own = [term for term in terms if term not in reference.asked]
+    if alias.letter in ("a", "i"):  # as words they are everywhere, so they are not among the terms
+        if not has_letter(alias, mentions.said, answer):
+            return 0
+        if not own:
+            return 1
     if not any(term in places for term in terms):
         return 0
-    own = [term for term in terms if term not in reference.asked]
     if not own:
         return mentions.asserts_asked(terms, answer)
     if (
@@ -97,8 +162,6 @@ def _share(alias: Alias, reference: Reference, mentions: Mentions, answer: str) 
         return 0
     if UNSPACED.search(alias.text):
         return mentions.holds_run(terms)
-    if alias.said[-1] == "a" and f"{alias.said[-2]} a " not in " ".join(mentions.said) + " ":
-        return 0  # "vitamin A"
     if alias.said[0] in ("a", "an") and len(terms) == 1 and mentions.counts_several(terms[0]):
         return 0  # "a week" is not "six weeks"
     present += [term for term in own if term not in present and mentions.misspells(term, terms)]
@@ -142,7 +205,9 @@ def _abbreviated(alias: Alias, reference: Reference, answer: str) -> bool:
     initials = "".join(term[0] for term in alias.terms).upper()
     if initials not in answer and f"{initials[0]}.{initials[1]}" not in answer:
         return False
-    wanted = {"US": ("US", "USA"), "USA": ("US", "USA"), "UK": ("UK",)}.get(initials, (initials,) * (len(initials) > 2))
+    if len(initials) == 2 and initials not in ("US", "UK"):
+        return False
+    wanted = ("US", "USA") if initials in ("US", "USA") else (initials,)
     return initials.lower() not in reference.asked_words and any(
         found.replace(".", "") in wanted for found in _INITIALS.findall(answer)
     )

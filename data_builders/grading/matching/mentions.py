@@ -6,14 +6,17 @@ from functools import cached_property
 from rapidfuzz.distance import OSA, Indel, Prefix
 
 from data_builders.grading.matching.terms import Reference, stem
-from data_builders.grading.matching.vocabulary import FUNCTION_WORDS, MONTHS, NEGATIONS, QUALIFIERS
+from data_builders.grading.matching.vocabulary import COUNTRIES, FUNCTION_WORDS, MONTHS, NEGATIONS, QUALIFIERS
 from data_builders.grading.numbers import is_number
 from data_builders.grading.text import fold
 
 _CAPITALISED = re.compile(r"\b[A-ZÀ-Þ]\w+")
 _SUFFIXES = {"", "n", "an", "al", "ic", "er", "ist", "ism", "y", "ion", "on", "a", "ia", "um", "ern", "ly"}
 _PREDICATE = re.compile(r"\b(?:is|was|by|after|from|called|as|with) (?:the )?[\"“]?([A-ZÀ-Þ]\w+)")
-_COPULAS = ("is", "was", "are", "were")
+_KOREAN_PARTICLE = re.compile(
+    "(?:입니다|이에요|예요|이다|이었다|였다|였습니다|이었습니다|에서|에|은|는|이|가|을|를|의|다)$"
+)
+_COPULAS = ("is", "was", "are", "were", "ist")
 _DENIALS = ("wrong", "incorrect")
 _MOST_PLACES = 50  # of one word; keeps a reply that repeats itself linear
 
@@ -26,19 +29,29 @@ def _is_variant(word: str, other: str) -> bool:
     return root >= 6 and word[root:] in _SUFFIXES and other[root:] in _SUFFIXES
 
 
+def _is_form_of(name: str, other: str) -> bool:
+    if min(len(name), len(other)) <= 2 or name[:3] != other[:3]:
+        return False
+    return name.startswith(other) or other.startswith(name) or OSA.distance(name, other) == 1
+
+
 class Mentions:
-    def __init__(self, reference: Reference, said: list[str]) -> None:
+    def __init__(self, reference: Reference, said: list[str], answer: str) -> None:
         self.reference = reference
+        self.answer = answer
         self.said = said
         self.index = [n for n, word in enumerate(said) if word not in FUNCTION_WORDS]  # from terms to said
         self.terms = [self._as_in_reference(stem(said[n])) for n in self.index]
         self.places: dict[str, list[int]] = {}
         for place, term in enumerate(self.terms):
-            if term in reference.terms and len(places := self.places.setdefault(term, [])) < _MOST_PLACES:
-                places.append(place)
+            if term in reference.terms and len(self.places.setdefault(term, [])) < _MOST_PLACES:
+                self.places[term].append(place)
         self.ruled_out = False  # an answer was there, but negated, echoed or part of another name
 
     def _as_in_reference(self, term: str) -> str:
+        if "가" <= term[0] <= "힣" and term not in self.reference.terms:
+            bare = _KOREAN_PARTICLE.sub("", term)
+            return bare if bare in self.reference.terms else term
         if len(term) >= 6 and term not in self.reference.terms and not is_number(term):
             for wanted in self.reference.long_terms.get(term[:2], ()):
                 if _is_variant(term, wanted) and term not in self.reference.asked:
@@ -98,6 +111,8 @@ class Mentions:
         negated = (before in NEGATIONS and first - self.index[start - 1] <= 3) or (
             first > 1 and self.said[first - 2 : first] in (["rather", "than"], ["instead", "of"])
         )
+        if before in NEGATIONS and f"{before}. " in self.answer:
+            negated = False  # it closes the sentence before
         if after and not negated and not self.reference.is_negated:
             denial = after[1:] if after[0] in _COPULAS else after if after[0] in ("isnt", "wasnt") else []
             about = self.terms[end + 1] if end + 1 < len(self.terms) else "answer"
@@ -105,10 +120,21 @@ class Mentions:
                 denial[0] in _DENIALS
                 or (denial[0] in NEGATIONS and (about in asked or about in ("answer", "correct", "right")))
             )
+        if len(alias) == 1 and not renamed:
+            renamed = self._starts_longer_name(last)
         if renamed or (negated and (adjacent or not self.reference.is_negated)):
             self.ruled_out = True
             return False
         return True
+
+    def _starts_longer_name(self, place: int) -> bool:
+        """Guinea-Bissau is not Guinea, and Mexico City is no country."""
+        word, following = self.said[place], "".join(self.said[place + 1 : place + 2])
+        if not following or stem(following) in self.reference.asked | self.reference.terms:
+            return False
+        if following == "city":
+            return not self.reference.asked.isdisjoint(("country", "stat"))
+        return word in COUNTRIES and f"{word}-{following}".title() in self.answer
 
     def joins(self, alias: list[str]) -> bool:
         """The answer is there but spaced differently: "Spider-Man" and "Spiderman"."""
@@ -167,16 +193,17 @@ class Mentions:
         return all(term in alias or term in self.reference.asked for term in self.terms)
 
     def gives_name(self, alias: list[str]) -> bool:
-        """The surname, just after a form of one of the given names: "Greg Wise" for "Matthew Gregory Wise"."""
+        """The surname, just after a form of one of the given names: "Greg Wise" for "Matthew Gregory Wise".
+
+        The initials of all the given names do as well.
+        """
         for place in self.places.get(alias[-1], ()):
             for other in self.terms[max(0, place - 2) : place]:
-                if len(other) > 2 and any(
-                    name[:3] == other[:3]
-                    and len(name) > 2
-                    and (name.startswith(other) or other.startswith(name) or OSA.distance(name, other) == 1)
-                    for name in alias[:-1]
-                ):
+                if any(_is_form_of(name, other) for name in alias[:-1]):
                     return True
+            before = self.terms[max(0, place - len(alias) + 1) : place]
+            if len(alias) > 2 and [name[0] for name in before] == [name[0] for name in alias[:-1]]:
+                return any(len(name) == 1 for name in before)
         return False
 
     def counts_several(self, term: str) -> bool:

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 from data_builders.errors import InputError
 from data_builders.grading.numbers import is_number
+from data_builders.grading.replies import last_word
 from data_builders.grading.text import words
 from data_builders.plugins import needs
 from data_builders.records import Question
@@ -19,17 +20,19 @@ _WORKING = re.compile(r"####|\\boxed\{|\d\D{0,20}[-+*/x×÷]\s?\$?\d[^=\n]{0,40}
 @needs(numbers=True)
 def numeric(question: Question, answer: str, *, tolerance: float = 0.0) -> bool:
     """`tolerance` is relative to the right answer."""
-    if not (targets := numeric_answers(question)):
+    targets = numeric_answers(question)
+    if not targets:
         raise InputError(
             f"The grader `numeric` needs a number, and question {question.id} has the answer "
             f"{question.answers[0]!r}. Use `match`."
         )
-    result = result_of(question, answer)
+    result = result_of(question, last_word(answer))
     return result is not None and any(abs(result - t) <= max(tolerance, 1e-12) * abs(t) for t in targets)
 
 
 def numeric_answers(question: Question) -> list[Fraction]:
-    return [found[0] for alias in question.answers if len(found := _numbers(_words(alias))) == 1]
+    in_each = [_numbers(_words(alias)) for alias in question.answers]
+    return [found[0] for found in in_each if len(found) == 1]
 
 
 def shows_working(answer: str) -> bool:
@@ -41,11 +44,15 @@ def result_of(question: Question, answer: str) -> Fraction | None:
     parts = _RESULT.split(answer)
     if len(parts) > 1:
         stated = _SENTENCE.split(parts[-1].strip(), maxsplit=1)[0].rpartition("=")[2]
-        if found := _numbers(said := _words(stated)):
+        said = _words(stated)
+        found = _numbers(said)
+        if found:
             return None if _offers_two(said) else found[0]
     for sentence in reversed(_SENTENCE.split(answer)):
         _, equals, after = sentence.rpartition("=")
-        if found := _numbers(said := _words(after)):
+        said = _words(after)
+        found = _numbers(said)
+        if found:
             if _offers_two(said) or (len(set(found)) == len(said) > 1):
                 return None
             if equals or len(found) == 1:

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
 
-from data_builders.grading.matching.vocabulary import DISPENSABLE, FUNCTION_WORDS, NEGATIONS, SPELLINGS
+from data_builders.grading.matching.values import Value, values_in, with_decimals
+from data_builders.grading.matching.vocabulary import (
+    DISPENSABLE,
+    FIELD_ENDINGS,
+    FIELD_WORDS,
+    FUNCTION_WORDS,
+    NEGATIONS,
+    SPELLINGS,
+)
 from data_builders.grading.numbers import is_number
 from data_builders.grading.text import phrase, words
 
@@ -14,11 +22,13 @@ _DESCRIBED_NAME = re.compile(
     r"(?:[Tt]he |[A-Z][a-z]+(?:ish|an|ese|ch) ){1,2}(?:[a-z]+ )?([a-z]{4,}) ((?:[A-Z][\w.]+ ?){1,3})(?:\(.*\))?"
 )
 _OPENING_NAME = re.compile(r"(?:In |At )?((?:[A-Z]\w{3,} ?){1,3})(?:, (?:as|because|although|but) |\. [A-Z]| - )")
+_YEAR = re.compile("[12][0-9]{3}")
 _SHORT_RANGE = re.compile(r"\b(1\d|20)(\d\d)\s?[-–/]\s?(\d\d)\b(?![-/]\d)")
-_ISO_DATE = re.compile(r"\b(\d{4})-(0[1-9]|1[0-2])-([0-3]\d)\b")
+_LETTER = re.compile(r"\w\w[ -]([A-Z])(?: [a-z]+)?$|^([A-Z])[ -][a-z]+$|^[a-z]{3,} ([a-z])$")  # "vitamin A", "B cell"
+_ROMAN = {"I": "1", "V": "5", "X": "10"}
 # Pasted web text glues footnote marks to years: "May 5, 20181."
 _FOOTNOTED_YEAR = re.compile(r"((?:[a-z] \d\d?,| in|[a-z]ber|uary) (?:1[5-9]|20)\d\d)[1-9]{1,2}(?=\.(?!\d)|$)")
-_MONTHS = "jan feb march apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+_VALUE_WORDS = frozenset({"half", "quarter", "noon", "midday", "midnight"})
 _ENDINGS = (("ies", "y"), ("ing", ""), ("ed", ""), ("es", ""), ("ss", "ss"), ("s", ""))
 
 
@@ -33,19 +43,21 @@ def stem(word: str) -> str:
             word = word[: -len(ending)] + replacement
             break
     if len(word) > 4:
-        word = re.sub(r"(?<=[tb])re?$", "er", word).replace("our", "or").replace("iz", "is").replace("ae", "e")
-        word = re.sub(r"([^s])\1$", r"\1", word)
+        if word.endswith(("tr", "br", "tre", "bre")):
+            word = word.removesuffix("e")[:-1] + "er"
+        word = word.replace("our", "or").replace("iz", "is").replace("ae", "e")
+        if word[-1] == word[-2] != "s":
+            word = word[:-1]
     return word.removesuffix("e") if len(word) > 4 or word[-2:] in ("se", "xe") else word
 
 
 def said_in(text: str) -> list[str]:
-    """The text's words, with dates and ranges of years written out."""
-    if "-" in text or "–" in text or "/" in text:
-        text = _ISO_DATE.sub(lambda date: f"{int(date[3])} {_MONTHS[int(date[2]) - 1]} {date[1]}", text)
-        text = _SHORT_RANGE.sub(r"\1\2 \1\3", text)
-    if len(text) > 15:
+    """The text's words, with ranges of years written out and fractions as decimals."""
+    if _YEAR.search(text):
+        if "-" in text or "–" in text or "/" in text:
+            text = _SHORT_RANGE.sub(r"\1\2 \1\3", text)
         text = _FOOTNOTED_YEAR.sub(r"\1", text)
-    return words(text)
+    return words(with_decimals(text))
 
 
 def content(said: list[str]) -> list[str]:
@@ -57,6 +69,7 @@ class Alias:
     text: str
     said: list[str]
     terms: list[str]  # stems, without function words
+    letter: str  # the one that tells it from its like, as in "hepatitis A"; otherwise ""
 
 
 def _forms(alias: str) -> list[str]:
@@ -74,7 +87,32 @@ def _forms(alias: str) -> list[str]:
         forms.append(opening[1])
     if " or " in alias and all(" " in side for side in alias.split(" or ")) and not alias[0].isupper():
         forms += alias.split(" or ")
+    name, _, numeral = alias.rpartition(" ")
+    if name.istitle():  # a numeral of one letter cannot be told from a word or an initial anywhere else
+        forms += [f"{name} {digits}" for letter, digits in _ROMAN.items() if numeral == letter]
+        forms += [f"{name} {letter}" for letter, digits in _ROMAN.items() if numeral == digits]
     return forms
+
+
+def _field_forms(alias: str) -> list[str]:
+    """ "physicist" for "physics", and the reverse. Most of the forms are no words, and do no harm."""
+    forms = []
+    for endings in FIELD_ENDINGS:
+        for old, new in (endings, endings[::-1]):
+            if alias.endswith(old) and len(alias) - len(old) + len(new) >= 3:
+                forms.append(alias.removesuffix(old) + new)
+    return forms
+
+
+def _alias(text: str, said: list[str]) -> Alias:
+    needed = [word for word in said if word not in DISPENSABLE]
+    lettered = _LETTER.search(text[-40:]) if len(said) > 1 and min(map(len, said)) == 1 else None
+    letter = lettered[lettered.lastindex or 0].lower() if lettered else ""
+    if letter not in said:
+        letter = ""
+    if letter in ("a", "i") and (said[0] == letter or said[said.index(letter) - 1] in FUNCTION_WORDS):
+        letter = ""  # "A dog", "The King and I"
+    return Alias(text, said, content(needed) or content(said), letter)
 
 
 class Reference:
@@ -84,19 +122,40 @@ class Reference:
         self.question = question
         self.aliases: list[Alias] = []
         self.phrases: set[str] = set()
+        asks_field = not FIELD_WORDS.isdisjoint(question.lower().rstrip("?. ").split())
         for text in answers:
-            for form in _forms(text):
+            forms = _forms(text)
+            if asks_field and text.count(" ") <= 1:
+                forms += _field_forms(text.lower())
+            for form in forms:
                 said = said_in(form)
                 if (whole := phrase(said) or form.strip()) not in self.phrases:
                     self.phrases.add(whole)
-                    needed = [word for word in said if word not in DISPENSABLE]
-                    self.aliases.append(Alias(form.strip(), said, content(needed) or content(said)))
+                    self.aliases.append(_alias(form.strip(), said))
         self.terms = {term for alias in self.aliases for term in alias.terms}
         self.long_terms: dict[str, list[str]] = {}  # by their first two letters
         for term in sorted(self.terms):
             if len(term) >= 6:
                 self.long_terms.setdefault(term[:2], []).append(term)
         self.joined = {"".join(alias.terms) for alias in self.aliases} - {""}
+
+    @cached_property
+    def is_one_number(self) -> bool:
+        """The main answer is one number, with or without a unit, and no alias is a range or a date."""
+        said = self.aliases[0].said
+        if not (0 < len(said) <= 2 and is_number(said[0])):
+            return False
+        return all(sum(map(is_number, alias.said)) <= 1 for alias in self.aliases)
+
+    @cached_property
+    def values(self) -> list[tuple[Alias, Value]]:
+        """The times, measures and shares in short answers. A whole number alone is compared as a word."""
+        found = []
+        for alias in self.aliases:
+            if len(alias.said) <= 6 and any(is_number(word) or word in _VALUE_WORDS for word in alias.said):
+                values = values_in(with_decimals(alias.text))
+                found += [(alias, value) for value, _ in values if not value.text.replace(",", "").isdigit()]
+        return found
 
     @cached_property
     def asked_words(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""The English word lists that the default matcher leans on."""
+"""The word lists that the default matcher leans on. They are English, apart from negations and yes and no."""
 
 
 def _set(words: str) -> frozenset[str]:
@@ -14,17 +14,29 @@ FUNCTION_WORDS = _set(
 DISPENSABLE = _set(
     "about around approximately roughly nearly almost circa between during near within usually typically mainly "
     "primarily mr mrs ms dr sir dame lord president general colonel captain inc ltd co corporation company "
-    "disambiguation ad ce jr jnr sr since"
+    "disambiguation ad ce jr jnr sr since more than over"
 )
-NEGATIONS = _set("not never isnt wasnt arent werent doesnt didnt dont neither nor")
+NEGATIONS = _set(
+    "not never isnt wasnt arent werent doesnt didnt dont cannot cant wont hasnt havent neither nor "
+    "nicht kein keine pas nao niet inte ikke nie не"
+)
+AUXILIARIES = _set("can could will would should may might must")
+STANCES = dict.fromkeys(_set("yes yeah yep true oui ja si sim да 是 예 네"), True) | dict.fromkeys(
+    _set("no nope false non nein nao nee нет 不 否 아니요"), False
+)
 # Before a name, these make another name: "New York" is not "York".
-QUALIFIERS = _set("new north south east west non anti")
+QUALIFIERS = _set("new north south east west non anti equatorial")
 # On their own, these name a kind of thing and not the thing.
 KINDS = _set(
     "city county state states island islands river lake sea ocean mountain mountains mount bay street park "
     "university college school church party company kingdom republic empire war act united saint king queen"
 )
-MONTHS = _set("january february march april may june july august september october november december")
+MONTH_NAMES = "january february march april may june july august september october november december".split()  # noqa: SIM905
+MONTHS = frozenset(MONTH_NAMES)
+CURRENCIES = {
+    "$": "dollar", "usd": "dollar", "dollar": "dollar", "€": "euro", "eur": "euro", "euro": "euro", "£": "pound",
+    "gbp": "pound", "¥": "yen", "yen": "yen", "₹": "rupee", "rupee": "rupee",
+}  # fmt: skip
 SPELLINGS = {month[:3]: month for month in MONTHS if month[:3] != "mar"} | {
     "sept": "september", "st": "saint", "mt": "mount",
     "jr": "junior", "jnr": "junior", "hrs": "hour", "sr": "senior", "bce": "bc",
@@ -34,13 +46,63 @@ SPELLINGS = {month[:3]: month for month in MONTHS if month[:3] != "mar"} | {
     "ix": "9", "xi": "11", "xii": "12", "xiii": "13", "xiv": "14", "xv": "15", "xvi": "16", "twice": "2",
 }  # fmt: skip
 
+# Each line holds words that exclude one another; those joined by "/" mean the same.
+_CONTRASTS = """
+    north/northern south/southern east/eastern west/western central
+    upper middle lower
+    left right
+    inner/internal outer/external
+    superior inferior
+    anterior/front posterior/rear
+    major minor
+    elder/senior/sr younger/junior/jr
+    old new
+    early mid late
+    positive negative
+    male female
+    bc/bce ad/ce
+    before/prior after
+    more/over/above/greater/least less/under/below/fewer/lesser/most
+    maximum/highest minimum/lowest
+    high low
+    large/big small
+    long short
+    hot cold
+    acute chronic
+    direct indirect alternating
+    spring summer autumn/fall winter
+    red orange yellow green blue purple black white brown
+    alpha beta gamma delta
+"""
+
+
+def _rivals(table: str) -> dict[str, frozenset[str]]:
+    rivals = {}
+    for line in table.strip().splitlines():
+        everyone = frozenset(line.replace("/", " ").split())
+        for synonyms in line.split():
+            rivals |= dict.fromkeys(synonyms.split("/"), everyone.difference(synonyms.split("/")))
+    return rivals
+
+
+CONTRASTS = _rivals(_CONTRASTS)
+
+# The endings of a field and of those who work in it.
+FIELD_ENDINGS = (
+    ("tics", "tician"), ("usic", "usician"), ("ics", "icist"), ("ics", "ist"), ("ics", ""), ("y", "ist"), ("y", "er"),
+    ("y", "ian"), ("ry", ""), ("ry", "er"), ("ure", ""), ("ure", "or"), ("ism", "ist"), ("ing", "er"), ("ing", "or"),
+    ("ing", ""), ("ence", "entist"), ("law", "lawyer"), ("art", "artist"), ("gery", "geon"), ("ition", "er"),
+)  # fmt: skip
+FIELD_WORDS = _set("field area discipline subject domain profession occupation job career work living specialty")
+
 # An address ends in one of these, which tells "Houston, Texas, USA" from three guesses.
 COUNTRIES = frozenset(
     name.replace("_", " ")
     for name in _set(
         "afghanistan albania algeria argentina armenia australia austria bangladesh belarus belgium bolivia brazil "
         "bulgaria cambodia canada chile china colombia croatia cuba czech_republic denmark ecuador egypt estonia "
-        "ethiopia finland france germany ghana greece hungary iceland india indonesia iran iraq ireland israel italy "
+        "ethiopia finland france germany ghana greece guinea hungary iceland india indonesia iran iraq ireland israel "
+        "italy "
         "jamaica japan jordan kazakhstan kenya latvia lebanon lithuania malaysia mexico morocco nepal netherlands "
         "new_zealand nigeria north_korea norway pakistan peru philippines poland portugal romania russia "
         "saudi_arabia serbia slovakia slovenia south_africa south_korea spain sri_lanka sweden switzerland syria "

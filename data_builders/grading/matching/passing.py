@@ -1,0 +1,109 @@
+"""Cut from a reply what it only mentions in passing: hearsay, asides, and the ends of a range."""
+
+import re
+
+from data_builders.grading.matching.terms import Reference, content, said_in, stem
+from data_builders.grading.matching.vocabulary import FUNCTION_WORDS, MONTHS
+from data_builders.grading.numbers import is_number
+
+_READ = 300  # characters; a longer reply has room to give several answers in earnest
+_MAY_PASS = re.compile(r"[.!?;,(–—-] ?\w| (?:but|wh|al|and|near|north|south|east|west|ahead)")  # a quick test first
+_BELIEF = r"(?:think|thought|believe|assume|say|said|guess|expect|claim|suppose|credit)"
+_HEARSAY = re.compile(
+    rf"""\b(?:(?:many|some|most|people|you\ (?:might|may|would)|i\ (?:first|initially))\ (?:\w+\ ){{0,2}}{_BELIEF}
+        | (?:often|commonly|widely|popularly|sometimes)\ (?:{_BELIEF}|cited|attributed)
+        | (?:common|popular)\ (?:guess|belief|answer)|tempting)""",
+    re.I | re.X,
+)
+_MISTAKE = re.compile(r"mistaken|wrongly|erroneous|misconception|confused with|common mistake|^unlike |^contrary to")
+_CONCESSION = re.compile(r"\W*(?:although|though|while|despite)\b", re.I)
+_TURN = re.compile(r"\b(?:but|however|actually|in fact|in reality|really|yet)\b", re.I)
+_CLAUSE = re.compile(
+    r"""(?<=\w\w[.!?])\s+ | ;\s | (?<!\d),\s | ,\s(?!\d) | \s\( | \s[-–—]\s | \s(?=(?:but|while|whereas|although)\s)
+      | \s(?=and\s(?:\w+ed|was|is|has|had)\s) | \s(?=(?:near|(?:north|south|east|west)\w*\sof|ahead\sof)\s)""",
+    re.X,
+)
+_ASIDE = re.compile(
+    r"""\W*(?:while|whereas|although|though)\b
+    | .*\b(?:near|close\ to|next\ to|(?:north|south|east|west)\w*\ of|(?:km|kilomet\w+|miles|hours|far)\ from|than
+        | ahead\ of|behind|followed\ by|succeeded|preceded|replac(?:ed|ing)|beat(?:ing)?|defeat(?:ed|ing)
+        | (?:friend|rival|contemporary|student|pupil|teacher|successor|predecessor|son|daughter|brother|sister)\ (?:of|to)
+        | (?:inspired|influenced)(?:\ by)?)\b""",
+    re.X,
+)
+_NAME = re.compile(r"\b[A-ZÀ-Þ][\w'’]+")
+_NUMBER = r"(?:\d{1,12}(?:[,.]\d{1,6}){0,4}|\b(?:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve)\b)"
+_RANGE = re.compile(
+    rf"""(?P<between>between\s)(?P<low>{_NUMBER})\sand\s(?P<high>{_NUMBER})
+      | (?<![\w/.,-])(?P<start>{_NUMBER})
+        (?:\s?[-–]\s?(?=\d)|\s(?:to|until|through)\s)(?P<end>{_NUMBER})(?![\d/-])""",
+    re.I | re.X,
+)
+_BOUND = re.compile(rf"\b(?:(?:before|after|prior to) \d{{4}}\b|(?:less|fewer|more) than {_NUMBER})", re.I)
+_LASTED = re.compile(r"\b(?:lasted|ran|reigned|ruled|fought|served|lived|built|aired|took place)\b")
+_STARTS = frozenset(map(stem, ["start", "begin", "began", "born", "first", "open", "found", "minimum"]))
+_ENDS = frozenset(map(stem, ["end", "ended", "finish", "die", "died", "last", "close", "stop", "maximum"]))
+
+
+def asserted_part(reference: Reference, answer: str) -> str:
+    if reference.is_one_number and len(answer) <= 10 * _READ:
+        answer = _BOUND.sub(" ", _RANGE.sub(lambda found: _asked_end(reference, found), answer))
+    if len(answer) > _READ or not _MAY_PASS.search(answer):
+        return answer
+    clauses = _CLAUSE.split(answer.rstrip())
+    if len(clauses) == 1:
+        return answer
+    kept = [clause for place, clause in enumerate(clauses) if not _is_hearsay(clause, clauses[place + 1 :])]
+    if kept and _gives_another(reference, kept[0]):
+        kept = [kept[0], *(clause for clause in kept[1:] if not _is_aside(reference, kept[0], clause))]
+    return answer if kept == clauses else ", ".join(kept)
+
+
+def _is_hearsay(clause: str, following: list[str]) -> bool:
+    if _MISTAKE.search(clause.lower()):
+        return True
+    is_opposed = _CONCESSION.match(clause) or any(_TURN.search(later.lower()) for later in following)
+    return bool(is_opposed and _HEARSAY.search(clause))
+
+
+def _gives_another(reference: Reference, clause: str) -> bool:
+    """The clause holds none of the answer, but a name or number of its own where the answer is one."""
+    terms = content(said_in(clause))
+    if not reference.terms.isdisjoint(set(terms) - reference.asked):
+        return False
+    if reference.is_one_number:
+        is_year = len(reference.aliases[0].terms[0]) == 4
+        return any(is_number(term) and (len(term) == 4) == is_year for term in set(terms) - reference.asked)
+    names = content(said_in(" ".join(_NAME.findall(clause))))
+    return reference.aliases[0].text[:1].isupper() and not reference.asked.issuperset(names)
+
+
+def _is_aside(reference: Reference, first: str, clause: str) -> bool:
+    """Once the first clause has given another answer, this one does not take the question up again."""
+    said = said_in(clause)
+    on_topic = reference.asked.intersection(content(said))
+    answered = reference.asked.intersection(content(said_in(first)))
+    if reference.is_one_number:
+        return MONTHS.isdisjoint(said) and bool(answered) and not on_topic - answered and not _TURN.search(clause)
+    if _ASIDE.match(clause):
+        return "where" not in reference.asked_words and not on_topic - answered
+    # "Sydney is the capital. Canberra is a small town."
+    is_about_it = said[0] not in FUNCTION_WORDS and stem(said[0]) in reference.terms if said else False
+    return is_about_it and not on_topic and 2 * len(answered) >= len(reference.asked) and "is" in said[1:4]
+
+
+def _asked_end(reference: Reference, found: re.Match[str]) -> str:
+    """A range is no answer, unless it is a span of time and the question asks when that began or ended."""
+    start, end = found["low"] or found["start"], found["high"] or found["end"]
+    if found["between"] and not _LASTED.search(found.string, max(0, found.start() - 60), found.start()):
+        return " "
+    if not (len(start) == 4 and start.isdigit()):
+        return " "
+    if len(end) == 2:
+        end = start[:2] + end
+    if not _ENDS.isdisjoint(reference.asked):
+        return end if _STARTS.isdisjoint(reference.asked) else found[0]
+    if not _STARTS.isdisjoint(reference.asked):
+        return start
+    is_bare = len(found.string) < len(found[0]) + 20
+    return " " if is_bare and end.isdigit() and int(end) > int(start) + 1 else found[0]
