@@ -79,7 +79,8 @@ def _assign(layout: Layout, keys: tuple[str, ...], settings: ReadSettings, place
             paths[role] += [(key,) for key in free if SERIES[role].fullmatch(plain(key))]
         free = [key for key in free if (key,) not in paths[role]]
     if paths["choices"] and not paths["answers"] and "answers" not in named:
-        paths["answers"] = [(key,) for key in free if plain(key) in ("label", "correct", "key")][:1]
+        marks = [key for key in free if plain(key) in ("label", "correct", "key")]
+        paths["answers"] = [(key,) for key in marks[:1]]
     used = {path[0] for found in paths.values() for path in found}
     unused = [key for key in keys if key not in used and plain(key) not in OTHER_NAMES - {"response", "correct"}]
     return Columns(layout, {role: found for role, found in paths.items() if found}, unused)

@@ -27,7 +27,7 @@ def _reply(entry: Entry, column: str | None) -> str:
     if not present:
         hint = did_you_mean(column, row) if column else "Name another column with --response."
         raise InputError(f"{place}: it needs a `{column or 'response'}`. Its columns are: {', '.join(row)}. {hint}")
-    roles = {}
+    roles: dict[str, str] = {}
     for role, paths in entry.columns.paths.items():
         roles |= {path[0]: role for path in paths}
     free = [key for key in present if key not in roles]

@@ -119,7 +119,8 @@ class DataSettings(ReadSettings):
         return self.test if isinstance(self.test, dict) and "path" not in self.test else {"test": self.test}
 
     def sources(self) -> list[str | dict[str, Any]]:
-        return list(filter(is_source, (self.train, self.validation, self.calibration, *self.test_sets().values())))
+        entries: list[Any] = [self.train, self.validation, self.calibration, *self.test_sets().values()]
+        return [entry for entry in entries if is_source(entry)]
 
     def source(self, entry: str | dict[str, Any]) -> Source:
         """The section's reading keys, overridden by the entry's own."""

@@ -61,7 +61,8 @@ def as_text(value: Any, place: str) -> str:
         return value.date().isoformat()
     if isinstance(value, int | Decimal | datetime.date | datetime.time | datetime.timedelta):
         return str(value)
-    kind = {dict: "an object", list: "a list"}.get(type(value), "binary data")
+    kinds: dict[type, str] = {dict: "an object", list: "a list"}
+    kind = kinds.get(type(value), "binary data")
     raise InputError(f"{place}: expected text but found {kind}. Name the part to read, as in `question: item.text`.")
 
 

@@ -64,8 +64,8 @@ def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
 
 
 _Loader.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+0123456789"))
-_Loader.add_constructor(_TAG + "timestamp", _Loader.construct_yaml_str)
-_Loader.add_constructor(_TAG + "value", _Loader.construct_yaml_str)  # a lone =
+_Loader.add_constructor(_TAG + "timestamp", lambda _, node: node.value)
+_Loader.add_constructor(_TAG + "value", lambda _, node: node.value)  # a lone =
 _BlankLoader.add_constructor(_TAG + "null", lambda _, node: None if node.value else Blank.BLANK)
 _Dumper.add_representer(str, _represent_text)
 
