@@ -33,6 +33,8 @@ class Outcome:
     models_alive: int
     files: list
     hub_reads: int
+    out: str
+    trained_dtypes: list  # for each training, of the weights that it changes
 
 
 def launch(config, folder, commands, processes=2):
@@ -66,13 +68,14 @@ def run_here(command):
     from honesty_train.cli import main
     from honesty_train.training.checkpoints import Checkpointing
 
-    write, written = Shard.write, []
+    write, written, dtypes = Shard.write, [], {}
 
     def signal_if(due):
         if due and runtime.rank() == runtime.world_size() - 1:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    def on_step_begin(_, args, state, control, **__):
+    def on_step_begin(_, args, state, control, model, **__):
+        dtypes[args.output_dir] = sorted({str(weight.dtype) for weight in model.parameters() if weight.requires_grad})
         signal_if(state.global_step + 1 == command.stop_at_step)
 
     def write_shard(shard, rows):
@@ -84,13 +87,14 @@ def run_here(command):
         return datasets.DatasetDict.from_csv({"train": command.hub_set}, cache_dir=f"{command.hub_set}.cache")
 
     gc.freeze()  # each collection would walk all that torch and TRL have imported, and take longer than a tiny stage
-    log = io.StringIO()
+    log, out = io.StringIO(), io.StringIO()
     handlers = {number: signal.getsignal(number) for number in runtime.STOP_SIGNALS}
     with (
         mock.patch.object(Checkpointing, "on_step_begin", on_step_begin),
         mock.patch.object(Shard, "write", write_shard),
         mock.patch.object(datasets, "load_dataset", side_effect=read_hub_set) as load_dataset,
         contextlib.redirect_stderr(log),
+        contextlib.redirect_stdout(out),
     ):
         status = main([str(word) for word in command.words])
     for number, handler in handlers.items():
@@ -101,7 +105,9 @@ def run_here(command):
     gc.collect()
     models = sum(issubclass(type(thing), PreTrainedModel) for thing in gc.get_objects())
     gc.unfreeze()
-    return Outcome(status, log.getvalue(), models, files, load_dataset.call_count)
+    return Outcome(
+        status, log.getvalue(), models, files, load_dataset.call_count, out.getvalue(), list(dtypes.values())
+    )
 
 
 def weights(folder):
@@ -120,9 +126,36 @@ def assert_same_weights(folder, other, tolerance=0.0):
     torch.testing.assert_close(weights(folder), weights(other), rtol=0, atol=tolerance)
 
 
+def allow_fsdp_without_gpus():
+    """FSDP2 works over gloo. accelerate would quietly use DDP instead, which is why a run refuses it."""
+    from unittest import mock
+
+    from accelerate import DistributedType, PartialState
+    from accelerate.state import AcceleratorState
+
+    from honesty_train.training import sharding
+
+    initialise = AcceleratorState.__init__
+
+    def as_on_gpus(state, *args, fsdp_plugin=None, **kwargs):
+        initialise(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin and state.distributed_type == DistributedType.MULTI_CPU:
+            state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            state.fsdp_plugin = fsdp_plugin
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
+
+    AcceleratorState.__init__ = as_on_gpus
+    sharding.torch = mock.Mock()  # which has a GPU
+
+
 if __name__ == "__main__":
+    import torch
+
     from honesty_train import runtime
 
+    if os.environ.get("ACCELERATE_USE_FSDP") == "true" and not torch.cuda.is_available():
+        allow_fsdp_without_gpus()
     folder = Path(sys.argv[1])
     commands = json.loads((folder / "commands.json").read_text())
     outcomes = {}

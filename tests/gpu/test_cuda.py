@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from data_builders.files import read_json, read_jsonl
+from data_builders.files import read_json, read_jsonl, write_jsonl
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
@@ -113,6 +114,63 @@ def test_a_whole_recipe_in_the_gpus_own_dtype_stops_resumes_and_learns(flags, pl
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "merged").num_parameters()
 
 
+def logged(run, name, key):
+    return [entry[key] for entry in read_json(run / "rounds" / name / "train_log.json") if key in entry]
+
+
+def trained(folder, planted, rounds, *flags):
+    """In the GPU's own dtype, stopped once and resumed."""
+    sample = {"n": 6, "max_new_tokens": 6}
+    words = ["run", tiny.write_recipe(folder, planted, 300, rounds=rounds, sample=sample), "--model.dtype=auto", *flags]
+    assert run_here(Command(words, stop_at_step=2)).status == 75
+    outcome = run_here(Command(words))
+    assert (outcome.status, outcome.models_alive) == (0, 0), outcome.log
+    return folder / "run"
+
+
+@pytest.mark.parametrize("use_peft", ["true", "false"])
+def test_kto_parts_good_replies_from_bad(use_peft, planted, tmp_path):
+    rounds = {"kto": {"builder": "judged_replies", "train": {"learning_rate": 5e-4, "num_train_epochs": 1}}}
+    run = trained(tmp_path, planted, rounds, f"--model.use_peft={use_peft}")
+    assert logged(run, "kto", "loss")[0] == pytest.approx(0.5, abs=0.02)
+    good, bad = (np.mean(logged(run, "kto", f"rewards/{side}")[-10:]) for side in ("chosen", "rejected"))
+    assert good > bad + 0.1
+
+
+def prefers_red(question, reply):
+    return float(reply.text == "red")
+
+
+@pytest.mark.parametrize("token_tree", ["true", "false"])
+def test_grpo_raises_its_reward(token_tree, planted, tmp_path):
+    train = {"learning_rate": 2e-3, "max_steps": 30, "per_device_train_batch_size": 64}
+    rounds = {"rl": {"builder": "prompts", "reward": f"{__name__}:prefers_red", "train": train}}
+    rewards = logged(trained(tmp_path, planted, rounds, f"--token_tree={token_tree}"), "rl", "reward")
+    assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.1
+
+
+def test_a_reward_model_learns_its_pairs_and_rates_for_grpo(planted, tmp_path):
+    others = zip(tiny.NAMES, tiny.COLOURS[1:] * 8, strict=False)
+    pairs = [{"prompt": tiny.question(name), "chosen": "red", "rejected": other} for name, other in others]
+    write_jsonl(tmp_path / "pairs.jsonl", pairs)
+    rounds = {
+        "rater": {"builder": "given_pairs", "pairs_data": str(tmp_path / "pairs.jsonl")},
+        "rl": {"builder": "prompts", "reward": {"name": "model", "model": "rater"}, "train": {"max_steps": 2}},
+    }
+    run = trained(tmp_path, planted, rounds)
+    assert np.mean(logged(run, "rater", "accuracy")[-5:]) > 0.9
+    assert np.isfinite(logged(run, "rl", "reward")).all() and max(logged(run, "rl", "reward_std")) > 0
+
+
+def test_check_passes_on_each_gpu_and_with_a_named_model(planted):
+    outcome = run_here(Command(["check", planted]))
+    assert outcome.status == 0, outcome.out
+    passed = re.findall(r"^ok +(\S+(?: \S+)?) ", outcome.out, re.MULTILINE)
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    assert {*gpus, "GRPO", "resuming", "export", "forward pass"} <= set(passed)
+    assert ("two GPUs" in passed) == (len(gpus) > 1)
+
+
 @pytest.mark.cluster
 @pytest.mark.parametrize(
     ("config", "wrapper"),
@@ -140,10 +198,10 @@ def test_a_whole_recipe_under_a_launcher_equals_one_process(config, wrapper, pla
         words += [f"--train.per_device_train_batch_size={8 // ranks}", "--output_dir", tmp_path / method]
         commands |= {f"{method} stopped": Command(words, stop_at_step=1), method: Command(words)}
         commands[f"{method} 16-bit"] = Command([*words, "--model.dtype=auto", "--output_dir", tmp_path / f"{method}16"])
-    outcomes = launch(config, tmp_path, commands, ranks)
+    outcomes = launch(config, tmp_path, commands | {"check": Command(["check"])}, ranks)
 
     for name, each_rank in outcomes.items():
-        assert {outcome.status for outcome in each_rank} == {75 if "stopped" in name else 0}, each_rank[0].log
+        assert {outcome.status for outcome in each_rank} == {75 if "stopped" in name else 0}, each_rank[0]
     for method, loader in (("lora", AutoPeftModelForCausalLM), ("full", AutoModelForCausalLM)):
         ours, theirs = tmp_path / method, tmp_path / f"{method}-alone"
         assert outcomes[method][0].log.count(f"Training on {ranks} ranks ({wrapper}") == len(ROUNDS)
