@@ -16,7 +16,8 @@ from data_builders.errors import InputError
 from honesty_train import runtime
 
 PATIENCE = timedelta(minutes=2)  # of a rank that has failed, for those that may be waiting for it inside the line
-NAME_WIDTH = 16
+LONGEST_LINE = timedelta(hours=2)  # a named model may be downloading
+NAME_WIDTH = 12
 
 
 class Failed(Exception):
@@ -46,7 +47,7 @@ def run_lines(lines: Sequence[Line], log: io.StringIO) -> Iterator[tuple[Line, R
     """All that the checks and their libraries print goes to `log`."""
     runtime.gather(None)  # joins the ranks
     # Of its own, so that a rank that leaves a line early cannot be mistaken for one that is still inside it.
-    meeting = dist.new_group(backend="gloo", timeout=timedelta(hours=2)) if runtime.world_size() > 1 else None
+    meeting = dist.new_group(backend="gloo", timeout=LONGEST_LINE) if runtime.world_size() > 1 else None
     passed: set[str] = set()
     for line in lines:
         with _captured(log):
@@ -86,13 +87,12 @@ def _attempt(line: Line, passed: set[str]) -> Result:
 def _agreed(line: Line, own: Result, meeting: dist.ProcessGroup) -> Result:
     """The first failure on any rank, or else the result of the rank that ran the line."""
     arrived = dist.barrier(group=meeting, async_op=True)
-    if own.status == "FAILED" and line.rank is None:
-        try:
-            arrived.wait(PATIENCE)
-        except RuntimeError:
+    try:
+        arrived.wait(PATIENCE if own.status == "FAILED" and line.rank is None else LONGEST_LINE)
+    except RuntimeError:
+        if own.status == "FAILED" and not arrived.is_completed():
             return Result("FAILED", f"on rank {runtime.rank()} alone: {own.detail}", alone=True)
-    else:
-        arrived.wait()
+        return Result("FAILED", f"rank {runtime.rank()} lost touch with another rank", alone=True)
     results = runtime.gather(own)
     for rank, result in enumerate(results):
         if result.status == "FAILED":

@@ -36,7 +36,10 @@ def test_a_fault_on_the_second_rank_is_reported_and_ends_the_launch(tmp_path):
     environment = os.environ | {"TMPDIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode
-    assert [re.sub(" +", " ", line).strip() for line in done.stdout.splitlines()] == [
+    printed = [re.sub(" +", " ", line).strip() for line in done.stdout.splitlines()]
+    # The launcher may end the first rank before it has said this.
+    assert printed[5:6] in ([], ["FAILED together rank 0 lost touch with another rank"])
+    assert printed[:5] == [
         "ok sound fine",
         "FAILED apart on rank 1: RuntimeError: bad link",
         "Mend it.",
