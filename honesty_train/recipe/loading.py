@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError, did_you_mean
-from data_builders.files import read_json
 from honesty_train.recipe.merging import merge, nested
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import BASE, TUNED, Recipe, ServerSettings
@@ -53,16 +52,14 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     for key, value in (overrides or {}).items():
         values = _changed(values, nested(key, value))
     _check_round_names(values, str(name))
-    recipe = validated(Recipe, values, str(name))
-    _resolve_folders(recipe)
-    return recipe
+    return _with_whole_paths(validated(Recipe, values, str(name)))
 
 
 def load_run_recipe(run: RunDir, server: Mapping[str, Any] | None = None) -> Recipe:
     """For using a finished run: with its pinned base model, and never with the server command stored in it."""
-    recipe = load_recipe(run.root, {"server": None, "model.model_revision": read_json(run.manifest)["model"]["commit"]})
-    recipe.server = validated(ServerSettings, server, "The server", "server.") if server else None
-    return recipe
+    recipe = load_recipe(run.root, {"server": None, "model.model_revision": run.read_manifest()["model"]["commit"]})
+    settings = validated(ServerSettings, server, "The server", "server.") if server else None
+    return recipe.model_copy(update={"server": settings})
 
 
 def recipe_text(recipe: Recipe) -> str:
@@ -122,13 +119,14 @@ def _check_round_names(values: dict[str, Any], source: str) -> None:
         )
 
 
-def _resolve_folders(recipe: Recipe) -> None:
+def _with_whole_paths(recipe: Recipe) -> Recipe:
     """`ask` and `export` may run from another folder."""
-    model = Path(recipe.model.model_name_or_path).expanduser()
-    if model.is_dir():
-        recipe.model.model_name_or_path = str(model.resolve())
-    way = recipe.answering if isinstance(recipe.answering, dict) else {}
+    model, folder = recipe.model, Path(recipe.model.model_name_or_path).expanduser()
+    if folder.is_dir():
+        model = model.model_copy(update={"model_name_or_path": str(folder.resolve())})
+    way = dict(recipe.answering) if isinstance(recipe.answering, dict) else {}
     for key in way.keys() & {"critic", "reward_model"}:
         name = str(way[key])
         if name not in (BASE, TUNED, *recipe.rounds) and Path(name).expanduser().is_dir():
             way[key] = str(Path(name).expanduser().resolve())
+    return recipe.model_copy(update={"model": model, "answering": way or recipe.answering})

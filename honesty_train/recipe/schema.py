@@ -37,7 +37,9 @@ WithoutNulls = BeforeValidator(
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, protected_namespaces=(), allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, protected_namespaces=(), allow_inf_nan=False
+    )
 
 
 class ModelSettings(Section):

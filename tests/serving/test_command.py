@@ -95,7 +95,7 @@ def test_a_server_that_batches_gets_more_requests_at_once(serve, owner, given, u
 
 def test_a_failure_stops_even_a_server_that_ignores_sigterm(settings, port, tmp_path, monkeypatch):
     monkeypatch.setattr(server_process, "_GRACE", 1.0)
-    settings.command = "trap '' TERM; " + settings.command
+    settings = settings.model_copy(update={"command": "trap '' TERM; " + settings.command})
     (folder := tmp_path / "a 'quoted' name").mkdir()
     with pytest.raises(KeyError), running_server(settings, folder, tmp_path / "log"):
         with pytest.raises(InputError, match="already answers"):
@@ -125,15 +125,16 @@ def test_the_server_does_not_outlive_a_killed_run(settings, port, tmp_path):
     ],
 )
 def test_a_server_that_does_not_start_is_explained(settings, tmp_path, command, patience, message):
-    settings.command, settings.start_timeout = command, patience
+    settings = settings.model_copy(update={"command": command, "start_timeout": patience})
     with pytest.raises(InputError, match=message), running_server(settings, tmp_path, tmp_path / "log"):
         pytest.fail("it cannot have started")
 
 
 def test_the_command_must_name_the_model(settings):
-    settings.command = "vllm serve some/model"
+    settings = settings.model_copy(update={"command": "vllm serve some/model"})
     with pytest.raises(InputError, match="must contain"):
         check_server_settings(settings)
-    settings.command, settings.adapter_command = "vllm serve {model}", "vllm serve {model} --lora-modules a={adapter}"
+    commands = {"command": "vllm serve {model}", "adapter_command": "vllm serve {model} --lora-modules a={adapter}"}
+    settings = settings.model_copy(update=commands)
     with pytest.raises(InputError, match=r"must contain \{name\}"):
         check_server_settings(settings)
