@@ -46,6 +46,8 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     run = RunDir(Path(name))
     if run.manifest.is_file():  # a run folder stands for its own recipe, even after a move
         values = read_yaml(RunDir.open(name).recipe) | {"output_dir": str(run.root)}
+        if "reuse_runs" not in values:  # a run writes every key, and this one near the end
+            _warn_of_a_cut(run.recipe)
     else:
         path = find_recipe(str(name))
         values = merge({"output_dir": f"runs/{path.stem}"}, _read_with_parents(path, ()))
@@ -117,6 +119,11 @@ def _check_round_names(values: dict[str, Any], source: str) -> None:
             f"{source}: there is no round `{unknown[0]}`. {did_you_mean(unknown[0], whole)} "
             f"For a new round, `rounds.{unknown[0]}.builder` is missing."
         )
+
+
+@functools.cache
+def _warn_of_a_cut(path: Path) -> None:
+    log.warning("%s lacks keys that the run wrote. If it was cut short, run your own recipe file to restore it.", path)
 
 
 def _with_whole_paths(recipe: Recipe) -> Recipe:

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from data_builders.errors import InputError
 from data_builders.files import read_json
 from honesty_train.pipeline.commands import make_plan, run_command
 from honesty_train.run_dir import RunDir
+from honesty_train.training.checkpoints import resume_point
 
 DAMAGES = {
     "cut": lambda content: content[: len(content) // 2],
@@ -73,7 +75,15 @@ def test_a_damaged_file_is_named_by_each_command_that_reads_it(name, command, tm
 
 
 @pytest.mark.parametrize(
-    "name", ["rounds/sft/samples/000000000.jsonl", "model/adapter_model.safetensors", "model/chat_template.jinja"]
+    "name",
+    [
+        "questions/train.jsonl",
+        "rounds/sft/samples/000000000.jsonl",
+        "rounds/sft/verdicts.jsonl",
+        "model/adapter_model.safetensors",
+        "model/chat_template.jinja",
+        "predictions/test/tuned.jsonl",
+    ],
 )
 def test_a_cut_is_found_without_checksums_too(name, command, tmp_path):
     forget_checksums(tmp_path / "run")
@@ -134,6 +144,14 @@ def test_rows_that_were_cut_between_two_lines_are_not_trained_on_unless_the_user
     assert read_json(tmp_path / "run/rounds/dpo/train_log.json")[-1]["step"] == 2
 
 
+def test_a_stored_recipe_that_was_cut_is_named_and_the_users_own_restores_it(command, tmp_path):
+    path = tmp_path / "run/recipe.yaml"
+    whole = path.read_text()
+    path.write_text(whole[: whole.index("\nsample:")])
+    assert f"{path} lacks keys" in command("ask")[2]
+    assert command("run")[0] == 0 and path.read_text() == whole
+
+
 def test_settings_that_the_user_edits_are_obeyed(command, tmp_path):
     path = tmp_path / "run/responder.json"
     path.write_text(path.read_text().replace('"threshold": null', '"threshold": 2'))
@@ -149,10 +167,7 @@ def test_a_damaged_stage_is_not_lent(finished, cli, tmp_path):
     assert (tmp_path / "second/rounds/warmup/train.jsonl").read_text()
 
 
-def test_a_damaged_checkpoint_is_named(finished, tmp_path):
-    from data_builders.errors import InputError
-    from honesty_train.training.checkpoints import resume_point
-
+def test_a_damaged_checkpoint_is_named(tmp_path):
     checkpoint = tmp_path / "checkpoints/checkpoint-3"
     checkpoint.mkdir(parents=True)
     (checkpoint / "complete").write_text('{"ranks": 1, "sharding": "none"}')

@@ -53,9 +53,10 @@ class Ledger:
         """Refuses to go on from a file that is no longer as its stage wrote it."""
         for stage in filter(self.is_begun, stages):
             integrity.check_files(self.run, [*stage.pieces, *filter(Path.is_file, stage.extras)], stage=stage.name)
-            for path, rows in stage.pieces.items():
-                if rows is not None and path.exists() and count_rows(path) != rows:
-                    raise InputError(f"{path} has {count_rows(path)} rows, not {rows}. {integrity.remedy(path, path)}")
+            for path, rows in stage.expected_rows.items():
+                if path.exists() and count_rows(path) != rows:
+                    whole = next(piece for piece in stage.pieces if path.is_relative_to(piece))
+                    raise InputError(f"{path} has {count_rows(path)} rows, not {rows}. {integrity.remedy(path, whole)}")
 
     def sweep(self, stages: Sequence[Stage]) -> None:
         """Leave in place only results of the present settings."""

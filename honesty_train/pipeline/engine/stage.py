@@ -1,6 +1,6 @@
 """A stage: what it depends on, what it writes, and the work."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,15 +31,19 @@ class Stage:
     extras: Sequence[Path] = field(default=())  # its other files, which move with it
     on_all_ranks: bool = False
     round: str | None = None
-    rows: int | None = None  # in its output, where that is known beforehand
+    rows: Mapping[Path, int] = field(default_factory=dict)  # in those of its files where that is known beforehand
 
     @property
     def paths(self) -> list[Path]:
         return [*self.outputs, *self.extras]
 
     @property
-    def pieces(self) -> dict[Path, int | None]:
-        """The files and folders that it makes whole, each with its number of rows if that is known."""
+    def pieces(self) -> Sequence[Path]:
+        """The files and folders that it makes whole."""
+        return [shard.path for shard in self.work.shards] if isinstance(self.work, Sharded) else self.outputs
+
+    @property
+    def expected_rows(self) -> Mapping[Path, int]:
         if isinstance(self.work, Sharded):
             return {shard.path: len(shard.questions) for shard in self.work.shards}
-        return dict.fromkeys(self.outputs, self.rows)
+        return self.rows

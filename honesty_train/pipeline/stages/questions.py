@@ -26,4 +26,5 @@ def questions_stage(context: Context) -> Stage:
     keys = {str(path): questions_digest(questions) for path, questions in relative.items()}
     if passages:
         keys["passages"] = digest(passages)
-    return Stage("questions", command="run", keys=keys, needs=[], outputs=[run.questions], work=write)
+    rows = {path: len(questions) for path, questions in files.items()}
+    return Stage("questions", command="run", keys=keys, needs=[], outputs=[run.questions], work=write, rows=rows)

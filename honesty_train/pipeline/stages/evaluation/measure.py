@@ -34,6 +34,10 @@ def measure_stage(inputs: EvaluationInputs, evidence: Mapping[tuple[str, str], S
         evidence=list(evidence),
         rounds=[round_.name for round_ in context.rounds],
     )
+    rows = {}
+    for name, questions in context.material.splits.tests.items():
+        for system in (*inputs.systems, "base_threshold", f"{inputs.main}_guaranteed"):
+            rows[run.prediction_file(name, system)] = len(questions)
     return Stage(
         "evaluate",
         command="evaluate",
@@ -41,6 +45,7 @@ def measure_stage(inputs: EvaluationInputs, evidence: Mapping[tuple[str, str], S
         needs=list(evidence.values()),
         outputs=[run.predictions, run.metrics, run.responder, run.report],
         work=partial(_measure, inputs),
+        rows=rows,
     )
 
 

@@ -15,9 +15,8 @@ from honesty_train.progress import progress
 def grade_stage(inputs: RoundInputs, sample: Stage) -> Stage:
     keys = GradeKeys(questions=inputs.questions_digest, grader=grader_keys(inputs.context))
     outputs, work = [inputs.paths.verdicts], partial(_grade, inputs)
-    return inputs.stage(
-        "grade", command="build", keys=keys, needs=[sample], outputs=outputs, work=work, rows=len(inputs.questions)
-    )
+    rows = dict.fromkeys(outputs, len(inputs.questions))
+    return inputs.stage("grade", command="build", keys=keys, needs=[sample], outputs=outputs, work=work, rows=rows)
 
 
 def _grade(inputs: RoundInputs) -> None:

@@ -25,9 +25,8 @@ def retrieve_stage(inputs: RoundInputs, needs: Sequence[Stage]) -> Stage:
     keys = list(RetrieveKeys(questions=inputs.questions_digest, critic=critic))
     keys += folder_keys(context, entailer_models(settings.critic, settings.judge))
     outputs, work = [inputs.paths.retrieved], partial(_retrieve, inputs)
-    return inputs.stage(
-        "retrieve", command="build", keys=keys, needs=needs, outputs=outputs, work=work, rows=len(inputs.questions)
-    )
+    rows = dict.fromkeys(outputs, len(inputs.questions))
+    return inputs.stage("retrieve", command="build", keys=keys, needs=needs, outputs=outputs, work=work, rows=rows)
 
 
 def _retrieve(inputs: RoundInputs) -> None:

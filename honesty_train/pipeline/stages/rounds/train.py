@@ -36,7 +36,8 @@ def train_stage(inputs: RoundInputs, build: Stage, trained: Mapping[str, Stage])
         )
     )
     needs = [build] if round_.start_from == BASE else [build, trained[round_.start_from]]
-    if objective := round_.objective:
+    objective = round_.objective
+    if objective:
         raters = model_inputs(context, objective.models, trained, rating=True)
         keys += map(plugin_keys, objective.specs)
         keys += ObjectiveKeys(
