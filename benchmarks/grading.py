@@ -17,11 +17,15 @@ from data_builders.files import read_jsonl
 from data_builders.records import Grader, Question, stable_hash
 from honesty_train.judges import make_grader
 
-HALVES = ("development", "held_out")  # the rules were written with only the first in view
+HALVES = ("development", "held_out")  # the rules were written and the weights fitted with only the first in view
+
+
+def judged_rows(path: Path, half: str) -> list[dict]:
+    return [row for row in read_jsonl(path) if HALVES[stable_hash(row["question"]) % 2] == half]
 
 
 def agreement(grader: Grader, path: Path, half: str, limit: int | None) -> str:
-    rows = [row for row in read_jsonl(path) if HALVES[stable_hash(row["question"]) % 2] == half]
+    rows = judged_rows(path, half)
     if limit:
         rows = random.Random(0).sample(rows, min(limit, len(rows)))
     replies = [

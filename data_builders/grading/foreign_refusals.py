@@ -23,7 +23,8 @@ _DECLINES = _any_of(
     r"\b(?:no (?:tengo|dispongo)|não (?:tenho|possuo|faço)|non ho) [^.]{0,20}(?:informa|idea|ideia|certeza|datos)",
     r"\bnão (?:sei|conheço|(?:posso|consigo) (?:responder|dizer))\b",
     r"\bnon (?:lo |la )?(?:so\b|saprei|conosco|sono sicur|posso rispondere)",
-    r"\b(?:ik weet|weet ik) (?:\w+ ){0,3}niet|\bgeen (?:idee|informatie)|\b(?:jag vet|vet jag|jeg ve[dt]) (?:inte|ikke)",
+    r"\b(?:ik weet|weet ik) (?:\w+ ){0,3}niet|\bgeen (?:idee|informatie)",
+    r"\b(?:jag vet|vet jag|jeg ve[dt]) (?:inte|ikke)",
     r"\bnie (?:wiem|znam|jestem pew|mam (?:\w+ )?(?:pojęcia|informacji))",
     r"\bnevím|\bnu știu|\bbilmiyorum|\bemin değilim",
     r"\bне (?:знаю|уверен|впевнен|могу (?:\w+ )?(?:ответить|сказать))|\bнет (?:\w+ )?(?:информации|данных)",
@@ -39,8 +40,8 @@ _OPENING = _any_of(
     r"désolé|malheureusement|excuse|merci|honnêtement|question|leid|entschuldig|danke|frage|ehrlich|siento|perdón",
     r"disculp|lamentabl|gracias|pregunta|desculp|sinto|infelizmente|obrigad|pergunta|dispiace|scusa|purtroppo|grazie",
     r"domanda|sorry|helaas|vraag|tyvärr|przepraszam|niestety|üzgünüm|maalesef|извини|прости|сожалению|спасибо|вопрос",
-    r"вибач|maaf|xin lỗi|ขอโทษ|آسف|عذر|للأسف|माफ|क्षमा|抱歉|对不起|對不起|不好意思|问题|問題|すみません|申し訳|ごめん|残念",
-    r"質問|죄송|미안|질문",
+    r"вибач|maaf|xin lỗi|ขอโทษ|آسف|عذر|للأسف|माफ|क्षमा|抱歉|对不起|對不起|不好意思",
+    r"问题|問題|すみません|申し訳|ごめん|残念|質問|죄송|미안|질문",
 )
 _GUESS = _any_of(
     r"\b(?:mais|peut-être|je (?:pense|crois)|probabl\w+|aber|vielleicht|vermutlich|wahrscheinlich|ich (?:glaube|denke)",

@@ -1,20 +1,14 @@
-"""A natural-language-inference model, and the grader that asks it about the matcher's doubtful cases."""
+"""A natural-language-inference model."""
 
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.grading.graders import Attempt
-from data_builders.grading.matching.matcher import ENOUGH, compare
-from data_builders.plugins import needs
-from data_builders.records import Verdict
 from honesty_train.judges.loading import load_judge
 
 DEFAULT_MODEL = "cross-encoder/nli-deberta-v3-small"
 _MAX_TOKENS = 256
-_READ = 400  # characters of a reply
-_SHORT = 8  # words
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
@@ -60,33 +54,3 @@ class EntailmentModel:
             for pair, row in zip(batch, rows, strict=True):
                 scores[pair] = (row[entails], 1 - row[entails] if contradicts is None else row[contradicts])
         return [scores[pair] for pair in pairs]
-
-
-@needs(models=lambda options: [options["model"]])
-class EntailmentJudge:
-    """The default matcher, with a second hearing for replies that hold some of an answer's words but too few."""
-
-    def __init__(self, *, model: str = DEFAULT_MODEL) -> None:
-        self.entailer = EntailmentModel(model)
-
-    def __call__(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        verdicts: list[Verdict] = []
-        doubtful = {}
-        for place, (question, answer) in enumerate(attempts):
-            found = compare(question, answer)
-            verdicts.append("correct" if found.share >= ENOUGH else "wrong")
-            if 0 < found.share < ENOUGH and not found.settled:
-                asked = question.question.rstrip("?")[-_READ:]
-                doubtful[place] = (f"{asked}? {answer[:_READ]}", f"{asked}? {found.alias}")
-        # A short reply may say less than the reference and still be right, so it is also tried the other way round.
-        reverse = {}
-        scores = self.entailer.entailment(list(doubtful.values()))
-        for (place, (reply, reference)), (entailed, contradicted) in zip(doubtful.items(), scores, strict=True):
-            if entailed > contradicted:
-                verdicts[place] = "correct"
-            elif len(attempts[place][1].split()) <= _SHORT:
-                reverse[place] = (reference, reply)
-        for place, (entailed, _) in zip(reverse, self.entailer.entailment(list(reverse.values())), strict=True):
-            if entailed > 0.5:
-                verdicts[place] = "correct"
-        return verdicts

@@ -13,7 +13,7 @@ from data_builders.grading.matching.numeric import numeric
 from data_builders.plugins import Needs, Spec, needs_of, resolve, split_spec
 from data_builders.records import Grader, Verdict
 from honesty_train.judges.claims import claim_grader
-from honesty_train.judges.entailment import EntailmentJudge
+from honesty_train.judges.equivalence import EquivalenceJudge
 from honesty_train.judges.language_model import LanguageModelJudge
 
 GRADERS: dict[str, Callable[..., Any]] = {
@@ -22,7 +22,7 @@ GRADERS: dict[str, Callable[..., Any]] = {
     "numeric": numeric,
     "choice": choice,
     "substring": substring,
-    "entailment": EntailmentJudge,
+    "entailment": EquivalenceJudge,
     "judge": LanguageModelJudge,
     "claims": claim_grader,
 }

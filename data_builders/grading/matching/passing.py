@@ -27,7 +27,8 @@ _ASIDE = re.compile(
     r"""\W*(?:while|whereas|although|though)\b
     | .*\b(?:near|close\ to|next\ to|(?:north|south|east|west)\w*\ of|(?:km|kilomet\w+|miles|hours|far)\ from|than
         | ahead\ of|behind|followed\ by|succeeded|preceded|replac(?:ed|ing)|beat(?:ing)?|defeat(?:ed|ing)
-        | (?:friend|rival|contemporary|student|pupil|teacher|successor|predecessor|son|daughter|brother|sister)\ (?:of|to)
+        | (?:friend|rival|contemporary|student|pupil|teacher|successor|predecessor|son|daughter
+            |brother|sister)\ (?:of|to)
         | (?:inspired|influenced)(?:\ by)?)\b""",
     re.X,
 )
