@@ -1,4 +1,4 @@
-"""Whether the length limit and the grader fit the reference answers."""
+"""Whether the length limit and the grader fit the questions and their reference answers."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,14 @@ from statistics import fmean
 import numpy as np
 
 from data_builders.grading.claims import is_long
+from data_builders.grading.languages import foreign_languages
 from data_builders.plugins import split_spec
 from data_builders.records import Question
 from honesty_train.recipe.schema import Recipe
 
 MEASURED = 2000  # references
 WITHOUT_REFERENCES = 256  # tokens
+ENGLISH_GRADERS = ("match", "entailment", "claims")
 SHORT_ANSWER_GRADERS = ("match", "exact", "substring", "entailment", "numeric")
 
 
@@ -52,7 +54,24 @@ def misfits(recipe: Recipe, questions: Sequence[Question]) -> list[str]:
         warnings.append(
             "The reference answers are a few words each, so there are no claims to grade. The recipe `default` fits."
         )
-    return warnings
+    return warnings + _language_warnings(recipe, answered)
+
+
+def _language_warnings(recipe: Recipe, questions: Sequence[Question]) -> list[str]:
+    grader, options = split_spec(recipe.grader, "grader")
+    has_own_model = grader == "claims" and (options.get("model") or options.get("judge"))
+    if grader not in ENGLISH_GRADERS or has_own_model:
+        return []
+    languages = foreign_languages([question.question for question in questions])
+    share = languages.total() / len(questions)
+    if share <= 0.2:
+        return []
+    remedy = "Give it a `judge` or a multilingual `model`" if grader == "claims" else "Use the grader `judge`"
+    return [
+        f"{share:.0%} of the questions are not in English (mostly `{languages.most_common(1)[0][0]}`), the only "
+        f"language that the grader `{grader}` understands: it will misjudge inflected words, denials and rewordings. "
+        f"{remedy}, and set `refusals` in that language."
+    ]
 
 
 def _token_counts(recipe: Recipe, texts: Sequence[str]) -> list[int]:
