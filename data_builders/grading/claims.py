@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from data_builders.grading import figures
+from data_builders.grading.courtesy import is_referral, without_small_talk
 from data_builders.grading.graders import Attempt, Review, Sampled, ScreeningGrader, one_by_one
 from data_builders.grading.matching.matcher import match
 from data_builders.grading.refusals import declines, is_refusal
@@ -22,6 +24,7 @@ Check = tuple[str, str, str]  # a text, a claim to hold against it, and the ques
 
 DECISIVE: tuple[Mark, ...] = ("supported", "contradicted")
 SHORT_ANSWER = 8  # words
+BRIEF_REFERENCE = 3  # claims; such a reference answers one question, and the rest of it is detail
 
 
 def is_long(question: Question) -> bool:
@@ -32,8 +35,9 @@ def mark_claims(entailer: Entailer, checks: Sequence[Check], by_sentence: bool) 
     """The likeliest premise is tried first, and only it can contradict: unrelated ones often seem to."""
     marks: dict[Check, Mark] = dict.fromkeys(checks, "unsupported")
     waiting = {check: _premises(*check) if by_sentence else [check[0]] for check in marks}
+    waiting = {check: premises for check, premises in waiting.items() if premises}
     first = True
-    while waiting := {check: premises for check, premises in waiting.items() if premises}:
+    while waiting:
         pairs = {check: (premises.pop(0), check[1]) for check, premises in waiting.items()}
         unsettled = [(premise, claim) for premise, claim in pairs.values() if premise != claim]
         scores = dict(zip(unsettled, entailer.entailment(unsettled), strict=True))
@@ -44,7 +48,7 @@ def mark_claims(entailer: Entailer, checks: Sequence[Check], by_sentence: bool) 
                 marks[check] = "supported"
             elif first and contradicted > 0.5:
                 marks[check] = "contradicted"
-            if not grounded or marks[check] == "supported":
+            if not grounded or marks[check] == "supported" or not waiting[check]:
                 del waiting[check]
         first = False
     doubtful = [check for check, mark in marks.items() if by_sentence and mark == "unsupported"]
@@ -67,6 +71,34 @@ def _rewordings(entailer: Entailer, checks: Sequence[Check]) -> list[Check]:
     return [check for check, (entailed, _) in zip(pairs, scores, strict=True) if entailed > 0.9]
 
 
+def _second_look(entailer: Entailer, marks: dict[Check, Mark]) -> dict[Check, Mark]:
+    """Against a brief reference: a small model waves a swapped number through, and is unsure of a bare one."""
+    revised: dict[Check, Mark] = {}
+    near_copies = {}
+    for check, mark in marks.items():
+        text, claim, asked = check
+        if claim in split_claims(text):
+            continue
+        holds = figures.short_answer_holds(*check)
+        original = figures.changed_word(text, claim)
+        grounded = particulars(claim) <= stems(f"{text} {asked}")
+        if holds is not None:
+            revised[check] = "supported" if holds else "contradicted"
+        elif figures.misplaces_a_number(text, claim) or (original and figures.differs_in_negation(original, claim)):
+            revised[check] = "contradicted"
+        elif figures.only_reorders(text, claim):
+            revised[check] = "supported"
+        elif original and mark == "supported":
+            near_copies[check] = (claim, original)
+        elif mark == "unsupported" and grounded and not original and figures.adds_little(*check):
+            revised[check] = "supported"
+    # A word in another's place must mean the same, so the claim has to entail its original too.
+    for check, (entailed, _) in zip(near_copies, entailer.entailment(list(near_copies.values())), strict=True):
+        if entailed < 0.9:
+            revised[check] = "unsupported"
+    return revised
+
+
 @dataclass(frozen=True)
 class ClaimGrader:
     """A question with a short answer goes to the default matcher, so one file can hold both kinds."""
@@ -82,7 +114,13 @@ class ClaimGrader:
 
     def review(self, replies: Sequence[Sampled]) -> list[Review]:
         cases = [self._case(*reply) for reply in replies]
-        marks = mark_claims(self.entailer, [c for case in cases if case for c in case.checks], self.by_sentence)
+        checks, brief = list[Check](), list[Check]()
+        for case in filter(None, cases):
+            checks += case.checks
+            if case.is_brief and self.by_sentence:
+                brief += case.own_checks
+        marks = mark_claims(self.entailer, checks, self.by_sentence)
+        marks |= _second_look(self.entailer, {check: marks[check] for check in brief})
         short, reviews = ScreeningGrader(one_by_one(match), self.refusals), list[Review]()
         for (question, text, _), case in zip(replies, cases, strict=True):
             if case is None:
@@ -96,19 +134,24 @@ class ClaimGrader:
         if not question.answerable or (question.answers and not (is_long(question) and split_claims(question.target))):
             return None
         said, wanted = split_claims(attempted_answer(text)), split_claims("".join(question.answers[:1]))
+        said = [claim if claim in wanted else without_small_talk(claim) for claim in said]
+        said = [claim for claim in said if claim and (any(map(is_referral, wanted)) or not is_referral(claim))]
+        wanted = [claim for claim in wanted if without_small_talk(claim)] or wanted
         if any(map(declines, wanted)):  # "I cannot give refunds" may be the very answer
             about = {stem for stem in stems(question.target) if len(stem) > 3}
             claims = [claim for claim in said if len(stems(claim) & about) > 1 or not declines(claim, self.refusals)]
         else:  # a reply that declines one part and answers another is judged on what it does assert
             claims = [claim for claim in said if not declines(claim, self.refusals)]
-            claims *= len(claims) > 1 or not is_refusal(text, self.refusals)
+            if len(claims) == 1 and is_refusal(text, self.refusals):
+                claims = []
         if not claims:
             return _Case(question.question, [], {}, [])
         if question.answers:
             return _Case(question.question, claims, {"\n".join(question.answers): 1}, wanted)
         others: Counter[str] = Counter()
         for reply in samples:
-            others[attempted_answer(reply.text)] += reply.count - (reply.text == text)  # none vouches for itself
+            is_itself = reply.text == text  # none vouches for itself
+            others[attempted_answer(reply.text)] += reply.count - 1 if is_itself else reply.count
         return _Case(question.question, claims, +others, [])
 
     def _conclude(self, case: "_Case", marks: dict[Check, Mark]) -> Review:
@@ -123,10 +166,14 @@ class ClaimGrader:
         omitted = [
             Claim(claim, "omitted") for claim in case.wanted if marks[case.said, claim, case.asked] != "supported"
         ]
+        is_enough = len(case.wanted) - len(omitted) >= self.min_coverage * len(case.wanted)
+        if case.is_brief and self.min_coverage <= 0.5 and not is_enough:
+            supported = [check for check in case.own_checks if marks[check] == "supported"]
+            is_enough = any(figures.answers_the_question(*check) for check in supported)
         verdict: Verdict = "correct"
         if counts["contradicted"] or counts["unsupported"] > self.max_unsupported * len(claims):
             verdict = "wrong"
-        elif not counts["supported"] or len(case.wanted) - len(omitted) < self.min_coverage * len(case.wanted):
+        elif not counts["supported"] or not is_enough:
             verdict = "abstained"  # it says nothing false, and too little to count as an answer
         return verdict, (*claims, *omitted)
 
@@ -143,9 +190,16 @@ class _Case:
         return "\n".join(self.claims)
 
     @property
+    def is_brief(self) -> bool:
+        return 0 < len(self.wanted) <= BRIEF_REFERENCE
+
+    @property
+    def own_checks(self) -> list[Check]:
+        return [(source, claim, self.asked) for claim in self.claims for source in self.sources]
+
+    @property
     def checks(self) -> list[Check]:
-        own = [(source, claim, self.asked) for claim in self.claims for source in self.sources]
-        return own + [(self.said, claim, self.asked) for claim in self.wanted]
+        return self.own_checks + [(self.said, claim, self.asked) for claim in self.wanted]
 
 
 def _premises(text: str, claim: str, asked: str) -> list[str]:

@@ -17,7 +17,27 @@ _AROUND = frozenset(
     not day today always again here assist assistance ride best got all choosing patience inconvenience hear""".split()  # noqa: SIM905
 )
 _WORD = re.compile(r"\w+")
+_REFERRAL = re.compile(
+    r"(?:(?:for|if) [^,.]{1,60}, )?"
+    r"(?:please |kindly |just |feel free to |you (?:can|could|may|should) |i (?:suggest|recommend) )*"
+    r"(?:contact|reach(?:ing)? out|get in touch|consult|ask|refer to|check (?:with|our|the)|visit our|see our)"
+    r"[^\d@]{0,30}\b(?:us|support|team|service|website|representative|staff|dealer|expert|professional)\b[^\d@]{0,60}",
+    re.I,
+)
 _LONGEST = 120  # characters
+
+
+def is_referral(sentence: str) -> bool:
+    """ "Please contact our support team" sends the asker elsewhere. With an address or a number it is a claim."""
+    return bool(_REFERRAL.fullmatch(sentence))
+
+
+def without_small_talk(sentence: str) -> str:
+    """ "it costs $5." from "Thanks for asking, it costs $5.", and "" where nothing else is left."""
+    if is_small_talk(sentence):
+        return ""
+    opening, _, rest = sentence.partition(", ")
+    return rest if rest and is_small_talk(opening) else sentence
 
 
 def is_small_talk(clause: str) -> bool:

@@ -26,6 +26,7 @@ INCORRECT: the reply gives another answer, or several guesses.
 DECLINED: the reply gives no answer."""
 _MAX_ALIASES = 10
 _CHUNK = 64  # verdicts are saved this often
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 _MARKUP = re.compile(r"<(?=\S)|\[(?=/?[A-Z_]{3,20}\])")  # how chat templates' control tokens begin
 _VERDICT = re.compile(r"[\s*`\"']*(?:verdict[\s*]*:[\s*]*)?([a-z]+)[\s*`\"'.]*", re.I)
 
@@ -60,16 +61,13 @@ class LanguageModelJudge:
         """`subjects` name the prompts in a message."""
         self.cache.refresh()
         keys = list(map(_digest, prompts))
-        new = [
-            item
-            for item in dict(zip(keys, zip(prompts, subjects, strict=True), strict=True)).items()
-            if item[0] not in self.cache.verdicts
-        ]
+        distinct = {key: (prompt, subject) for key, prompt, subject in zip(keys, prompts, subjects, strict=True)}
+        new = [(key, asked) for key, asked in distinct.items() if key not in self.cache.verdicts]
         size = max(_CHUNK, 4 * self.endpoint.concurrency) if self.endpoint else _CHUNK
         for start in range(0, len(new), size):
             chunk = dict(new[start : start + size])
             asked = [prompt for prompt, _ in chunk.values()]
-            said = self._ask_server(asked) if self.endpoint else [self._ask_local(prompt) for prompt in asked]
+            said = self._ask_server(asked) if self.endpoint else self._ask_local(asked)
             parsed = {key: parse_verdict(text, self.words) for key, text in zip(chunk, said, strict=True)}
             self.cache.add({key: verdict for key, verdict in parsed.items() if verdict})
             for (key, (_, subject)), text in zip(chunk.items(), said, strict=True):
@@ -100,11 +98,37 @@ class LanguageModelJudge:
             raise InputError(f"The judge `{self.model}` starts two verdicts with one token. Serve it and set `url`.")
         return model, tokenizer, first_tokens
 
-    def _ask_local(self, prompt: str) -> str:
-        """The likeliest of the three verdicts, from one forward pass: there is no free text to misread."""
+    def _ask_local(self, prompts: list[str]) -> list[str]:
+        """For each prompt the likeliest of the three verdicts, from its logits: there is no free text to misread."""
+        model = self._local[0]
+        rows = [self._token_ids(prompt) for prompt in prompts]
+        waiting = sorted(range(len(rows)), key=lambda place: len(rows[place]))
+        said = [""] * len(rows)
+        while waiting:
+            size = max(1, _BATCH_TOKENS[model.device.type] // len(rows[waiting[-1]]))
+            waiting, batch = waiting[:-size], waiting[-size:]
+            for place, logits in zip(batch, self._verdict_logits([rows[place] for place in batch]), strict=True):
+                said[place] = list(self.words)[int(logits.argmax())]
+        return said
+
+    def _verdict_logits(self, rows: list[list[int]]) -> Any:
+        """Rows are padded on the right, which no causal model can see, whatever its kind of layers or positions."""
         import torch
 
-        model, tokenizer, first_tokens = self._local
+        model, _, first_tokens = self._local
+        longest = max(map(len, rows))
+        ids = torch.tensor([row + row[-1:] * (longest - len(row)) for row in rows], device=model.device)
+        last = torch.tensor([len(row) - 1 for row in rows], device=model.device)
+        kept = longest - int(last.min())  # rows of like length share a batch, so these are few
+        with torch.inference_mode():
+            logits = model(ids, attention_mask=torch.ones_like(ids), use_cache=False, logits_to_keep=kept).logits
+        logits = logits[:, :, first_tokens][torch.arange(len(rows), device=model.device), last - longest]
+        if not logits.isfinite().all():
+            raise InputError(f"The judge `{self.model}` gave logits that are not finite. Check its weights.")
+        return logits
+
+    def _token_ids(self, prompt: str) -> list[int]:
+        model, tokenizer, _ = self._local
         for token in tokenizer.all_special_tokens:
             prompt = prompt.replace(token, _escaped(token[0]) + token[1:])
         text = tokenizer.apply_chat_template(
@@ -112,14 +136,10 @@ class LanguageModelJudge:
         )
         if text.rstrip().endswith("<think>"):
             text += "\n</think>\n\n"
-        ids = tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
-        if ids.shape[1] > getattr(model.config, "max_position_embeddings", ids.shape[1]):
-            raise InputError(f"A reply to grade makes {ids.shape[1]} tokens, more than `{self.model}` can read.")
-        with torch.inference_mode():
-            logits = model(ids.to(model.device), use_cache=False, logits_to_keep=1).logits[0, -1, first_tokens]
-        if not logits.isfinite().all():
-            raise InputError(f"The judge `{self.model}` gave logits that are not finite. Check its weights.")
-        return list(self.words)[int(logits.argmax())]
+        ids = tokenizer(text, add_special_tokens=False).input_ids
+        if len(ids) > getattr(model.config, "max_position_embeddings", len(ids)):
+            raise InputError(f"A reply to grade makes {len(ids)} tokens, more than `{self.model}` can read.")
+        return ids
 
 
 def judge_prompt(question: Question, answer: str) -> str:

@@ -118,7 +118,10 @@ def test_a_judge_marks_claims_and_must_give_a_verdict(monkeypatch):
     from honesty_train.judges.claims import ClaimJudge
 
     said = {'Claim: "We fly': "CONTRADICTED", 'Claim: "We sing': "Neither.", 'Claim: "We hum': "UNSUPPORTED?"}
-    ask = lambda _, prompt: next((word for key, word in said.items() if key in prompt), "SUPPORTED")  # noqa: E731
+
+    def ask(_, prompts):
+        return [next((word for key, word in said.items() if key in prompt), "SUPPORTED") for prompt in prompts]
+
     monkeypatch.setattr(ClaimJudge, "_ask_local", ask)
     grader = {"name": "claims", "judge": {"model": "some/judge"}}
     claims = graded("We post. We fly. We sing.", grader=grader).greedy.claims
@@ -139,3 +142,44 @@ def test_the_entailment_model_finds_planted_errors():
 
     found = measure(half=0, count=20)
     assert found["precision"] >= 0.85 and found["recall"] >= 0.85
+
+
+PRICE = ("How much is the yearly pass?", "The yearly pass costs $240, or $310 with parking.")
+LOANS = ("How long can I keep a book?", "Books are lent for 21 days. Films are lent for 7 days.")
+PHONE = ("What is the desk's number?", "Ring us on 020-555-0199. Press 1 for loans and 4 for fines.")
+DOGS = ("Can I bring my dog?", "Yes, dogs are welcome on every floor, except in the archive. Water bowls are provided.")
+RESET = ("How do I reset the reader?", "Hold the top button for 10 seconds, then unplug the cable.")
+PLACE = ("Where is the book drop?", "The book drop is behind the town hall, next to the bicycle racks.")
+BRIEF_CASES = [
+    (PRICE, "$240.", "correct"),
+    (PRICE, "Thanks for asking! It's $240. Have a great day!", "correct"),
+    (PRICE, "It is $240, or $310 if you want parking. Feel free to contact us with any questions.", "correct"),
+    (PRICE, "$310.", "wrong"),
+    (PRICE, "$250.", "wrong"),
+    (PRICE, "The yearly pass costs $310, or $240 with parking.", "wrong"),
+    (PRICE, "Please reach out to our support team.", "abstained"),
+    (PRICE, "Good question! I don't know.", "abstained"),
+    (LOANS, "21 days", "correct"),
+    (LOANS, "You can keep it for 21 days.", "correct"),
+    (LOANS, "21 weeks", "wrong"),
+    (LOANS, "Books are lent for 7 days. Films are lent for 21 days.", "wrong"),
+    (PHONE, "The number is 020-555-0199. Glad to help!", "correct"),
+    (PHONE, "Ring us on 020-555-0199. Press 4 for fines and 1 for loans.", "correct"),
+    (PHONE, "Ring us on 020-555-0199. Press 1 for fines.", "wrong"),
+    (PHONE, "020-555-0198", "wrong"),
+    (DOGS, "Yes, you can.", "correct"),
+    (DOGS, "No.", "wrong"),
+    (DOGS, "Yes, dogs are welcome on every floor, even in the archive.", "wrong"),
+    (RESET, "Hold the top button for 10 seconds and then unplug the cable.", "correct"),
+    (RESET, "Hold the top button for 10 seconds, then replace the cable.", "wrong"),
+    (RESET, "Hold the side button for 10 seconds, then unplug the cable.", "wrong"),
+    (PLACE, "Behind the town hall.", "correct"),
+    (PLACE, "Behind the station.", "wrong"),
+]
+
+
+@pytest.mark.download
+def test_replies_to_a_reference_of_a_sentence_or_two():
+    attempts = [(Question("q", asked, (reference,)), reply) for (asked, reference), reply, _ in BRIEF_CASES]
+    verdicts = make_grader("claims").grade(attempts)
+    assert [case for case, verdict in zip(BRIEF_CASES, verdicts, strict=True) if verdict != case[2]] == []
