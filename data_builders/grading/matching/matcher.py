@@ -85,7 +85,8 @@ def _in_the_references_units(reference: Reference, answer: str) -> tuple[str, se
         return answer, set()
     answer = with_decimals(answer)
     given = values_in(answer)
-    rewordings, conflicting = {}, set()
+    rewordings: dict[tuple[int, int], str] = {}
+    conflicting = set()
     for alias, wanted in reference.values:
         if any(value.text == wanted.text for value, _ in given):
             continue

@@ -77,7 +77,7 @@ _CONTRASTS = """
 
 
 def _rivals(table: str) -> dict[str, frozenset[str]]:
-    rivals = {}
+    rivals: dict[str, frozenset[str]] = {}
     for line in table.strip().splitlines():
         everyone = frozenset(line.replace("/", " ").split())
         for synonyms in line.split():

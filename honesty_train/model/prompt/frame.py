@@ -130,7 +130,7 @@ def _dangling_reasoning(prompt: str, before_answer: str) -> Reasoning | None:
 def _parsed_reasoning(tokenizer: Any) -> Reasoning | None:
     """Or the response parser knows the marks, where they are tokens of this model."""
     fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
-    field = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
+    field: dict[str, Any] = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
     pattern = field.get("close_pattern") or re.escape(str(field.get("close")))
     closes = next((token for token in added_tokens(tokenizer) if re.fullmatch(pattern, token)), None)
     opens = field.get("open")

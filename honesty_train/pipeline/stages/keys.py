@@ -149,7 +149,8 @@ def folder_keys(context: Context, names: Iterable[str]) -> list[str]:
 def model_keys(context: Context, *, training: bool = False) -> dict[str, Any]:
     """The base model and the prompt, as far as they bear on a result."""
     model = context.recipe.model
-    left_out, unshown = _NOT_THE_WEIGHTS + _ONLY_FOR_TRAINING, {"examples", "reply_prefix", "leading_space"}
+    left_out: tuple[str, ...] = _NOT_THE_WEIGHTS + _ONLY_FOR_TRAINING
+    unshown = {"examples", "reply_prefix", "leading_space"}
     if training:
         left_out, unshown = _NOT_THE_WEIGHTS, {"examples", "reply_prefix"}
     settings = model.model_dump(exclude_defaults=True)
