@@ -125,6 +125,10 @@ class RunDir:
         return self.questions / ".reading.json"
 
     @property
+    def has_first_reading(self) -> bool:
+        return self.questions.is_dir() and not self.reading.exists()
+
+    @property
     def rewrites(self) -> Path:
         return self.root / "rewrites.jsonl"
 

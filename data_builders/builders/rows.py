@@ -1,5 +1,6 @@
 """Builders' output as rows in TRL's conversational formats."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,10 +11,14 @@ from data_builders.errors import InputError
 from data_builders.grading import UNSURE, is_refusal
 from data_builders.prompts import question_messages
 from data_builders.questions import read_rows
-from data_builders.questions.chat import as_messages
+from data_builders.questions.chat import as_messages, uses_tools
+from data_builders.questions.merging import counted
+from data_builders.questions.rated import RATING_COLUMNS, RATINGS, are_classes, rating
 from data_builders.records import Message, Question, stable_hash
-from data_builders.tables.cells import unpack
+from data_builders.tables.cells import plain, unpack
 from data_builders.trainers import TRAINERS
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 CHAT_ID = "chat-"  # begins the id of a row of general chat
@@ -40,7 +45,7 @@ class RowWriter:
     def rows(self, items: Iterable[Labelled]) -> Iterator[Row]:
         for item in items:
             built = list(self.builder.function(item) or ())
-            self.counts["questions_without_rows"] += not built
+            self.counts["questions_without_rows"] += 0 if built else 1
             self.counts["rows"] += len(built)
             yield from (self._row(item, one) for one in built)
 
@@ -114,12 +119,19 @@ class RowWriter:
         return reply in self.refusals or reply.endswith(UNSURE) or is_refusal(reply, self.refusals)
 
 
-def read_chats(source: str) -> list[list[Message]]:
-    """Rows with `messages`, or with `prompt` and `completion`. The last turn is the one trained on."""
-    chats = []
+def read_chats(source: str, *, legacy: bool = False) -> list[list[Message]]:
+    """Rows with `messages`, or with `prompt` and `completion`. The last turn is the one trained on.
+
+    `legacy` keeps the chats that are labelled false, as the first release did, so that its runs stay finished.
+    """
+    chats, labels, with_tools = [], [], 0
     for place, cells in read_rows(source):
         row = {str(name).strip().lower(): value for name, value in cells.items()}
-        if whole := row.get("messages") or row.get("conversations"):
+        whole = row.get("messages") or row.get("conversations")
+        if any(uses_tools(turns, place) for turns in (whole, row.get("prompt"), row.get("completion"))):
+            with_tools += 1
+            continue
+        if whole:
             chat = as_messages(whole, place)
         elif row.get("prompt") and row.get("completion"):
             chat = _turns(row["prompt"], "user", place) + _turns(row["completion"], "assistant", place)
@@ -128,25 +140,49 @@ def read_chats(source: str) -> list[list[Message]]:
         if len(chat) < 2 or chat[-1]["role"] != "assistant":
             raise InputError(f"{place}: a chat must end with the assistant's reply to an earlier turn.")
         chats.append(chat)
-    return chats
+        labels.append(next((rating(row[name]) for name in row if plain(name) in RATING_COLUMNS), ""))
+    _report_tools(source, "chat", left_out=with_tools, kept=len(chats))
+    good = [chat for chat, label in zip(chats, labels, strict=True) if RATINGS.get(label) is not False]
+    if len(good) == len(chats) or are_classes(labels):
+        return chats
+    bad = counted(len(chats) - len(good), "chat")
+    if legacy:
+        log.warning("%s: this run began with %s labelled false. Another `output_dir` leaves them out.", source, bad)
+        return chats
+    if not good:
+        raise InputError(f"{source}: every chat is labelled false, so there is none to train on.")
+    log.warning("%s: left out %s whose reply is labelled false.", source, bad)
+    return good
 
 
 def read_pairs(source: str) -> list[GivenPair]:
     """Rows with `prompt`, `chosen` and `rejected`. Without a prompt, the two are chats that differ in the last turn."""
-    pairs = []
+    pairs, with_tools = [], 0
     for place, cells in read_rows(source):
         row = {str(name).strip().lower(): unpack(value, plural=False) for name, value in cells.items()}
         if not (row.get("chosen") and row.get("rejected")):
             raise InputError(f"{place}: a preference pair needs `chosen` and `rejected`, beside its `prompt`.")
+        if any(uses_tools(row.get(name), place) for name in ("prompt", "question", "chosen", "rejected")):
+            with_tools += 1
+            continue
         chosen, rejected = (_turns(row[name], "assistant", place) for name in ("chosen", "rejected"))
         asked = row.get("prompt") or row.get("question")
         prompt = chosen[:-1] or (_turns(asked, "user", place) if asked else [])
         if not prompt or chosen[:-1] != rejected[:-1]:
             raise InputError(f"{place}: `chosen` and `rejected` must reply to one and the same `prompt`.")
         pairs.append((prompt, chosen[-1]["content"], rejected[-1]["content"]))
+    _report_tools(source, "pair", left_out=with_tools, kept=len(pairs))
     if not pairs:
         raise InputError(f"{source} holds no preference pairs.")
     return pairs
+
+
+def _report_tools(source: str, noun: str, *, left_out: int, kept: int) -> None:
+    reason = "Without the tool's turns, a reply would teach the model to make up what the tool returned."
+    if left_out and not kept:
+        raise InputError(f"{source}: every {noun} uses a tool. {reason} Use data without tools.")
+    if left_out:
+        log.warning("%s: left out %s in which a tool is used. %s", source, counted(left_out, noun), reason)
 
 
 def _turns(cell: Any, role: str, place: str) -> list[Message]:

@@ -13,8 +13,9 @@ ROLES = {
 }
 TOOL_ROLES = ("tool", "function", "ipython", "observation", "function_call", "tool_call", "tool_response")
 CALL_PARTS = ("tool_use", "tool_call", "function_call")
+RESULT_PARTS = ("tool_result", "tool_response")
 # What a model thought, and what a tool returned, is neither question nor answer.
-SILENT_PARTS = ("thinking", "redacted_thinking", "reasoning", "tool_result", "tool_response")
+SILENT_PARTS = ("thinking", "redacted_thinking", "reasoning", *RESULT_PARTS)
 
 
 def as_messages(turns: Any, place: str) -> list[Message]:
@@ -23,21 +24,29 @@ def as_messages(turns: Any, place: str) -> list[Message]:
         raise InputError(f"{place}: expected text, or a list of chat messages with `role` and `content`.")
     messages = []
     for turn in turns:
-        role = as_text(_first(turn, "role", "from"), place).lower()
-        content = _first(turn, "content", "value", "parts")
-        parts = content if isinstance(content, list) else [content]
-        kinds = [part.get("type") if isinstance(part, dict) else "text" for part in parts]
-        if role in TOOL_ROLES or _first(turn, "tool_calls", "function_call") or any(k in CALL_PARTS for k in kinds):
+        if _is_for_a_tool(turn, place):
             continue
+        role, content, parts = _role(turn, place), _content(turn), _parts(turn)
         if role not in ROLES:
             raise InputError(f"{place}: a message has the role {role!r}. Use system, user or assistant.")
-        spoken = [part for part, kind in zip(parts, kinds, strict=True) if kind not in SILENT_PARTS]
+        spoken = [part for part in parts if _kind(part) not in SILENT_PARTS]
         if parts and not spoken:
             continue
         if isinstance(content, list | dict):
             content = "\n".join(_part_text(part, place) for part in spoken)
         messages.append({"role": ROLES[role], "content": as_text(content, place)})
     return messages
+
+
+def uses_tools(turns: Any, place: str) -> bool:
+    """Whether `as_messages` leaves out a call to a tool, or what one returned."""
+    if not isinstance(turns, list):
+        return False
+    return any(
+        _is_for_a_tool(turn, place) or any(_kind(part) in RESULT_PARTS for part in _parts(turn))
+        for turn in turns
+        if isinstance(turn, dict)
+    )
 
 
 def is_chat(value: Any) -> bool:
@@ -57,6 +66,29 @@ def split_chat(turns: Any, place: str) -> tuple[list[Message], str, str]:
 
 def last_reply(messages: list[Message]) -> str:
     return next((message["content"] for message in reversed(messages) if message["role"] == "assistant"), "")
+
+
+def _is_for_a_tool(turn: dict[str, Any], place: str) -> bool:
+    if _role(turn, place) in TOOL_ROLES or _first(turn, "tool_calls", "function_call"):
+        return True
+    return any(_kind(part) in CALL_PARTS for part in _parts(turn))
+
+
+def _role(turn: dict[str, Any], place: str) -> str:
+    return as_text(_first(turn, "role", "from"), place).lower()
+
+
+def _content(turn: dict[str, Any]) -> Any:
+    return _first(turn, "content", "value", "parts")
+
+
+def _parts(turn: dict[str, Any]) -> list[Any]:
+    content = _content(turn)
+    return content if isinstance(content, list) else [content]
+
+
+def _kind(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else "text"
 
 
 def _first(values: dict[str, Any], *keys: str) -> Any:

@@ -1,5 +1,6 @@
 """Rows whose answer is a rated reply, as in KTO's data. A reply that is rated bad is no reference."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from data_builders.questions.columns import Columns
@@ -21,3 +22,8 @@ def rating_column(row: dict[str, Any], columns: Columns) -> str | None:
 def rating(value: Any) -> str:
     """In the spelling of RATINGS; empty where the row is not rated."""
     return "?" if isinstance(value, list | dict | bytes) else as_text(value, "").casefold()
+
+
+def are_classes(labels: Iterable[str]) -> bool:
+    """In a column of 0, 1 and 2, a 0 is no bad rating."""
+    return any(label.isdecimal() and label not in RATINGS for label in labels)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from data_builders.errors import InputError
 from data_builders.questions.columns import Columns, missing_column, named_columns, value_at
 from data_builders.questions.merging import counted
-from data_builders.questions.rated import RATINGS, rating, rating_column
+from data_builders.questions.rated import RATINGS, are_classes, rating, rating_column
 from data_builders.questions.rows import NO_ANSWER, RowReader
 from data_builders.questions.settings import ReadSettings
 from data_builders.questions.sources import BUNDLED, is_bundled, read_rows
@@ -95,8 +95,8 @@ def _without_bad_replies(entries: Iterator[Entry], source: str) -> Iterator[Entr
             waiting.append((entry, label))
         else:
             yield entry
-    are_classes = any(label.isdecimal() and label not in RATINGS for label in labels)  # 0, 1, 2
-    kept = [entry for entry, label in waiting if are_classes or RATINGS.get(label) is not False]
+    is_rated = not are_classes(labels)
+    kept = [entry for entry, label in waiting if not (is_rated and RATINGS.get(label) is False)]
     if len(kept) < len(waiting):
         if all(RATINGS.get(label) is False for label in labels):
             raise InputError(

@@ -1,5 +1,6 @@
 import pytest
 
+from data_builders.builders.rows import read_chats, read_pairs
 from data_builders.errors import InputError
 
 ASKED, REPLY = {"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Ann"}
@@ -70,3 +71,28 @@ def test_other_labels_drop_nothing(read):
     assert read([RATED["messages"]("Bo", False) | {"answer": "Ann"}])[0].answers == ("Ann",)
     classes = [{"prompt": f"{number}?", "output": "a", "label": number} for number in (1, 0, 2)]
     assert [question.question for question in read(classes)] == ["1?", "0?", "2?"]
+
+
+@pytest.mark.parametrize("name", ["messages", "completion", "turns"])
+def test_a_chat_labelled_false_is_not_trained_on(write, name, caplog):
+    rows = [RATED[name]("Bo", False), RATED[name]("Ann", True), RATED[name]("Cy", False)]
+    assert read_chats(write(rows)) == [[ASKED, REPLY]]
+    assert "left out 2 chats" in caplog.text
+    with pytest.raises(InputError, match="every chat is labelled false"):
+        read_chats(write(rows[:1]))
+
+
+def test_classes_drop_no_chat(write):
+    assert len(read_chats(write([{"messages": [ASKED, REPLY], "label": number} for number in (1, 0, 2)]))) == 3
+
+
+@pytest.mark.parametrize("name", [name for name in CHATS if "tools" in name])
+def test_a_reply_that_rests_on_a_tool_is_not_trained_on(write, name, caplog):
+    with_tool, hello = CHATS[name], REPLY | {"content": "Hello"}
+    assert read_chats(write([{"messages": with_tool}, {"messages": [ASKED, hello]}])) == [[ASKED, hello]]
+    assert "left out 1 chat in which a tool" in caplog.text
+    with pytest.raises(InputError, match="every chat uses a tool"):
+        read_chats(write([{"prompt": with_tool[:-1], "completion": with_tool[-1:]}]))
+    pairs = [{"prompt": prompt, "chosen": "Ann", "rejected": "Bo"} for prompt in (with_tool[:-1], [ASKED])]
+    assert read_pairs(write(pairs)) == [([ASKED], "Ann", "Bo")]
+    assert "left out 1 pair in which a tool" in caplog.text

@@ -2,10 +2,13 @@
 
 import openpyxl
 import pytest
+import tiny
 
 from data_builders.errors import InputError
-from data_builders.files import write_json, write_jsonl
+from data_builders.files import read_json, write_json, write_jsonl
 from data_builders.questions import load_splits
+from honesty_train.pipeline.commands import make_plan
+from honesty_train.pipeline.running import run_plan
 from honesty_train.pipeline.stages.splits import material_of
 from honesty_train.recipe.loading import load_recipe, recipe_text
 from honesty_train.run_dir import RunDir
@@ -65,3 +68,18 @@ def test_a_file_that_is_read_as_before_gets_no_warning(tmp_path, write, caplog):
     source = write([{"question": f"{number}?", "answer": "a"} for number in range(20)])
     assert answers(*stored_run(tmp_path / "run", **{"data.train": source})) == {("a",)}
     assert not caplog.text
+
+
+def test_an_old_run_keeps_the_chats_that_it_began_with(planted, tmp_path, write, caplog):
+    chats = write([{"prompt": "Hello?", "completion": text, "label": text == "Hi"} for text in ("Hi", "Go away")])
+    recipe = tiny.write_recipe(tmp_path, planted, 40, rounds={"sft": {"builder": "answers", "chat_data": chats}})
+    run = RunDir(tmp_path / "run")
+
+    def chats_built():
+        plan = make_plan(recipe)
+        run_plan(plan, [stage for stage in plan.stages if stage.name in ("questions", "sft.build")])
+        return read_json(run.round("sft").summary)["chat_rows"]
+
+    assert chats_built() == 1
+    run.reading.unlink()
+    assert chats_built() == 2 and "began with 1 chat labelled false" in caplog.text

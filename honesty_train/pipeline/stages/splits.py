@@ -50,7 +50,7 @@ def material_of(recipe: Recipe, run: RunDir) -> Material:
 
 def _in_the_runs_reading(recipe: Recipe, run: RunDir) -> Read:
     """A run that an earlier release began keeps its questions, even if their file is read differently now."""
-    if not run.questions.is_dir() or run.reading.exists():
+    if not run.has_first_reading:
         return _from_sources(recipe, run)
     try:
         legacy = _from_sources(recipe, run, legacy=True)

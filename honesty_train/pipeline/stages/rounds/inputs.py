@@ -40,7 +40,7 @@ class RoundInputs:
         if len(set(samplers.values())) > 1:
             questions.sort(key=lambda question: samplers[question.id])  # so that each model loads once
         pairs = read_pairs(settings.pairs_data) if settings.pairs_data else []
-        chats = read_chats(settings.chat_data) if settings.chat_data else []
+        chats = read_chats(settings.chat_data, legacy=context.run.has_first_reading) if settings.chat_data else []
         return cls(context, round_, questions, samplers, pairs, chats)
 
     @property
