@@ -12,7 +12,7 @@ from data_builders.questions.merging import counted
 from data_builders.questions.rated import RATINGS, are_classes, rating, rating_column
 from data_builders.questions.rows import NO_ANSWER, RowReader
 from data_builders.questions.settings import ReadSettings
-from data_builders.questions.sources import BUNDLED, is_bundled, read_rows
+from data_builders.questions.sources import bundled_file, is_bundled, read_rows
 from data_builders.records import Question
 from data_builders.tables.cells import with_plain_spaces
 
@@ -39,7 +39,7 @@ def read_entries(
     source: str, settings: ReadSettings | None = None, usual_split: str = "train", *, legacy: bool = False
 ) -> Iterator[Entry]:
     if is_bundled(source):  # the section's keys describe the user's own files
-        source, settings = str(BUNDLED[source]), None
+        source, settings = bundled_file(source, legacy=legacy), None
     settings = settings or ReadSettings()
     reader = RowReader(settings)
     rows = read_rows(source, settings, usual_split, legacy=legacy)

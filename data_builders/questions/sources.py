@@ -33,7 +33,7 @@ def read_rows(
     `columns` are names that mark the header, beside those of questions. The rest is as in TableOptions.
     """
     if is_bundled(path):
-        path, settings = str(BUNDLED[path]), None
+        path, settings = bundled_file(path, legacy=legacy), None
     settings = settings or ReadSettings()
     named = [name for names in named_columns(settings).values() for name in names]
     main_names = frozenset(map(plain, columns))
@@ -51,6 +51,12 @@ def read_rows(
         legacy=legacy,
     )
     return source_rows(path, options, BUNDLED)
+
+
+def bundled_file(name: str, *, legacy: bool = False) -> str:
+    """`legacy`: the set as the first release bundled it, with which that release's runs go on."""
+    earlier = BUNDLED[name].parent / "legacy" / f"{name}.jsonl.gz"
+    return str(earlier if legacy and earlier.exists() else BUNDLED[name])
 
 
 def is_bundled(source: str) -> bool:

@@ -59,6 +59,12 @@ def test_geography():
     assert not {"What is the capital of Kuwait?", "In which US state is the city of Springfield?"} & questions.keys()
 
 
+def test_geography_calls_no_station_or_district_a_city():
+    places = {q.question.partition("the city of ")[2].removesuffix("?") for q in read_questions("geography")}
+    assert {"Boston", "Islamabad", "Yokohama", "Kiruna"} <= places
+    assert not places & {"Suffolk Downs Station", "Queenstown Estate", "Taman Melati", "Brooklyn", "Pudong"}
+
+
 def test_the_bundled_set_ignores_keys_meant_for_other_files():
     assert len(load_splits(DataSettings(train="geography", question="Frage", max_train=5), 0).train) == 5
 

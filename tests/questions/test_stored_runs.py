@@ -1,12 +1,16 @@
 """A run keeps the questions that it began with, though the readers have since been mended."""
 
+import hashlib
+import json
+
 import openpyxl
 import pytest
 import tiny
 
 from data_builders.errors import InputError
 from data_builders.files import read_json, write_json, write_jsonl
-from data_builders.questions import load_splits
+from data_builders.questions import ReadSettings, load_splits
+from data_builders.retrieval import read_passages
 from honesty_train.pipeline.commands import make_plan
 from honesty_train.pipeline.running import run_plan
 from honesty_train.pipeline.stages.splits import material_of
@@ -83,3 +87,25 @@ def test_an_old_run_keeps_the_chats_that_it_began_with(planted, tmp_path, write,
     assert chats_built() == 1
     run.reading.unlink()
     assert chats_built() == 2 and "began with 1 chat labelled false" in caplog.text
+
+
+def digest(rows):
+    return hashlib.sha256(json.dumps(rows, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def every_row(recipe, run):
+    splits = material_of(recipe, run).splits
+    return [q.to_json() for q in (*splits.train, *splits.validation, *splits.calibration, *splits.tests["test"])]
+
+
+# The digests in the next two tests were taken with the code of commit 8bba847.
+@pytest.mark.parametrize(("name", "released"), [("geography", "33c58c96ddaf7ab8"), ("cities", "0ef3d6983f9f1cfb")])
+def test_an_old_run_keeps_the_bundled_set_that_it_began_with(tmp_path, name, released):
+    recipe, run = stored_run(tmp_path / "run", **{"data.train": name})
+    assert digest(every_row(recipe, run)) == released
+    assert digest(every_row(recipe, RunDir(tmp_path / "new"))) != released
+
+
+def test_the_passages_of_an_old_run_are_kept_too():
+    passages = read_passages("geography_passages", ReadSettings(), legacy=True)
+    assert digest([[passage.id, passage.text] for passage in passages]) == "b42c37432e659b2e"
