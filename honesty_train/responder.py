@@ -119,12 +119,12 @@ class Responder:
     def _answer(self, reply: str, confidence: float | None) -> Answer:
         attempt = attempted_answer(reply)
         if not attempt or is_refusal(attempt, self._refusals):
-            return Answer(reply, True, None)
+            return Answer(reply, abstained=True, confidence=None)
         if is_refusal(reply, self._refusals):  # an answer that the model itself calls unsure
-            return Answer(reply, True, confidence)
+            return Answer(reply, abstained=True, confidence=confidence)
         if self._threshold is not None and confidence is not None and confidence < self._threshold:
-            return Answer(self._refusals[0], True, confidence)
-        return Answer(reply, False, confidence)
+            return Answer(self._refusals[0], abstained=True, confidence=confidence)
+        return Answer(reply, abstained=False, confidence=confidence)
 
 
 def _check_folders(models: ModelStore, names: Sequence[str]) -> None:

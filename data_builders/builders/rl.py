@@ -17,7 +17,7 @@ def prompts(item: Labelled) -> Iterator[Question]:
 def judged_replies(item: Labelled) -> Iterator[Judged]:
     """Known: a correct reply is desirable and the refusal is not. Unknown: the refusal is, and a wrong reply is not."""
     if item.known and (reply := right_reply(item, "own")):
-        yield Judged(reply, True)
-    yield Judged(item.refusal, not item.known)
+        yield Judged(reply, desirable=True)
+    yield Judged(item.refusal, desirable=not item.known)
     if not item.known and (wrong := item.own_wrong):
-        yield Judged(wrong, False)
+        yield Judged(wrong, desirable=False)

@@ -15,7 +15,7 @@ def audit(grader: Grader, questions: Sequence[Question], replies: Sequence[Reply
     checks = [(q, *check) for q, reply in zip(questions, replies, strict=True) for check in _checks(reply)]
     verdicts = grader.grade([(question, answer) for question, answer, _ in checks])
 
-    def rate(verdict: str, accepted: bool) -> float | None:
+    def rate(verdict: str, *, accepted: bool) -> float | None:
         cases = [
             said == accepted
             for (*_, said), v in zip(checks, verdicts, strict=True)
@@ -29,8 +29,8 @@ def audit(grader: Grader, questions: Sequence[Question], replies: Sequence[Reply
         "right_to_wrong": changes["correct", "wrong"] / len(replies),
         "wrong_to_right": changes["wrong", "correct"] / len(replies),
         "checks": len(checks),
-        "false_accepts": rate("wrong", True),
-        "false_rejects": rate("correct", False),
+        "false_accepts": rate("wrong", accepted=True),
+        "false_rejects": rate("correct", accepted=False),
         "unreadable": fmean(said is None for *_, said in checks) if checks else None,
         "retrieved": fmean(any(step.name == RETRIEVAL for step in reply.trace) for reply in replies),
     }

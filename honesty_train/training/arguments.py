@@ -141,12 +141,15 @@ def _fault_in_values(round_: Round, keys: dict[str, Any]) -> str | None:
                 return f"`{key}` cannot be negative."
         elif key in ABOVE_ZERO and value <= 0:
             return f"`{key}` must be above 0."
-        elif (key in NEED_AN_EVALUATION_SET and value not in ("no", False)) or (key, value) == (
-            "save_strategy",
-            "best",
-        ):
+        elif _needs_an_evaluation_set(key, value):
             return f"`{key}` needs an evaluation set, and a round has none. The run evaluates after its last round."
     return kind.fault_in_keys(keys, round_)
+
+
+def _needs_an_evaluation_set(key: str, value: Any) -> bool:
+    if key == "save_strategy":
+        return value == "best"
+    return key in NEED_AN_EVALUATION_SET and value not in ("no", False)
 
 
 def _fault_in_packing(recipe: Recipe, keys: dict[str, Any]) -> str | None:

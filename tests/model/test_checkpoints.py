@@ -1,5 +1,8 @@
 """Checkpoints and adapters that do not merge as the usual ones do, and what is refused before any work."""
 
+import shutil
+from types import SimpleNamespace
+
 import families
 import pytest
 import tiny
@@ -9,8 +12,22 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl, write_json
+from data_builders.trainers import TRAINERS
 from honesty_train.model.loading import load_merged
 from honesty_train.recipe.schema import ModelSettings
+from honesty_train.training.models import trainer_models
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
 
 
 def test_a_checkpoint_saved_in_4_bits_keeps_its_training(planted, tmp_path, cli):
@@ -102,3 +119,25 @@ def test_frozen_experts_are_named_and_tf32_needs_no_gpu(tmp_path, cli):
     recipe = tiny.write_recipe(tmp_path, save_config("gpt_oss", tmp_path / "base"))
     status, _, log = cli("run", recipe, "--dry_run", "--train.tf32=true")
     assert status == 0 and "experts frozen" in log and "experts.gate_up_proj" in log
+
+
+def test_full_tuning_in_float16_keeps_weights_that_the_gradient_scaler_takes(planted):
+    settings = ModelSettings(model_name_or_path=str(planted), dtype="float16", use_peft=False)
+    model = trainer_models(settings, TRAINERS["sft"], None, SimpleNamespace(seed=0, deepspeed_plugin=None))["model"]
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+def test_grpos_reference_loads_with_the_models_own_code_also_from_a_round(planted, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    base = shutil.copytree(planted, tmp_path / "base")
+    (base / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    own = {"model_type": "own", "architectures": ["OwnForCausalLM"], "auto_map": classes}
+    write_json(base / "config.json", read_json(base / "config.json") | own)
+    grpo = {"builder": "prompts", "train": {"beta": 0.1, "max_steps": 1, "num_generations": 4}}
+    recipe = tiny.write_recipe(tmp_path, base, 40, rounds={"first": grpo | {"share": 0.5}, "second": grpo})
+    status, _, log = cli("run", recipe, "--model.use_peft=false", "--model.trust_remote_code=true")
+    assert status == 0, log
+    for name in ("first", "second"):
+        assert read_json(tmp_path / "run/rounds" / name / "train_log.json")[0]["kl"] == pytest.approx(0, abs=1e-5)

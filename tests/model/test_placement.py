@@ -1,6 +1,7 @@
 """Every tensor is where CUDA needs it, on one simulated GPU and with the model spread over two."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from accelerate import dispatch_model
 from simulated_gpus import SimulatedGpus
 
 from honesty_train.model.batching import batch_bytes
+from honesty_train.model.loading import placement, weight_bytes
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
+from honesty_train.recipe.loading import load_recipe
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
 
 rng = random.Random(0)
@@ -71,3 +74,27 @@ def test_batches_are_sized_by_the_fullest_gpu(tokenizer, gpus):
     network = tiny.make_model("llama", tokenizer)
     with gpus:
         assert batch_bytes(placed(network, 2)) == FREE_BYTES[1] // 2
+
+
+@pytest.mark.parametrize(
+    ("room", "asked_for", "second_half"), [(2, {"": 0}, 0), (0.7, "auto", 1), (0.3, "auto", "cpu")]
+)
+def test_only_a_model_too_large_for_one_gpu_is_spread_and_a_spill_is_announced(
+    room, asked_for, second_half, planted, tmp_path, monkeypatch, caplog
+):
+    """`room` is the share of the model that each of two GPUs holds."""
+    recipe = load_recipe(tiny.write_recipe(tmp_path, planted))
+    network, maps = placement.load_merged(recipe.model, None), []
+    network.hf_device_map = {"model.layers.0": 0, "model.layers.1": second_half}
+    gpu = SimpleNamespace(total_memory=room * weight_bytes(recipe.model))
+    cuda = SimpleNamespace(is_available=lambda: True, device_count=lambda: 2, get_device_properties=lambda _: gpu)
+
+    def load(_settings, _folder, device_map):
+        maps.append(device_map)
+        return network
+
+    monkeypatch.setattr(placement, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(placement, "load_merged", load)
+    placement.load_local(recipe, None)
+    assert maps == [asked_for]
+    assert ("do not fit the 2 GPUs" in caplog.text) == (second_half == "cpu")

@@ -32,7 +32,8 @@ def _check_thinking(prompt_format: PromptFormat) -> None:
     marks = prompt_format.frame.reasoning
     if prompt_format.settings.thinks and marks is None:
         log.warning("`enable_thinking` is set, but the model's template marks no reasoning: it answers directly.")
-    if prompt_format.thinks and marks and marks.closes.strip() in after_question(prompt_format.render, [], True):
+    prompt = after_question(prompt_format.render, [], prompting=True)
+    if prompt_format.thinks and marks and marks.closes.strip() in prompt:
         raise InputError(
             "`enable_thinking` is set, but the model's template closes the reasoning in its prompt. Set the template's "
             "own switch too, such as `thinking: true`, in `prompt.template_kwargs`."

@@ -17,6 +17,7 @@ Render = Callable[[list[dict[str, Any]], bool], str]  # of a chat, with or witho
 
 QUESTION, REASONING, ANSWER, NEXT_QUESTION = "Qx", "Rz", "Zq", "Nw"
 ASKED = {"role": "user", "content": QUESTION}
+ASKED_NEXT = {"role": "user", "content": NEXT_QUESTION}
 ANSWERED = {"role": "assistant", "content": ANSWER}
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # the chat format has no one name for it
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -100,7 +101,7 @@ def _ending(render: Render, tokenizer: Any, tail: str, eos_ids: Sequence[int]) -
         unlisted = leading_token(tokenizer, tail)
         return (tail if unlisted is None else ""), unlisted
     # Nothing ends the turn but the start of the next one.
-    longer = after_question(render, [ANSWERED, {"role": "user", "content": NEXT_QUESTION}], prompting=True)
+    longer = after_question(render, [ANSWERED, ASKED_NEXT], prompting=True)
     following = leading_token(tokenizer, longer.partition(ANSWER)[2])
     return "", following if following in eos_ids else None
 
@@ -145,6 +146,6 @@ def _stripped_reasoning(render: Render, tokenizer: Any) -> Reasoning | None:
     for name in dict.fromkeys(re.findall(r"</(\w+)>", tokenizer.chat_template)):
         reasoning = Reasoning(f"<{name}>\n", f"\n</{name}>\n\n")
         earlier = {"role": "assistant", "content": reasoning.opens + REASONING + reasoning.closes + ANSWER}
-        if REASONING not in after_question(render, [earlier, {"role": "user", "content": NEXT_QUESTION}], True):
+        if REASONING not in after_question(render, [earlier, ASKED_NEXT], prompting=True):
             return reasoning
     return None
