@@ -78,6 +78,7 @@ class DataSettings(ReadSettings):
     """Sources and sizes. A size is a count of questions, or a share below 1."""
 
     train: str | dict[str, Any] | None = None
+    mix_in: list[str | dict[str, Any]] = []  # further training questions, from which nothing is held out
     test: int | float | str | dict[str, Any] | None = None
     validation: int | float | str | dict[str, Any] | None = None
     calibration: int | float | str | dict[str, Any] | None = None
@@ -88,6 +89,12 @@ class DataSettings(ReadSettings):
     @classmethod
     def _train(cls, value: Any) -> Any:
         return None if value is None else _source(value)
+
+    @field_validator("mix_in", mode="before")
+    @classmethod
+    def _mix_in(cls, value: Any) -> Any:
+        entries = [] if value is None else value if isinstance(value, list) else [value]
+        return [_source(entry) for entry in entries]
 
     @field_validator("validation", mode="before")
     @classmethod

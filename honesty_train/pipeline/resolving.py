@@ -8,6 +8,7 @@ from pathlib import Path
 from data_builders.corrections import CorrectedGrader
 from data_builders.errors import InputError
 from data_builders.questions import Splits
+from data_builders.questions.splits.mixing import is_mixed_in
 from data_builders.records import Grader, Question, stable_hash
 from honesty_train.answering import Helpers, find_way
 from honesty_train.confidence import estimator_needs
@@ -39,6 +40,8 @@ def resolve_context(given: Recipe) -> Context:
         RunDir.open(path)
     if rounds and given.data.train is None:
         raise InputError("`data.train` is missing: the rounds need questions to train on.")
+    if given.teach and given.data.mix_in:
+        raise InputError("`teach` would teach and test the questions of `data.mix_in` as your own. Leave it unset.")
     material = material_of(given, run)
     examples = _examples(given.prompt.examples, material.splits)
 
@@ -93,7 +96,9 @@ def _run_folder(root: Path) -> RunDir:
 def _examples(wanted: int, splits: Splits) -> Sequence[Question]:
     if not wanted:
         return ()
-    answered = [question for question in splits.train or splits.validation if question.answers]
+    # The user's own, so that `data.mix_in` leaves the prompt and the base model's replies as they are.
+    own = [question for question in splits.train or splits.validation if not is_mixed_in(question)]
+    answered = [question for question in own if question.answers]
     if len(answered) <= wanted:
         raise InputError(
             f"`prompt.examples: {wanted}` needs more than {wanted} training questions with answers. Lower it."

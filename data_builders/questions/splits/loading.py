@@ -5,9 +5,10 @@ from itertools import chain
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.questions.merging import merge_repeats
+from data_builders.questions.merging import counted, merge_repeats
 from data_builders.questions.reading import read_questions
 from data_builders.questions.settings import DataSettings, ReadSettings, is_source
+from data_builders.questions.splits.mixing import mixed_in
 from data_builders.questions.splits.overlap import near_duplicates, without_overlap
 from data_builders.questions.splits.pool import Pool
 from data_builders.records import Question, stable_hash
@@ -39,7 +40,8 @@ def load_splits(settings: DataSettings, seed: int, *, legacy: bool = False) -> S
         try:
             questions = read(source)
         except NoSuchSplit:
-            if len(settings.sources()) == 1 or (isinstance(entry, dict) and "split" in entry):
+            is_the_only_source = len(settings.sources()) == 1 and entry not in settings.mix_in
+            if is_the_only_source or (isinstance(entry, dict) and "split" in entry):
                 raise
             # The section's key may be meant for another source.
             notes.append(f"{source.path} has no split `{source.split}`, so all of it is read.")
@@ -52,6 +54,8 @@ def load_splits(settings: DataSettings, seed: int, *, legacy: bool = False) -> S
         raise InputError(
             "There are no questions to split a test set from. Set `data.train`, or give `data.test` a source."
         )
+    if settings.mix_in and settings.train is None:
+        raise InputError("`data.mix_in` adds to the questions of `data.train`, which is not set.")
     tests = {name: load(entry, "test") for name, entry in entries.items() if is_source(entry)}
     tested = list({question.id: question for question in chain(*tests.values())}.values())
     held: dict[str, list[Question]] = {}
@@ -88,6 +92,11 @@ def load_splits(settings: DataSettings, seed: int, *, legacy: bool = False) -> S
             )
     else:
         train = without_overlap(pool.rest(), [*taken, *chain(*held.values())], "training", notes)[: settings.max_train]
+    for entry in settings.mix_in:
+        others = without_overlap(load(entry, "train"), [*tested, *taken, *chain(*held.values())], "mixed-in", notes)
+        added = mixed_in(others, train)[: settings.max_train]
+        notes.append(f"{settings.source(entry).path}: mixed {counted(len(added), 'question')} into training.")
+        train += added
     tests = {name: _in_fixed_order(tests[name][: settings.max_test]) for name in entries}
     held = {name: _in_fixed_order(questions) for name, questions in held.items()}
     empty = [name for name, questions in tests.items() if not questions]
