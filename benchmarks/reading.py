@@ -39,7 +39,7 @@ def measure(path: Path) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    rows = []
+    table = []
     for suffix in ("csv", "jsonl"):
         for count in [int(word) for word in sys.argv[1:]] or [100_000, 1_000_000]:
             # A process each, so that one run's peak does not hide the next one's.
@@ -47,5 +47,5 @@ if __name__ == "__main__":
                 path = Path(folder) / f"questions.{suffix}"
                 write(path, count)
                 seconds, megabytes = pool.submit(measure, path).result()
-            rows.append([suffix, f"{count:,}", f"{seconds:.1f}", f"{megabytes:.0f}"])
-    print(tabulate(rows, ["format", "rows", "CPU seconds", "peak MB"], "github", disable_numparse=True))
+            table.append([suffix, f"{count:,}", f"{seconds:.1f}", f"{megabytes:.0f}"])
+    print(tabulate(table, ["format", "rows", "CPU seconds", "peak MB"], "github", disable_numparse=True))

@@ -49,9 +49,10 @@ def teaching_splits(
     tests |= {untaught_name(name): _untaught(questions, rewrites) for name, questions in splits.tests.items()}
     withheld = sum(question.answerable for question in never_taught)
     note = (
-        f"Teaching {len(facts):,} facts. {len(testable):,} of them also have a wording that is not trained on, to test "
-        f"what was learned. Refusals are taught on {len(given):,} unanswerable questions of yours and "
-        f"{len(invented):,} made-up ones. Another {withheld:,} facts are NOT taught, to measure made-up answers."
+        f"Teaching {len(facts):,} facts. For {len(testable):,} of them, one paraphrase is left out of training, to "
+        f"test what was learned. Refusals are taught on {len(given):,} unanswerable questions of yours and "
+        f"{len(invented):,} made-up ones. Another {withheld:,} facts are NOT taught, to measure how often the model "
+        "makes an answer up."
     )
     return Splits(
         train + given + invented,

@@ -138,7 +138,7 @@ def _slices(rounds: dict[str, RoundSettings]) -> dict[str, tuple[float, float]]:
     open_rounds = [name for name, settings in rounds.items() if settings.share is None]
     if taken > 1 + 1e-9 or (taken > 1 - 1e-9 and not all(rounds[name].reuse for name in open_rounds)):
         raise InputError(
-            f"The rounds' shares add up to {taken:g}, which leaves too few questions. Slices are disjoint: "
+            f"The rounds' shares add up to {taken:g}, which leaves too few questions. Each round gets its own: "
             "lower a `share`, or let a round take another's questions with `reuse`."
         )
     slices, start = {}, 0.0

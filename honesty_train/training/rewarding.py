@@ -50,13 +50,13 @@ def signal_warning(objective: Objective, shares: Mapping[str, float]) -> str | N
     """Replies to one question that all earn the same teach nothing. `shares` are of recent replies."""
     if shares["abstained"] > 1 - RARELY:
         return (
-            "The policy always abstains, so its groups carry no signal. Start from a round that refuses less, lower "
-            "the learning rate, or ask for less: a higher budget, or a milder reward for a wrong answer. Check too "
-            "that the grader accepts right answers."
+            "The model always abstains, so all its replies earn the same and GRPO learns nothing. Start from a round "
+            "that refuses less, lower the learning rate, or ask for less: a higher budget, or a milder reward for a "
+            "wrong answer. Check too that the grader accepts right answers."
         )
     if objective.teaches_abstention and shares["abstained"] < RARELY and shares["wrong"] > (objective.budget or RARELY):
         return (
-            "The policy never abstains, so no reward can teach it to. Put an SFT round with the `idk` or "
+            "The model never abstains, so no reward can teach it to. Put an SFT round with the `idk` or "
             "`answer_and_refusal` builder before this one, or raise `train.temperature`."
         )
     return None

@@ -28,7 +28,9 @@ def takes_tree(model: Any, compare: bool = True) -> bool:
             ) from error
         level, reason = logging.WARNING, f"a trial pass failed ({type(error).__name__}: {error})"
     if reason:
-        log.log(level, "%s takes the plain path, not the token tree: %s.", type(model).__name__, reason)
+        log.log(
+            level, "%s takes the plain path (ordinary batches), not the token tree: %s.", type(model).__name__, reason
+        )
     return reason is None
 
 

@@ -87,7 +87,7 @@ def _from_sources(recipe: Recipe, run: RunDir, *, legacy: bool = False) -> Read:
             splits.notes.append(f"A model will first reword {len(unworded):,} questions that have too few paraphrases.")
         elif not splits.tests.keys() & {TAUGHT, MODEL_REWORDED}:
             raise InputError(
-                "Too few questions have another wording, so what is learned cannot be measured. Add a `paraphrases` "
+                "Too few questions have a paraphrase, so what is learned cannot be measured. Add a `paraphrases` "
                 "column, or let a stronger model write them: `teach.rewriter`, with `teach.rewrites` above 0."
             )
     return splits, passages, unworded
