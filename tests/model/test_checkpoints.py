@@ -32,7 +32,10 @@ class OwnForCausalLM(LlamaForCausalLM):
 
 def test_a_checkpoint_saved_in_4_bits_keeps_its_training(planted, tmp_path, cli):
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    quantised = AutoModelForCausalLM.from_pretrained(planted, quantization_config=nf4, device_map="cpu")
+    # As published ones are: what is not quantised is in bfloat16, while the recipe asks for float32.
+    quantised = AutoModelForCausalLM.from_pretrained(
+        planted, quantization_config=nf4, dtype=torch.bfloat16, device_map="cpu"
+    )
     base = tiny.save(quantised, AutoTokenizer.from_pretrained(planted), tmp_path / "nf4")
     rounds = {"sft": {"builder": "idk", "train": {"num_train_epochs": 4}}}
     recipe = tiny.write_recipe(tmp_path, base, 200, rounds=rounds)

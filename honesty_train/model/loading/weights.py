@@ -61,12 +61,22 @@ def load_weights(
         if "safetensors" in str(error):
             hint = " If its weights are pickled (.bin) and you trust them, set `model.allow_pickle: true`."
         raise InputError(f"Cannot load the weights of {name}: {error}{hint}") from error
+    if architecture.saved_quantisation(config) and architecture.is_quantised(settings):
+        _cast_unquantised(model, dtype)
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # On such a CPU, bitsandbytes repacks 4-bit weights for inference alone at the first pass in eval mode.
             layer.support_avx512bf16_for_cpu = False
             layer.compute_dtype = dtype  # a checkpoint that was saved in 4 bits brings its own
     return model.dequantize(dtype) if unpacking else model
+
+
+def _cast_unquantised(model: Any, dtype: torch.dtype) -> None:
+    """transformers leaves the embeddings and norms of a quantised checkpoint in the precision of its files."""
+    saved = model.get_input_embeddings().weight.dtype
+    for parameter in model.parameters():
+        if type(parameter) is torch.nn.Parameter and parameter.dtype == saved:  # packed weights are a subclass
+            parameter.data = parameter.data.to(dtype)
 
 
 def _language_model_class(settings: ModelSettings, config: Any, folder: Path | None) -> Any:
