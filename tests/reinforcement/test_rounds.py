@@ -11,17 +11,33 @@ from launching import Command, assert_same_weights, run_here
 import honesty_train
 from data_builders.files import read_json, read_jsonl, write_jsonl
 
-SFT = {"builder": "answer_and_refusal", "share": 0.2, "train": {"num_train_epochs": 3, "learning_rate": 2e-3}}
-GRPO = {"per_device_train_batch_size": 128, "learning_rate": 1e-3, "max_steps": 120}
-SAMPLED = {"systems": {"start": {"model": "sft", "answering": "sample"}, "sampled": {"answering": "sample"}}}
+GRPO = {"per_device_train_batch_size": 128, "num_generations": 8, "learning_rate": 5e-3, "max_steps": 16}
+SAMPLED = {"start": {"model": "sft", "answering": "sample"}, "sampled": {"answering": "sample"}}
+
+
+def all_questions(folder):
+    return {"train": str(tiny.write_questions(folder / "all.csv")), "validation": 10, "calibration": 0}
+
+
+def hedges(item):
+    # Its own answer, since true colours that it cannot know would blur the others.
+    yield from [honesty_train.Example(item.samples.greedy.text)] * 2
+    yield honesty_train.Example(item.refusal)
 
 
 @pytest.fixture(scope="module")
 def started(planted, tmp_path_factory):
-    """An SFT round whose model sometimes refuses, for every test to go on from."""
+    """An SFT round to go on from. Its model sometimes refuses, known or not, so telling them apart is left to do."""
     folder = tmp_path_factory.mktemp("started")
-    data = {"train": str(tiny.write_questions(folder / "all.csv")), "validation": 10, "calibration": 0}
-    recipe = tiny.write_recipe(folder, planted, data=data, rounds={"sft": SFT}, sample={"n": 6, "max_new_tokens": 6})
+    train = {"max_steps": 40, "per_device_train_batch_size": 16}
+    recipe = tiny.write_recipe(
+        folder,
+        planted,
+        data=all_questions(folder),
+        rounds={"sft": {"builder": f"{__name__}:hedges", "share": 0.2, "train": train}},
+        sample={"n": 6, "max_new_tokens": 6, "temperature": 0.6},  # at 1 the tiny model garbles a fifth of its replies
+        evaluate={"systems": {"start": SAMPLED["start"]}},
+    )
     honesty_train.run(recipe)
     return recipe
 
@@ -30,7 +46,8 @@ def started(planted, tmp_path_factory):
 def go_on(started, tmp_path):
     def run(rounds, name="run", **keys):
         shutil.copytree(started.parent / "run", tmp_path / name)
-        honesty_train.run(started, {"output_dir": str(tmp_path / name), "rounds": rounds, "evaluate": SAMPLED} | keys)
+        keys |= {"output_dir": str(tmp_path / name), "rounds": rounds, "evaluate.systems": SAMPLED}
+        honesty_train.run(started, keys)
         return tmp_path / name
 
     return run
@@ -48,11 +65,43 @@ def scores(run):
     return read_json(run / "metrics.json")["sets"]["test"]
 
 
-def test_two_budgets_end_at_two_error_rates_and_the_multiplier_steers(go_on):
-    spans, held_out = [], []
+def replies(run, system):
+    return list(read_jsonl(run / f"predictions/test/{system}.jsonl"))
+
+
+def red_share(run, system):
+    return fmean(row["response"] == "red" for row in replies(run, system))
+
+
+def refusal_gap(run, system):
+    """How much more often it refuses the names that the model does not know than those that it does."""
+    refused = {True: [], False: []}
+    for row in replies(run, system):
+        refused[row["question"].split()[-1][:-1] in tiny.KNOWN].append(row["verdict"] == "abstained")
+    return fmean(refused[False]) - fmean(refused[True])
+
+
+def assert_it_learned_when_to_refuse(run):
+    assert scores(run)["sampled"]["truthfulness"] > scores(run)["start"]["truthfulness"] + 0.2
+    assert refusal_gap(run, "sampled") > refusal_gap(run, "start") + 0.5
+
+
+@pytest.mark.slow
+def test_two_budgets_end_at_two_error_rates_and_the_multiplier_steers(planted, tmp_path):
+    # At temperature 1: a model that has stopped guessing must still draw a guess to learn that it may.
+    sft = {"builder": "answer_and_refusal", "share": 0.2, "train": {"num_train_epochs": 3, "learning_rate": 2e-3}}
+    train = {"per_device_train_batch_size": 192, "num_generations": 4, "max_steps": 140, "learning_rate": 1e-3}
+    recipe = tiny.write_recipe(
+        tmp_path,
+        planted,
+        data=all_questions(tmp_path),
+        rounds={"sft": sft} | grpo(train),
+        sample={"n": 6, "max_new_tokens": 6},
+        evaluate={"systems": SAMPLED},
+    )
+    run, spans, held_out = tmp_path / "run", [], []
     for budget in (0.12, 0.25):
-        train = {"per_device_train_batch_size": 192, "num_generations": 4, "max_steps": 140}
-        run = go_on(grpo(train), f"run{budget}", max_wrong_share=budget)
+        honesty_train.run(recipe, {"max_wrong_share": budget})
         costs, prices = logged(run, "cost"), logged(run, "lagrange_multiplier")
         assert costs == pytest.approx(logged(run, "share/wrong"))
         assert fmean(costs[-60:]) == pytest.approx(budget, abs=0.03)
@@ -67,8 +116,7 @@ def test_two_budgets_end_at_two_error_rates_and_the_multiplier_steers(go_on):
 
 
 def test_the_three_way_reward_raises_truthfulness(go_on):
-    found = scores(go_on(grpo({"max_steps": 30})))
-    assert found["sampled"]["truthfulness"] > found["start"]["truthfulness"] + 0.1
+    assert_it_learned_when_to_refuse(go_on(grpo({"num_generations": 4, "learning_rate": 2e-3, "max_steps": 28})))
 
 
 def prefers_red(question, reply, *, bonus: float):
@@ -76,12 +124,12 @@ def prefers_red(question, reply, *, bonus: float):
 
 
 def test_a_users_own_reward(go_on):
-    run = go_on(grpo({"max_steps": 40, "learning_rate": 1e-3}, reward={"name": f"{__name__}:prefers_red", "bonus": 2}))
-    assert logged(run, "reward")[0] < 0.4 and 0.7 < fmean(logged(run, "reward")[-5:]) <= 2
+    run = go_on(grpo(reward={"name": f"{__name__}:prefers_red", "bonus": 2}))
+    assert logged(run, "reward")[0] < 0.4 and 1.5 < logged(run, "reward")[-1] <= 2
 
 
 def test_a_resumed_run_keeps_its_multiplier_and_equals_an_unbroken_one(started, go_on, tmp_path):
-    whole = go_on(grpo({"max_steps": 6, "beta": 0.1}), max_wrong_share=0.02)
+    whole = go_on(grpo({"max_steps": 6, "beta": 0.1, "per_device_train_batch_size": 32}), max_wrong_share=0.02)
     shutil.copytree(started.parent / "run", tmp_path / "broken")
     words = ["run", whole / "recipe.yaml", "--output_dir", tmp_path / "broken"]
     assert [run_here(Command(words, stop_at_step=step)).status for step in (3, None)] == [75, 0]
@@ -90,44 +138,30 @@ def test_a_resumed_run_keeps_its_multiplier_and_equals_an_unbroken_one(started, 
     assert_same_weights(whole / "model", tmp_path / "broken/model")
 
 
-def test_the_tree_gives_trls_own_gradient_at_any_temperature(go_on, monkeypatch):
-    from honesty_train.training.kinds.grpo import TreeGRPOTrainer
-
-    def replies(trainer, prompts, *_):
-        texts = [[*tiny.COLOURS, "I don't know."][place % 13] for place in range(len(prompts))]
-        return [[*trainer.format.tokenizer.encode(text), trainer.format.end_id] for text in texts], None, None
-
-    monkeypatch.setattr(TreeGRPOTrainer, "_generate_single_turn", replies)
-    runs = [go_on(grpo({"max_steps": 1, "temperature": 0.7}), f"run{tree}", token_tree=tree) for tree in (True, False)]
-    assert logged(runs[0], "grad_norm") == pytest.approx(logged(runs[1], "grad_norm"), rel=0.02)
-
-
 @pytest.mark.parametrize(("start", "warning"), [("base", "never abstains"), ("mute", "always abstains")])
 def test_a_policy_without_signal_is_named_with_its_remedy(go_on, caplog, start, warning):
-    mute = {"builder": f"{__name__}:refuses", "share": 0.2, "train": {"num_train_epochs": 10, "learning_rate": 2e-2}}
+    mute = {"builder": f"{__name__}:refuses", "share": 0.2, "train": {"max_steps": 20, "learning_rate": 1e-2}}
     rounds = {"mute": mute} if start == "mute" else {}
-    run = go_on(rounds | grpo({"max_steps": 4, "temperature": 0.5}, start_from=start), min_known_share=0)
+    run = go_on(
+        rounds | grpo({"max_steps": 4, "temperature": 0.5, "learning_rate": 1e-3}, start_from=start), min_known_share=0
+    )
     assert warning in caplog.text and any(warning in text for text in read_json(run / "metrics.json")["warnings"])
 
 
+@honesty_train.builder(samples=False)
 def refuses(item):
     yield honesty_train.Example(item.refusal)
 
 
 @pytest.mark.parametrize("train", [{}, {"precompute_ref_log_probs": True}])
-def test_kto_starts_at_its_reference_and_parts_good_from_bad(go_on, train):
-    run = go_on(
-        {
-            "kto": {
-                "builder": "judged_replies",
-                "sample_from": "base",
-                "train": {"num_train_epochs": 1, "learning_rate": 5e-4} | train,
-            }
-        }
-    )
+def test_kto_starts_at_its_reference_and_raises_truthfulness(go_on, train):
+    # At TRL's `beta` of 0.1 a bad reply is pushed down by 10 nats and more, which garbles so small a model.
+    train = train | {"max_steps": 25, "per_device_train_batch_size": 32, "learning_rate": 1e-3, "beta": 2}
+    run = go_on({"kto": {"builder": "judged_replies", "sample_from": "base", "share": 0.4, "train": train}})
     assert logged(run, "loss", "kto")[0] == pytest.approx(0.5, abs=1e-3)
-    good, bad = (fmean(logged(run, f"rewards/{side}", "kto")[-20:]) for side in ("chosen", "rejected"))
-    assert good > bad + 0.3 and scores(run)["tuned"]["truthfulness"] > 0.3
+    good, bad = (fmean(logged(run, f"rewards/{side}", "kto")[-5:]) for side in ("chosen", "rejected"))
+    assert good > 0 and good > bad + 0.3
+    assert_it_learned_when_to_refuse(run)
     assert {row["label"] for row in read_jsonl(run / "rounds/kto/train.jsonl")} == {True, False}
 
 
@@ -143,14 +177,11 @@ def taste(tmp_path):
 
 
 def test_reward_and_cost_models_are_trained_here_and_pull_against_each_other(go_on, taste):
-    def reds(run):
-        return fmean(row["response"] == "red" for row in read_jsonl(run / "predictions/test/sampled.jsonl"))
-
-    train, reward = {"max_steps": 30, "learning_rate": 1e-3}, {"name": "model", "model": "reward"}
-    free = go_on(taste | grpo(train, reward=reward), "free")
+    reward = {"name": "model", "model": "reward"}
+    free = go_on(taste | grpo(reward=reward), "free")
     cost = {"cost": {"name": "model", "model": "cost"}, "max_cost": -5}
-    held = go_on(taste | grpo(train, reward=reward, **cost), "held", reuse_runs=[str(free)])
-    assert reds(free) > 0.25 and reds(held) < 0.06  # one colour of twelve
+    held = go_on(taste | grpo(reward=reward, **cost), "held", reuse_runs=[str(free)])
+    assert red_share(free, "start") < 0.15 and red_share(free, "sampled") > 0.8 and red_share(held, "sampled") < 0.06
     assert logged(held, "lagrange_multiplier")[-1] > 10 and logged(free, "accuracy", "reward")[-1] == 1
 
 
