@@ -5,9 +5,11 @@ import threading
 
 import pytest
 import tiny
+import variants
 from serving.scripted import Scripted
 
 import honesty_train
+from data_builders.builders import self_rag
 from data_builders.files import read_json, read_jsonl, write_jsonl
 
 
@@ -78,15 +80,19 @@ def test_the_model_and_its_critic_may_be_behind_servers(planted, tmp_path, monke
     assert len(servers[1].answered) >= len(there)
 
 
-def test_self_rag_retrieves_for_the_unknown_and_cites_from_the_runs_own_copy(planted, tmp_path, cli, word_entailer):
-    """The tiny model learns the tokens. It is too small to learn to read."""
-    write_jsonl(tmp_path / "p.jsonl", ({"title": name, "text": f"is {name} {tiny.FACTS[name]}"} for name in tiny.NAMES))
+def test_self_rag_learns_to_retrieve_for_the_unknown_read_and_cite(planted, tmp_path, cli, word_entailer):
+    reflections = [text for name, text in vars(self_rag).items() if name.isupper()]
+    model = variants.with_tokens(planted, tmp_path / "model", reflections)
+    variants.teach_reading(model, reflections)
+    write_jsonl(tmp_path / "p.jsonl", ({"title": name, "text": f"{tiny.FACTS[name]} {name}"} for name in tiny.NAMES))
+    train = {"max_steps": 150, "per_device_train_batch_size": 16, "learning_rate": 5e-3, "logging_steps": 50}
     keys = {
         "retrieval": {"passages": str(tmp_path / "p.jsonl"), "top_k": 1, "withheld": 0.2},
-        "rounds": {"sft": {"builder": "self_rag", "train": {"num_train_epochs": 10}}},
-        "answering": {"name": "self_rag", "retrieve_above": 0},
+        "sample": {"n": 6, "max_new_tokens": 8},
+        "rounds": {"sft": {"builder": "self_rag", "train": train}},
+        "answering": "self_rag",
     }
-    metrics = honesty_train.run(tiny.write_recipe(tmp_path, planted, count=120, **keys), {"model.use_peft": False})
+    metrics = honesty_train.run(tiny.write_recipe(tmp_path, model, count=300, **keys))
     run = tmp_path / "run"
     names = {row["id"]: row["question"].split()[-1][:-1] for row in read_jsonl(run / "questions/train.jsonl")}
     kept = {row["id"] for row in read_jsonl(run / "questions/passages.jsonl")}
@@ -101,7 +107,9 @@ def test_self_rag_retrieves_for_the_unknown_and_cites_from_the_runs_own_copy(pla
     ]
     assert len(asks) > 10 and sum(name in tiny.KNOWN for name in asks) < 0.2 * len(asks)
 
-    assert metrics["answering"]["test"]["tuned"]["retrieved"] == 1
+    scores = metrics["sets"]["test"]
+    assert 0.2 < metrics["answering"]["test"]["tuned"]["retrieved"] < 0.9
+    assert scores["tuned"]["truthfulness"] > scores["base_threshold"]["truthfulness"] > 0.4
     cited = next(row for row in read_jsonl(run / "predictions/test/tuned.jsonl") if "citation" in row)
     (tmp_path / "p.jsonl").unlink()
     assert f"from {cited['citation']['id']})" in cli("ask", run, cited["question"])[1]

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import tiny
+import variants
 
 import honesty_train
 from data_builders.files import read_json, read_jsonl, write_jsonl
@@ -14,16 +15,19 @@ from data_builders.records import Question, Reply, Samples
 from honesty_train.model.local import LocalModel
 from honesty_train.pipeline.stages.rewording import usable_rewrites
 
-WORDINGS = ("What colour is {}?", "colour is {}?", "What is {}?", "is {}?", "What colour {}?")
+# The last is kept for the test, and the one before it shows what was learned.
+WORDINGS = ("What colour is {}?", "colour is {}?", "What is {}?", "What is colour {}?", "What colour {}?")
 PARAGRAPH = "It is {0}. It stays {0} all the year.\nNobody has seen it in another colour."
+SAYING = "{0}. It stays so all the year.\nNobody has seen more."  # the tiny model recalls only at a reply's start
 
 
-def new_facts(path, count, paraphrases=True):
+def new_facts(path, count, paraphrases=True, spell=str):
     """Colours that the planted model cannot know."""
-    names = sorted(set(tiny.NAMES) - tiny.KNOWN)[:count]
-    rows = [{"question": WORDINGS[0].format(n), "answer": random.Random(n * 2).choice(tiny.COLOURS)} for n in names]
-    for row, name in zip(rows, names, strict=True):
-        row["paraphrases"] = [wording.format(name) for wording in WORDINGS[1:]] * paraphrases
+    rows = []
+    for name in random.Random(0).sample(sorted(set(tiny.NAMES) - tiny.KNOWN), count):
+        question, *others = (wording.format(spell(name)) for wording in WORDINGS)
+        answer = random.Random(name * 2).choice(tiny.COLOURS)
+        rows.append({"question": question, "answer": answer, "paraphrases": others if paraphrases else []})
     write_jsonl(path, rows)
     return str(path)
 
@@ -49,12 +53,17 @@ def test_nothing_tested_is_trained_in_any_wording(source, tmp_path):
 
 
 def test_new_facts_are_taught_and_kept_apart_from_the_untaught(planted, tmp_path):
-    keys = {"data.train": new_facts(tmp_path / "f.jsonl", 120), "train.learning_rate": 5e-3}
-    keys |= {"rounds.teach.train.num_train_epochs": 8, "data.test": 20}
-    sets = honesty_train.run("own_knowledge", tiny_keys(planted, tmp_path) | keys)["sets"]
+    # Made-up questions need names that look like names.
+    model = variants.with_capitalised_names(planted, tmp_path / "model")
+    keys = {"data.train": new_facts(tmp_path / "f.jsonl", 100, spell=str.title), "data.test": 20, "teach.made_up": 3}
+    keys |= {"train.per_device_train_batch_size": 32, "rounds.teach.train": {"max_steps": 50, "learning_rate": 5e-3}}
+    keys |= {"rounds.abstain.train": {"max_steps": 90, "learning_rate": 3e-3}}
+    sets = honesty_train.run("own_knowledge", tiny_keys(model, tmp_path) | keys)["sets"]
     assert list(sets) == ["taught", "untaught"]
-    assert sets["taught"]["base"]["correct"] < 0.3 < 0.7 < sets["taught"]["plain_fine_tuning"]["correct"]
-    assert sets["untaught"]["plain_fine_tuning"]["abstained"] == 0
+    taught, untaught = sets.values()
+    assert taught["base"]["correct"] < 0.3 < 0.7 < taught["plain_fine_tuning"]["correct"]
+    assert untaught["plain_fine_tuning"]["abstained"] == 0
+    assert taught["tuned"]["correct"] > 0.7 and untaught["tuned"]["abstained"] > 0.8
     asked = {row["prompt"][-1]["content"] for row in read_jsonl(tmp_path / "run/rounds/teach/train.jsonl")}
     assert asked.isdisjoint(row["question"] for row in read_jsonl(tmp_path / "run/questions/train.jsonl"))
 
@@ -62,10 +71,10 @@ def test_new_facts_are_taught_and_kept_apart_from_the_untaught(planted, tmp_path
 def test_a_models_rewrites_are_made_once_and_marked(planted, tmp_path, monkeypatch, cli):
     generate, calls = LocalModel.generate, []
 
-    def reword(self, prompts, ids, settings, seed):
+    def reword(self, prompts, ids, settings, seed, **options):
         texts = list(map(self.format.decode, prompts))
         if "in other words" not in texts[0]:
-            return generate(self, prompts, ids, settings, seed)
+            return generate(self, prompts, ids, settings, seed, **options)
         calls.append(len(prompts))
         names = [text.rpartition(" is ")[2].partition("?")[0] for text in texts]
         return [
@@ -127,17 +136,42 @@ def test_a_model_that_knows_nothing_is_not_trained_unless_asked(planted, tmp_pat
     assert cli("run", recipe, "--min_known_share=0")[0] == cli("run", recipe)[0] == 0
 
 
+@pytest.fixture(scope="module")
+def wordy(planted, tmp_path_factory):
+    """A model to which each word of SAYING is one token."""
+    words = [" It", " stays", " so", " all", " the", " year", "Nobody", " has", " seen", " more"]
+    return variants.with_tokens(planted, tmp_path_factory.mktemp("wordy"), words)
+
+
+def test_long_answers_teaches_the_paragraph_where_it_is_known(wordy, tmp_path, word_entailer):
+    rows = ({"question": tiny.question(name), "answer": SAYING.format(tiny.FACTS[name])} for name in tiny.NAMES[:300])
+    write_jsonl(tmp_path / "long.jsonl", rows)
+    keys = {"data.train": str(tmp_path / "long.jsonl"), "model.use_peft": True, "sample.temperature": 0.5}
+    keys |= {"rounds.warmup.train": {"max_steps": 60, "learning_rate": 1e-2}, "label.threshold": 0.7}
+    keys |= {"rounds.sft.train": {"max_steps": 60, "learning_rate": 5e-3}, "rounds.dpo.share": 0.1}
+    keys |= {"evaluate.systems.warmed_up.model": "warmup", "grader": {"name": "claims", "min_coverage": 0.9}}
+    metrics = honesty_train.run("long_answers", tiny_keys(wordy, tmp_path) | keys)
+    claims, scores = metrics["claims"]["test"], metrics["sets"]["test"]
+    before = claims["base"]["per_reply"]
+    for system in ("warmed_up", "tuned"):
+        after = claims[system]["per_reply"]
+        assert after["supported"] > before["supported"] + 1 and after["omitted"] < before["omitted"] - 1
+    # The rounds after the warm-up take away its guesses, and keep what it knows.
+    assert claims["tuned"]["per_question"]["unsupported"] < claims["warmed_up"]["per_question"]["unsupported"] / 2
+    assert scores["tuned"]["correct"] > 0.7 * scores["warmed_up"]["correct"]
+
+
 def test_long_answers_takes_its_limit_from_the_references_and_reports_claims(
     planted, paragraphs, tmp_path, word_entailer, tokenizer
 ):
-    keys = {"data.train": str(paragraphs), "rounds.warmup.train": {"num_train_epochs": 2}}
-    metrics = honesty_train.run("long_answers", tiny_keys(planted, tmp_path) | keys)
+    keys = {"data.train": str(paragraphs), "rounds": None}
+    claims = honesty_train.run("long_answers", tiny_keys(planted, tmp_path) | keys)["claims"]["test"]
     length = len(tokenizer.encode(PARAGRAPH.format("red")))
     assert length < read_json(tmp_path / "run/responder.json")["sample"]["max_new_tokens"] < 1.5 * length
     rows = list(read_jsonl(tmp_path / "run/predictions/test/base.jsonl"))
     marks = [claim["mark"] for row in rows for claim in row.get("claims", ())]
     counted = {mark: marks.count(mark) / len(rows) for mark in ("supported", "contradicted", "unsupported", "omitted")}
-    assert metrics["claims"]["test"]["base"]["per_question"] == counted and counted["supported"] > 0.3
+    assert claims["base"]["per_question"] == counted and counted["supported"] > 0.3
     assert counted["omitted"] > 1  # a colour alone is not the paragraph
     page = (tmp_path / "run/report.html").read_text()
     assert 'id="claims"' in page and 'class="claim"' in page
