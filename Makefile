@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-all lint
+.PHONY: quickstart test test-slow test-all lint
 
 quickstart: .venv/installed
 	$(BIN)/honesty-train run quickstart
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 test-all: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

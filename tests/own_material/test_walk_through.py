@@ -12,7 +12,7 @@ import tiny
 from openpyxl import Workbook
 from serving.scripted import free_port
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 PAGE = Path(__file__).parents[2] / "docs/walk-through.md"
 
