@@ -58,13 +58,25 @@ def assert_same_run(folder, other):
     assert not (folder / "superseded").exists()
 
 
-def test_twenty_kills_across_all_stages(recipe, unbroken, tmp_path):
-    rng, moments = random.Random(0), Counter(unbroken[1].moments)
-    asking = [stage for stage in moments if stage.startswith("evaluate.")]
-    chosen = [stage for stage in moments if stage not in asking or stage.endswith(".train")] + rng.sample(asking, 4)
-    chosen += [stage for stage in moments if stage.endswith(".train")]
+def one_stage_of_each_kind(stages, rng):
+    kinds = {"asking" if stage.startswith("evaluate.") else stage.rpartition(".")[2]: stage for stage in stages}
+    return list(kinds.values())
+
+
+def twenty_across_all_stages(stages, rng):
+    asking = [stage for stage in stages if stage.startswith("evaluate.")]
+    chosen = [stage for stage in stages if stage not in asking or stage.endswith(".train")] + rng.sample(asking, 4)
+    chosen += [stage for stage in stages if stage.endswith(".train")]
     assert len(chosen) == 20
-    traces = []
+    return chosen
+
+
+@pytest.mark.parametrize(
+    "choose", [one_stage_of_each_kind, pytest.param(twenty_across_all_stages, marks=pytest.mark.slow)]
+)
+def test_kills_repeat_little_and_change_nothing(choose, recipe, unbroken, tmp_path):
+    rng, moments = random.Random(0), Counter(unbroken[1].moments)
+    chosen, traces = choose(moments, rng), []
     for stage in sorted(chosen, key=list(moments).index):
         fault = Fault("kill", stage, rng.randrange(moments[stage] // chosen.count(stage)))
         traces.append(attempt(recipe, tmp_path, fault))

@@ -9,6 +9,7 @@ import tiny
 import honesty_train
 from data_builders.files import read_jsonl, write_jsonl
 from examples import own_builder
+from honesty_train.pipeline.commands import make_plan
 from honesty_train.recipe.loading import bundled_recipes, load_recipe
 from honesty_train.recipe.rounds import resolve_rounds
 
@@ -51,7 +52,23 @@ def small(planted, tmp_path):
     return overrides
 
 
+def recipes_to_run():
+    """A recipe is left to the slow tests if the quick ones already have its builders, each with its trainer."""
+    rounds = {name: resolve_rounds(load_recipe(name)) for name in bundled_recipes()}
+    covered = set()
+    for name in sorted(rounds, key=lambda name: len(rounds[name]), reverse=True):
+        used = {(round_.builder.name, round_.trainer) for round_ in rounds[name]}
+        yield pytest.param(name, marks=pytest.mark.slow if used <= covered else ())
+        covered |= used
+
+
 @pytest.mark.parametrize("name", bundled_recipes())
+def test_a_bundled_recipe_is_planned(name, small):
+    stages = {stage.name for stage in make_plan(name, small(name)).stages}
+    assert {"evaluate", *(f"{round_.name}.train" for round_ in resolve_rounds(load_recipe(name)))} <= stages
+
+
+@pytest.mark.parametrize("name", list(recipes_to_run()))
 def test_a_bundled_recipe_runs(name, small, tmp_path, word_entailer):
     # The tiny model has never seen a passage, and knows nothing beside one.
     passages = {} if name in ("open_book", "passages", "refiner", "self_rag") else {"data.passage": False}
