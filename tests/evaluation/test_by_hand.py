@@ -63,6 +63,7 @@ def test_estimators_that_reuse_stored_samples():
     assert estimate("agreement", ("paris.", 3), ("Lyon", 4), ("Paris", 2), (IDK, 1)) == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_semantic_entropy_joins_replies_that_mean_the_same():
     entropy = -estimate("semantic_entropy", ("Paris", 4), ("The capital is Paris.", 2), ("Lyon", 2), (IDK, 2))

@@ -139,6 +139,7 @@ def test_clusters_need_entailment_both_ways():
     assert cluster_many(items, WordSubset()) == [[0, 1, 0, 2], [], [0, 1, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_the_entailment_model():
     pairs = [("A man is asleep in his bed at home.", "A man is running."), ("A dog barks.", "An animal makes a noise.")]

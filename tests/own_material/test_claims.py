@@ -136,6 +136,7 @@ def test_grade_prints_the_claims(cli, tmp_path, word_entailer):
     assert row["verdict"] == "wrong" and row["claims"][0] == {"text": "We use drones.", "mark": "unsupported"}
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_the_entailment_model_finds_planted_errors():
     from benchmarks.planted_errors import measure
@@ -178,6 +179,7 @@ BRIEF_CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_replies_to_a_reference_of_a_sentence_or_two():
     attempts = [(Question("q", asked, (reference,)), reply) for (asked, reference), reply, _ in BRIEF_CASES]

@@ -3,6 +3,7 @@ import pytest
 from data_builders.files import read_json, read_jsonl
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_a_short_quickstart_with_the_real_model(cli, tmp_path):
     sizes = {"max_train": 80, "max_test": 30, "validation": 20, "calibration": 10}

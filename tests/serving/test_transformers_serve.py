@@ -17,7 +17,7 @@ from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.recipe.schema import SampleSettings, ServerSettings
 from honesty_train.run_dir import RunDir
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
