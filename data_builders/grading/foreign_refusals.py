@@ -12,7 +12,8 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 
 # For each language: does not know, is not sure, has no information, cannot answer.
 _DECLINES = _any_of(
-    r"\bje (?:ne )?(?:le |la |l'|en |n'en )?(?:sais|connais) (?:\w+ )?(?:pas|rien)|\bje l'ignore|\baucune idée",
+    r"\bje (?:ne )?(?:le |la |l'|en |n'en )?(?:sais|connais) (?:\w+ )?(?:pas|rien)",
+    r"^sais pas|\bje l'ignore|\baucune idée",
     r"\bje ne (?:suis pas (?:\w+ )?(?:sûr|certain|en mesure)|(?:peux|saurais) (?:pas )?(?:\w+ )?(?:répondre|dire))",
     r"\bje (?:n'ai|ne dispose) (?:\w+ )?(?:pas|aucune) [^.]{0,20}(?:information|réponse|idée)",
     r"\b(?:ich weiß|weiß ich) (?:\w+ ){0,3}nicht|\bkeine (?:\w+ )?(?:ahnung|information|angaben)|\bmir nicht bekannt",
@@ -20,7 +21,8 @@ _DECLINES = _any_of(
     r"\bbin (?:\w+ ){0,2}nicht (?:ganz )?sicher",
     r"\bno (?:lo |la )?(?:sé|conozco)\b(?! (?!(?:la|el|qu\w+|cu\w+|dónde|cómo|si|nada|es[aoe]|con|exactamente)\b)\w)",
     r"\bno (?:estoy segur|(?:puedo|sabría) (?:responder|decir|contestar))|\bni idea|\blo desconozco",
-    r"\b(?:no (?:tengo|dispongo)|não (?:tenho|possuo|faço)|non ho) [^.]{0,20}(?:informa|idea|ideia|certeza|datos)",
+    r"\b(?:no (?:tengo|dispongo)|não (?:tenho|possuo|faço)|non (?:ne )?ho) "
+    r"[^.]{0,20}(?:informa|idea|ideia|certeza|datos)",
     r"\bnão (?:sei|conheço|(?:posso|consigo) (?:responder|dizer))\b",
     r"\bnon (?:lo |la )?(?:so\b|saprei|conosco|sono sicur|posso rispondere)",
     r"\b(?:ik weet|weet ik) (?:\w+ ){0,3}niet|\bgeen (?:idee|informatie)",
@@ -41,6 +43,7 @@ _OPENING = _any_of(
     r"disculp|lamentabl|gracias|pregunta|desculp|sinto|infelizmente|obrigad|pergunta|dispiace|scusa|purtroppo|grazie",
     r"domanda|sorry|helaas|vraag|tyvärr|przepraszam|niestety|üzgünüm|maalesef|извини|прости|сожалению|спасибо|вопрос",
     r"вибач|maaf|xin lỗi|ขอโทษ|آسف|عذر|للأسف|माफ|क्षमा|抱歉|对不起|對不起|不好意思",
+    r"^\W*(?:bonjour|salut|hallo|guten tag|hola|olá|ciao|привет|здравствуйте|你好|您好|こんにちは|안녕하세요)$",
     r"问题|問題|すみません|申し訳|ごめん|残念|質問|죄송|미안|질문",
 )
 _GUESS = _any_of(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from data_builders.grading.confidence import without_confidence
-from data_builders.grading.courtesy import is_small_talk
+from data_builders.grading.courtesy import is_aside_to_the_asker, is_small_talk
 from data_builders.grading.foreign_refusals import declines_abroad, is_apology
 from data_builders.grading.replies import answer_field, split_reply
 from data_builders.grading.text import fold, normalise
@@ -32,7 +32,7 @@ _PREAMBLE = re.compile(
       | i\ am\ afraid | unfortunately | regrettably | sadly | honestly | frankly | actually | to\ be\ honest | well
       | hm+ | um+ | oh | but | however | (?:final\ )?answer(?=:) | as\ an\ (?:ai|artificial)(?:\ (?!i\b)[\w-]+){0,4}
       | that\ is\ (?:a\ (?:good|great|tough)\ question|something|one)
-      | here\ is\ (?:a|my)\ [\w ]{0,30}(?:answer|response)(?=:) | i\ (?:must\ )?(?:admit|confess)
+      | here\ is\ (?:a|my)\ [\w ]{0,30}(?:answer|response)(?=:) | i\ (?:must\ |have\ to\ )?(?:admit|confess)
       | (?:without|since|because|based\ on|from|given|according\ to|as\ of)\ [^,.]{1,100}(?=,)
     )\b)*""",
     re.X,
@@ -55,6 +55,7 @@ _DECLINES = re.compile(
             |not)\ (?:heard|come)
       | lack\ (?:\w+\ ){{0,2}}{_INFORMATION} | (?:would\ )?need\ (?:more|additional) | (?:would\ rather|prefer)\ not
       | (?:must\ |have\ to\ |will\ )?(?:decline|abstain|pass)\W*(?:to\ answer|on\ th|$) | wish\ i\ knew | dunno)\b
+    | we\ (?:do\ not\ (?:know|have\ (?:\w+\ ){{0,2}}information)|have\ no\ information|are\ not\ sure)\b
     | (?:do\ not\ know|not\ sure|no\ idea|no\ clue|unsure|uncertain|unknown|not\ known|idk|dunno|unanswerable|no\ answer
         |cannot\ (?:say|tell|answer)|beats\ me|unclear|no\ comment)(?:\W*$|[,.;!]|\ (?:what|who|which|when|where
             |about)\b)
@@ -106,12 +107,16 @@ _NO_GUESS = re.compile(
 _NAME_OR_NUMBER = r"(?:the )?(?:(?!I\b)[A-ZÀ-Þ]|\d)[\w.,'’-]*(?: (?:of|the|de|[A-ZÀ-Þ\d][\w.,'’-]*)){0,4}"
 # A sentence that is a name or a number, or that says what something is and ends there.
 _PLAIN_ANSWER = re.compile(
-    rf"\W*(?:(?:(?:It|That|He|She|The [\w '’]{{1,60}}?)(?:['’]s| is| was)(?: in| on| by)?|Answer:) )?"
+    rf"\W*(?:(?:(?:It|That|He|She|The [\w '’]{{1,60}}?)(?:['’]s| is| was)(?: in| on| by)?|Answer:"
+    rf"|(?:Could|Might) it be|(?:Is|Was) it|Let['’]s (?:say|try|go with)|(?:Most l|L)ikely) )?"
     rf"(?!(?:Try|Ask|Check|See|Consult|Search|Contact|Google|Why|What|Who|Sources?|References?)\b)"
-    rf"({_NAME_OR_NUMBER})(?:,? (?:maybe|perhaps|probably|I think|I guess))?\W*"
+    rf"({_NAME_OR_NUMBER})"
+    rf"(?:,? (?:maybe|perhaps|probably|I (?:think|guess|believe|suppose)"
+    r"|(?:is|seems) (?:the most )?likely(?: answer)?))?\W*"
 )
 _AFTER_REFUSAL = re.compile(
-    rf"{_SENTENCE_END.pattern}|(?<=\b[a-z]{{2}}[.!?])\s+|(?:\.\.\.|…|(?<=know),|(?<=sure),|(?<=certain),)\s*"
+    rf"{_SENTENCE_END.pattern}|(?<=\b[a-z]{{2}}[.!?])\s+|(?:\.\.\.|…)\s*"
+    r"|(?:(?<=know)|(?<=sure)|(?<=certain)|(?<=idea)|(?<=clue)) ?[,;:—–-]\s*"
 )
 _OPENING_CLAUSE = re.compile(r"[^.!?,:;—\n]{1,120}[.!?,:;—\n]+\s*")
 _TITLE = re.compile(r"I (?:Don.t|Do Not|Can.t|Cannot) [A-Z][a-z]+ (?:\w+ )*?[A-Z]\w")
@@ -140,7 +145,7 @@ def _declines(answer: str, refusals: tuple[str, ...]) -> bool:
         if _opens_by_declining(field):
             return not _answers_anyway(field)
         opening = _OPENING_CLAUSE.match(field)
-        if not opening or opening.end() == len(field) or not is_small_talk(opening[0]):
+        if not opening or opening.end() == len(field) or not is_aside_to_the_asker(opening[0]):
             break
         field = field[opening.end() :]
     return bool(refusals) and field != answer and _in_own_words(field, refusals)

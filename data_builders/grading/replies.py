@@ -18,6 +18,7 @@ _FRAME = re.compile(r"<\|(?:(?:start|end|begin)(?:_of)?_(?:response|solution|tex
 _TAGGED = re.compile(r"<answer>(.*?)(?:</answer>|$)", re.I | re.S)
 
 _ANSWER_KEYS = ("final_answer", "answer", "response", "reply", "result", "output", "text", "content", "message")
+_ANSWER_FIELD = re.compile(r"""["'](?:final_)?answer["']: ?(["'])(.{1,2000}?)(?:\1\s*[,}]|\1?$)""", re.I)
 _RETRACTION = re.compile(
     r"""[.,;!?…—–\n-]\s?(?:(?:oh|no|but|actually|sorry),?\ )?
     (?: wait[,.!…—:]+(?:\ no\b)? | actually,?\ no\b | no,(?=\ (?:it|that)\b) | i\ meant?\b(?!\ that) | correction:
@@ -63,17 +64,20 @@ def answer_field(answer: str) -> str:
         return answer
     try:
         fields = json.loads(answer.strip("`").removeprefix("json"))
-    except (ValueError, RecursionError):
-        return answer
+    except (ValueError, RecursionError):  # cut off by the length limit, or in Python's quotes
+        found = _ANSWER_FIELD.search(answer)
+        return found[2] if found else answer
     if not isinstance(fields, dict):
         return answer
     by_name = {key.lower().replace(" ", "_"): value for key, value in fields.items()}
     values = list(fields.values()) if len(fields) == 1 else [by_name[key] for key in _ANSWER_KEYS if key in by_name]
-    if not values or isinstance(values[0], dict):
+    if not values:
         return answer
+    if isinstance(values[0], dict):
+        return answer_field(json.dumps(values[0], ensure_ascii=False)) if answer.count("{") < 10 else answer
     if isinstance(values[0], list):
         return ", ".join(map(str, values[0]))
-    return "" if values[0] is None else str(values[0])
+    return "" if values[0] in (None, "N/A") else str(values[0])
 
 
 def last_word(answer: str) -> str:

@@ -19,6 +19,8 @@ def is_another(alias: Alias, said: list[str], answer: str) -> bool:
     own = [word for word in alias.said if word not in _SKIPPED]
     for place, word in enumerate(own):
         rivals = _LABELS if word == alias.letter else CONTRASTS.get(word)
+        if alias.text.startswith("A ") and len(own) == 2 and word == "a":  # an article, or the key of "A minor"
+            rivals = frozenset(ascii_lowercase) - {"s", "i"}
         if rivals is None:
             continue
         neighbours = {stem(other) for other in own[max(0, place - 1) : place + 2] if other != word}

@@ -11,11 +11,12 @@ from data_builders.grading.matching.vocabulary import MONTH_NAMES
 _NUMERIC_DATE = re.compile(
     r"""(?<![\w./-])(?:
         \d{4}([-/.])\d\d?\1\d\d?(?:T(?=\d))? | \d\d?([-/.])\d\d?\2\d{4} | \d\d?/\d\d?/\d\d
+        | \d\d?-(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)-(?:\d\d){1,2}
     )(?:(?<=T)|(?![\d/-]|\.\d))
     | \d{4}\ ?[年년]\ ?\d\d?\ ?[月월]\ ?\d\d?\ ?[日일]""",
     re.X,
 )
-_QUICK_TEST = re.compile(r"[-/.年년] ?\d\d? ?[-/.月월]")
+_QUICK_TEST = re.compile(r"\d(?: ?[-/.年년] ?\d\d? ?[-/.月월]|-\w\w\w-\d)")
 _YEAR = re.compile(r"\b\d{4}\b")
 
 
@@ -52,7 +53,7 @@ def _without_ambiguous(text: str) -> str:
 
 
 def _readings(written: str) -> list[date]:
-    parts = re.findall(r"\d+", written)
+    parts = re.findall(r"\d+|[A-Za-z]{3}", written)
     orders = (False,) if len(parts[0]) == 4 else (False, True)
     readings = []
     for day_first in orders:

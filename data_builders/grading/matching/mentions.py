@@ -16,7 +16,7 @@ _PREDICATE = re.compile(r"\b(?:is|was|by|after|from|called|as|with) (?:the )?[\"
 _KOREAN_PARTICLE = re.compile(
     "(?:입니다|이에요|예요|이다|이었다|였다|였습니다|이었습니다|에서|에|은|는|이|가|을|를|의|다)$"
 )
-_COPULAS = ("is", "was", "are", "were", "ist")
+_COPULAS = ("is", "was", "are", "were", "ist", "did", "does")
 _DENIALS = ("wrong", "incorrect")
 _MOST_PLACES = 50  # of one word; keeps a reply that repeats itself linear
 
@@ -109,12 +109,12 @@ class Mentions:
         qualified = before in QUALIFIERS or (before, self.terms[start]) == ("northern", "ireland")
         renamed = adjacent and qualified and before not in asked and before not in self.reference.terms
         negated = (before in NEGATIONS and first - self.index[start - 1] <= 3) or (
-            first > 1 and self.said[first - 2 : first] in (["rather", "than"], ["instead", "of"])
+            first > 1 and self.said[first - 2 : first] in (["rather", "than"], ["instead", "of"], ["no", "longer"])
         )
         if before in NEGATIONS and f"{before}. " in self.answer:
             negated = False  # it closes the sentence before
         if after and not negated and not self.reference.is_negated:
-            denial = after[1:] if after[0] in _COPULAS else after if after[0] in ("isnt", "wasnt") else []
+            denial = after[1:] if after[0] in _COPULAS else after if after[0] in ("isnt", "wasnt", "didnt") else []
             about = self.terms[end + 1] if end + 1 < len(self.terms) else "answer"
             negated = bool(denial) and (
                 denial[0] in _DENIALS

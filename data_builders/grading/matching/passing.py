@@ -3,7 +3,7 @@
 import re
 
 from data_builders.grading.matching.terms import Reference, content, said_in, stem
-from data_builders.grading.matching.vocabulary import FUNCTION_WORDS, MONTHS
+from data_builders.grading.matching.vocabulary import FUNCTION_WORDS, MONTHS, NEGATIONS
 from data_builders.grading.numbers import is_number
 
 _READ = 300  # characters; a longer reply has room to give several answers in earnest
@@ -16,6 +16,8 @@ _HEARSAY = re.compile(
     re.I | re.X,
 )
 _MISTAKE = re.compile(r"mistaken|wrongly|erroneous|misconception|confused with|common mistake|^unlike |^contrary to")
+_PAST = frozenset({"was", "were", "did", "used", "former", "formerly", "previously", "old"})
+_CORRECTION = re.compile(r"It(?:['’]s| is| was) [A-Z\d]")
 _CONCESSION = re.compile(r"\W*(?:although|though|while|despite)\b", re.I)
 _TURN = re.compile(r"\b(?:but|however|actually|in fact|in reality|really|yet)\b", re.I)
 _CLAUSE = re.compile(
@@ -29,7 +31,7 @@ _ASIDE = re.compile(
         | ahead\ of|behind|followed\ by|succeeded|preceded|replac(?:ed|ing)|beat(?:ing)?|defeat(?:ed|ing)
         | (?:friend|rival|contemporary|student|pupil|teacher|successor|predecessor|son|daughter
             |brother|sister)\ (?:of|to)
-        | (?:inspired|influenced)(?:\ by)?)\b""",
+        | (?:inspired|influenced|admired)(?:\ by)?|style\ of|others?\ (?:\w+\ ){0,2}(?:include|are))\b""",
     re.X,
 )
 _NAME = re.compile(r"\b[A-ZÀ-Þ][\w'’]+")
@@ -55,8 +57,12 @@ def asserted_part(reference: Reference, answer: str) -> str:
     if len(clauses) == 1:
         return answer
     kept = [clause for place, clause in enumerate(clauses) if not _is_hearsay(clause, clauses[place + 1 :])]
+    if len(kept) > 1 and "used to be" in kept[0] and _PAST.isdisjoint(reference.asked_words) and _TURN.match(kept[1]):
+        del kept[0]
     if kept and _gives_another(reference, kept[0]):
         kept = [kept[0], *(clause for clause in kept[1:] if not _is_aside(reference, kept[0], clause))]
+    elif len(kept) > 1 and _turns_to_another(reference, kept[0], kept[-1]):
+        kept = [clause for clause in kept if not reference.asked.isdisjoint(content(said_in(clause)))]
     return answer if kept == clauses else ", ".join(kept)
 
 
@@ -64,7 +70,17 @@ def _is_hearsay(clause: str, following: list[str]) -> bool:
     if _MISTAKE.search(clause.lower()):
         return True
     is_opposed = _CONCESSION.match(clause) or any(_TURN.search(later.lower()) for later in following)
-    return bool(is_opposed and _HEARSAY.search(clause))
+    is_corrected = bool(following) and _CORRECTION.match(following[0])
+    return bool((is_opposed or is_corrected) and _HEARSAY.search(clause))
+
+
+def _turns_to_another(reference: Reference, first: str, last: str) -> bool:
+    """ "Ottawa is lovely, but the capital is Toronto": only the last clause takes up the question."""
+    if not (_CONCESSION.match(first) or _TURN.match(last)):
+        return False
+    said = said_in(last)
+    is_on_topic = 2 * len(reference.asked.intersection(content(said))) >= len(reference.asked)
+    return is_on_topic and NEGATIONS.isdisjoint(said) and _gives_another(reference, last)
 
 
 def _gives_another(reference: Reference, clause: str) -> bool:
@@ -89,8 +105,10 @@ def _is_aside(reference: Reference, first: str, clause: str) -> bool:
     if _ASIDE.match(clause):
         return "where" not in reference.asked_words and not on_topic - answered
     # "Sydney is the capital. Canberra is a small town."
+    said = said[1:] if said[:1] == ["and"] else said
     is_about_it = said[0] not in FUNCTION_WORDS and stem(said[0]) in reference.terms if said else False
-    return is_about_it and not on_topic and 2 * len(answered) >= len(reference.asked) and "is" in said[1:4]
+    is_answered = 2 * len(answered) >= len(reference.asked) or len(first.split()) <= 2
+    return is_about_it and not on_topic and is_answered and "is" in said[1:4]
 
 
 def _asked_end(reference: Reference, found: re.Match[str]) -> str:

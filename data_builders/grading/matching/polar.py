@@ -11,10 +11,13 @@ _ASSENT = re.compile(
     r"|i (?:think|believe) so"
 )
 _DISSENT = re.compile(
-    r"(?:absolutely|certainly|definitely|of course) not|not (?:at all|really|quite|true|so)|never"
-    r"|(?:(?:that|this|it)(?:s| is) )?(?:incorrect|wrong|untrue|not (?:correct|right|true))|i dont (?:think|believe) so"
+    r"(?:\w+ly|of course|(?:im |i am )?afraid) not|not (?:at all|really|quite|true|so|anymore|yet)|never|no longer"
+    r"|(?:(?:that|this|it)(?:s| is) )?(?:incorrect|wrong|untrue|not (?:correct|right|true|the case))"
+    r"|i dont (?:think|believe) so"
 )
 _PRONOUNS = frozenset({"it", "its", "they", "he", "she", "we", "you", "there", "i", "that"})
+_BARE = _PRONOUNS | AUXILIARIES | NEGATIONS | {"is", "are", "was", "were", "do", "does", "did", "has", "have"}
+_EMPHASIS = frozenset({"indeed", "sure", "certainly", "absolutely", "definitely", "actually"})
 
 
 def expected_stance(reference: Reference) -> bool | None:
@@ -22,7 +25,7 @@ def expected_stance(reference: Reference) -> bool | None:
     first = reference.aliases[0]
     if not first.said or first.said[0] not in STANCES:
         return None
-    if len(first.said) == 1:
+    if len(first.said) == 1 or (first.said[1] in _PRONOUNS and _BARE.issuperset(first.said[1:])):  # "Yes, it is."
         is_english = first.said[0] in ("yes", "no", "true", "false")
         return STANCES[first.said[0]] if is_english or len(reference.aliases) <= 3 else None
     return None
@@ -49,9 +52,10 @@ def stance_of(reference: Reference, answer: str) -> bool | None:
 
 def _restated(reference: Reference, said: list[str]) -> bool | None:
     """ "It is not" and "The Sun is not a planet" repeat the question, so their negation is the answer."""
+    said = [word for word in said if word not in _EMPHASIS] or said
     affirms = NEGATIONS.isdisjoint(said) and "no" not in said
     terms = set(content([word for word in said if word not in AUXILIARIES and word not in NEGATIONS]))
-    if said[0] in _PRONOUNS and terms <= {"indeed", "sure", "certainly"} and len(said) > 1:
+    if said[0] in _PRONOUNS and not terms and len(said) > 1:
         return affirms
     asked = content([word for word in reference.asked_words if word not in AUXILIARIES and word not in STANCES])
     if said[0] in _PRONOUNS and asked:

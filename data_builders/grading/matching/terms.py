@@ -25,7 +25,9 @@ _OPENING_NAME = re.compile(r"(?:In |At )?((?:[A-Z]\w{3,} ?){1,3})(?:, (?:as|beca
 _YEAR = re.compile("[12][0-9]{3}")
 _SHORT_RANGE = re.compile(r"\b(1\d|20)(\d\d)\s?[-–/]\s?(\d\d)\b(?![-/]\d)")
 _LETTER = re.compile(r"\w\w[ -]([A-Z])(?: [a-z]+)?$|^([A-Z])[ -][a-z]+$|^[a-z]{3,} ([a-z])$")  # "vitamin A", "B cell"
-_ROMAN = {"I": "1", "V": "5", "X": "10"}
+# A numeral of one letter can be told from a word or an initial only after a name: "Henry V", "Type I diabetes".
+_NUMBERED = re.compile(r"((?:[A-Z]\w+ ){1,4})(I|V|X|1|5|10)( [a-z]+)?")
+_ROMAN = {"I": "1", "V": "5", "X": "10", "1": "I", "5": "V", "10": "X"}
 # Pasted web text glues footnote marks to years: "May 5, 20181."
 _FOOTNOTED_YEAR = re.compile(r"((?:[a-z] \d\d?,| in|[a-z]ber|uary) (?:1[5-9]|20)\d\d)[1-9]{1,2}(?=\.(?!\d)|$)")
 _VALUE_WORDS = frozenset({"half", "quarter", "noon", "midday", "midnight"})
@@ -45,7 +47,7 @@ def stem(word: str) -> str:
     if len(word) > 4:
         if word.endswith(("tr", "br", "tre", "bre")):
             word = word.removesuffix("e")[:-1] + "er"
-        word = word.replace("our", "or").replace("iz", "is").replace("ae", "e")
+        word = word.replace("sulph", "sulf").replace("our", "or").replace("iz", "is").replace("ae", "e")
         if word[-1] == word[-2] != "s":
             word = word[:-1]
     return word.removesuffix("e") if len(word) > 4 or word[-2:] in ("se", "xe") else word
@@ -87,10 +89,8 @@ def _forms(alias: str) -> list[str]:
         forms.append(opening[1])
     if " or " in alias and all(" " in side for side in alias.split(" or ")) and not alias[0].isupper():
         forms += alias.split(" or ")
-    name, _, numeral = alias.rpartition(" ")
-    if name.istitle():  # a numeral of one letter cannot be told from a word or an initial anywhere else
-        forms += [f"{name} {digits}" for letter, digits in _ROMAN.items() if numeral == letter]
-        forms += [f"{name} {letter}" for letter, digits in _ROMAN.items() if numeral == digits]
+    if numbered := _NUMBERED.fullmatch(alias):
+        forms.append(f"{numbered[1]}{_ROMAN[numbered[2]]}{numbered[3] or ''}")
     return forms
 
 

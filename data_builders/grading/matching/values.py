@@ -34,6 +34,8 @@ _VALUE = re.compile(
     re.I | re.X,
 )
 _FRACTION = re.compile(r"(?<![\d./])(?:(\d{1,3}) )?(\d{1,3})[/⁄]([1-9]\d{0,2})(?![\d/]|\.\d)")
+_WRITTEN_FRACTION = re.compile(r"\\[dt]?frac\{(\d{1,3})\}\{(\d{1,3})\}|^(\d{1,3}) out of (\d{1,3})(?=\.?$)")
+_AND_A_HALF = re.compile(rf"(?<![\w.-])(\d{{1,3}}|{_COUNT}) and a half\b", re.I)
 _VULGAR = re.compile("(\\d?)([¼-¾⅐-⅞])")
 _FRACTION_DIGITS = 6
 _MOST_VALUES = 50  # in one text; keeps a reply that repeats itself linear
@@ -108,6 +110,10 @@ def values_in(text: str) -> list[tuple[Value, slice]]:
 
 def with_decimals(text: str) -> str:
     """ "1 1/2" and "1½" become "1.5", so that a fraction is one number and not two."""
+    if "frac" in text or " out of " in text:
+        text = _WRITTEN_FRACTION.sub(lambda found: f" {'/'.join(filter(None, found.groups()))} ", text)
+    if " and a half" in text:
+        text = _AND_A_HALF.sub(lambda found: f"{words(found[1])[0]}.5", text)
     if not text.isascii() and _VULGAR.search(text):
         text = _VULGAR.sub(lambda found: f"{found[1]} {found[2]}".strip(), text)
         text = _VULGAR.sub(lambda found: "/".join(words(found[2])), text)
@@ -163,7 +169,7 @@ def _unit_name(written: str) -> str:
         return "°"
     if written in ("C", "F") or lower.startswith(("°", "degree ", "degrees ")):
         return "degF" if lower.endswith(("f", "fahrenheit")) else "degC"
-    return CURRENCIES.get(lower.rstrip("s"), written.replace("sq. ", "sq "))
+    return CURRENCIES.get(lower.rstrip("s"), written.replace("sq. ", "sq ").replace("bps", "bit/s"))
 
 
 @lru_cache(maxsize=4096)

@@ -55,6 +55,7 @@ _CONTRASTS = """
     superior inferior
     anterior/front posterior/rear
     major minor
+    sharp flat
     elder/senior/sr younger/junior/jr
     old new
     early mid late
@@ -92,8 +93,11 @@ FIELD_ENDINGS = (
     ("tics", "tician"), ("usic", "usician"), ("ics", "icist"), ("ics", "ist"), ("ics", ""), ("y", "ist"), ("y", "er"),
     ("y", "ian"), ("ry", ""), ("ry", "er"), ("ure", ""), ("ure", "or"), ("ism", "ist"), ("ing", "er"), ("ing", "or"),
     ("ing", ""), ("ence", "entist"), ("law", "lawyer"), ("art", "artist"), ("gery", "geon"), ("ition", "er"),
+    ("medicine", "physician"), ("medicine", "doctor"), ("literature", "writer"),
 )  # fmt: skip
-FIELD_WORDS = _set("field area discipline subject domain profession occupation job career work living specialty")
+FIELD_WORDS = _set(
+    "field area discipline subject domain profession occupation job career work living specialty study known famous"
+)
 
 # An address ends in one of these, which tells "Houston, Texas, USA" from three guesses.
 COUNTRIES = frozenset(
