@@ -1,4 +1,4 @@
-"""Fit the weights of the grader `entailment`: python -m scripts.fit_equivalence JUDGED.jsonl... [--cache FILE]
+"""Fit the weights of the grader `entailment`: python -m scripts.fit_equivalence JUDGED.jsonl...
 
 Only the development half of each file is read. The figures printed are cross-validated by question.
 """
@@ -12,27 +12,18 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_predict
 
 from benchmarks.grading import judged_rows
-from data_builders.files import read_json, write_json
 from data_builders.grading.graders import ScreeningGrader
 from data_builders.records import Question
 from honesty_train.judges.entailment import EntailmentModel
-from honesty_train.judges.equivalence import WEIGHTS_FILE, Doubt, by_rules, model_signals
-
-
-class CachedEntailer:
-    def __init__(self, path):
-        self.path = path
-        self.scores = read_json(path) if path and path.exists() else {}
-
-    def entailment(self, pairs):
-        new = [pair for pair in pairs if json.dumps(pair) not in self.scores]
-        self.scores.update(zip(map(json.dumps, new), MODEL.entailment(new), strict=True))
-        if self.path and new:
-            write_json(self.path, self.scores)
-        return [self.scores[json.dumps(pair)] for pair in pairs]
-
-
-MODEL = EntailmentModel()
+from honesty_train.judges.equivalence import (
+    ACCEPT_ABOVE,
+    WEIGHTS_FILE,
+    Doubt,
+    by_rules,
+    is_contradicted,
+    model_signals,
+    needs_model,
+)
 
 
 def outcome_of(row):
@@ -70,11 +61,7 @@ def report(title, rows, accepted):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--cache", type=Path, help="keeps the entailment model's outputs between runs")
-    parser.add_argument("--between", type=float, nargs=2, default=(0.3, 0.85), help="chances that go to the model")
-    parser.add_argument("--accept_above", type=float, default=0.6)
     arguments = parser.parse_args()
-    low, high = arguments.between
 
     rows = [row | {"file": path.stem} for path in arguments.files for row in judged_rows(path, "development")]
     outcomes = [outcome_of(row) for row in rows]
@@ -83,18 +70,22 @@ def main():
 
     doubts = np.flatnonzero([isinstance(outcome, Doubt) for outcome in outcomes])
     words, chances = fit([outcomes[place].signals for place in doubts], [rows[place] for place in doubts])
-    accepted[doubts] = chances > arguments.accept_above
+    accepted[doubts] = chances > ACCEPT_ABOVE
     report("With word overlap", rows, accepted)
 
-    accepted[doubts] = chances > high
-    asked = doubts[(low <= chances) & (chances <= high)]
-    heard = model_signals(CachedEntailer(arguments.cache), [outcomes[place] for place in asked], words)
+    asked = {
+        place: (outcomes[place], chance)
+        for place, chance in zip(doubts, chances, strict=True)
+        if needs_model(outcomes[place], chance)
+    }
+    heard = model_signals(EntailmentModel(), list(asked.values()))
     model, chances = fit(heard, [rows[place] for place in asked])
-    for threshold in sorted({0.4, 0.5, 0.6, 0.7, arguments.accept_above}):
-        accepted[asked] = chances > threshold
+    stands = [not is_contradicted(outcomes[place], signals) for place, signals in zip(asked, heard, strict=True)]
+    for threshold in sorted({0.5, 0.6, 0.8, ACCEPT_ABOVE}):
+        accepted[list(asked)] = (chances > threshold) & stands
         report(f"With the model on {len(asked) / len(rows):.1%} of replies, above {threshold}", rows, accepted)
 
-    fitted = {"words": words, "ask_model_between": [low, high], "model": model, "accept_above": arguments.accept_above}
+    fitted = {"words": words, "model": model}
     WEIGHTS_FILE.write_text(json.dumps(fitted, indent=2) + "\n", encoding="utf-8")
 
 
