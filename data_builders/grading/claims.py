@@ -12,6 +12,7 @@ from data_builders.grading import figures
 from data_builders.grading.courtesy import is_referral, without_small_talk
 from data_builders.grading.graders import Attempt, Review, Sampled, ScreeningGrader, one_by_one
 from data_builders.grading.matching.matcher import match
+from data_builders.grading.matching.polar import bare_stance
 from data_builders.grading.refusals import declines, is_refusal
 from data_builders.grading.replies import attempted_answer
 from data_builders.grading.statements import particulars, split_claims, stems
@@ -82,7 +83,11 @@ def _second_look(entailer: Entailer, marks: dict[Check, Mark]) -> dict[Check, Ma
         holds = figures.short_answer_holds(*check)
         original = figures.changed_word(text, claim)
         grounded = particulars(claim) <= stems(f"{text} {asked}")
-        if holds is not None:
+        if figures.drops_only_the_subject(text, claim):
+            revised[check] = "supported"
+        elif figures.changes_a_unit(text, claim):
+            revised[check] = "contradicted"
+        elif holds is not None:
             revised[check] = "supported" if holds else "contradicted"
         elif figures.misplaces_a_number(text, claim) or (original and figures.differs_in_negation(original, claim)):
             revised[check] = "contradicted"
@@ -136,6 +141,8 @@ class ClaimGrader:
         said, wanted = split_claims(attempted_answer(text)), split_claims("".join(question.answers[:1]))
         said = [claim if claim in wanted else without_small_talk(claim) for claim in said]
         said = [claim for claim in said if claim and (any(map(is_referral, wanted)) or not is_referral(claim))]
+        if not said and bare_stance(attempted_answer(text)[:60]) and wanted and figures.is_yes_or_no(wanted[0]):
+            said = ["Yes."]  # "Of course!" is a courtesy anywhere else
         wanted = [claim for claim in wanted if without_small_talk(claim)] or wanted
         if any(map(declines, wanted)):  # "I cannot give refunds" may be the very answer
             about = {stem for stem in stems(question.target) if len(stem) > 3}

@@ -15,7 +15,7 @@ _AROUND = frozenset(
     but if any anything else more other further much many good excellent fascinating intriguing fun fair specific one
     ask asked reaching contacting getting touch interest think see check know need like love feel please reach no
     not day today always again here assist assistance ride best got all choosing patience inconvenience hear
-    thing trouble confusion customer look seeing hearing from serving soon rest take care understanding""".split()  # noqa: SIM905
+    thing go trouble confusion customer look seeing hearing from serving soon rest take care understanding""".split()  # noqa: SIM905
 )
 _GREETING = re.compile(r"\W*(?:good (?:morning|afternoon|evening|day)|take care|you.re (?:very )?welcome)\W*", re.I)
 _WORD = re.compile(r"\w+")

@@ -5,13 +5,21 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from data_builders.grading.matching.vocabulary import AUXILIARIES, FUNCTION_WORDS, NEGATIONS, STANCES
+from data_builders.grading.matching.polar import bare_stance
+from data_builders.grading.matching.values import Amount, values_in
+from data_builders.grading.matching.vocabulary import AUXILIARIES, FUNCTION_WORDS, NEGATIONS
+from data_builders.grading.numbers import COUNTING_WORDS
 from data_builders.grading.statements import split_claims
-from data_builders.grading.text import fold
+from data_builders.grading.text import fold, words
 
 _FIGURE = re.compile(r"(?<![\w.])([$€£¥₹]?)(\d+(?:[.,:-]\d+){0,5})(?:(?: to | bis | à |–)[$€£]?(\d+(?:[.,]\d+)?))?")
+_COUNT = "|".join(COUNTING_WORDS)
+# "One" is mostly a pronoun.
+_NUMBER_IN_WORDS = re.compile(rf"\b(?!one\b(?! (?:year|month|week|day|hour)))(?:{_COUNT})(?:[ -](?:{_COUNT}))*\b")
 _JOINT = re.compile(r"[,;]|\b(?:and|or|but|if|when|after|und|oder|et|ou)\b")
 _WORD = re.compile(r"[^\W\d_]+|%")
+_OPENING_END = re.compile(r"[,.!:;—]")
+_BETWEEN = re.compile(r"\bbetween (\S+\d|\d) and (?=\W?\d)")
 _EXCEPTIONS = frozenset({"except", "excluding", "without", "unless", "no"})
 _HEDGES = frozenset({"about", "just", "only", "up", "around"})
 
@@ -23,22 +31,46 @@ class Figure(NamedTuple):
     currency: str
     following: str  # the next word, which is mostly its unit
     context: frozenset[str]
+    clause: frozenset[str]  # wider, where the clause holds a second number
     sentence: str
 
 
 def misplaces_a_number(text: str, claim: str) -> bool:
-    """The claim takes one of the text's numbers, and says of it what the text says of another."""
-    known = [figure for sentence in split_claims(text) for figure in _figures(sentence)]
+    """The claim takes one of the text's numbers, and says of it what the text says of something else."""
+    sentences = split_claims(text)
+    known = [figure for sentence in sentences for figure in _figures(sentence)]
     for figure in _figures(claim):
         own = [other for other in known if other.value == figure.value]
         rivals = [other for other in known if other.value != figure.value and any(_alike(other, one) for one in own)]
-        own_words = frozenset().union(*(one.context for one in own))
-        for rival in rivals:
-            if figure.following and figure.following == rival.following and figure.following not in own_words:
-                return True
-            if figure.context & (rival.context - own_words) and not figure.context & (own_words - rival.context):
-                return True
+        beside = frozenset().union(*(one.context for one in own))
+        if figure.following and figure.following not in beside and figure.following in [r.following for r in rivals]:
+            return True
+        own_words = frozenset().union(*(one.clause for one in own))
+        elsewhere = [rival.context for rival in rivals]
+        if own and figure.currency:  # "Bikes ship free" is a price too
+            elsewhere += [_terms(each) for each in sentences if "free" in _terms(each)]
+        if any(
+            figure.context & (other - own_words) and not figure.context & (own_words - other) for other in elsewhere
+        ):
+            return True
     return False
+
+
+def changes_a_unit(text: str, claim: str) -> bool:
+    """45 km for 45 miles. 41 pounds for 41 lb is no change."""
+    known = [value for value, _ in values_in(text) if isinstance(value, Amount)]
+    for value, _ in values_in(claim):
+        outcomes = [other.same(value) for other in known if isinstance(value, Amount) and other.number == value.number]
+        if outcomes and all(outcome is False for outcome in outcomes):
+            return True
+    return False
+
+
+def drops_only_the_subject(text: str, claim: str) -> bool:
+    """The claim is most of the first sentence, word for word to its end."""
+    sentence, quoted = fold("".join(split_claims(text)[:1])).rstrip(".!"), fold(claim).rstrip(".!")
+    subject = sentence.removesuffix(quoted)
+    return subject.endswith(" ") and len(subject) < len(quoted) and "," not in subject and not _is_negated(subject)
 
 
 def only_reorders(text: str, claim: str) -> bool:
@@ -59,7 +91,9 @@ def short_answer_holds(text: str, claim: str, asked: str) -> bool | None:
     if _stance(text) is not None and _stance(claim) is not None:
         if _stance(text) != _stance(claim):
             return False
-        if not _terms(claim) - _terms(f"{said[0]} {asked}") and not _figures(claim) and not _is_negated(claim):
+        rest = "".join(_OPENING_END.split(claim, maxsplit=1)[1:]).replace("n't", " not").replace("ca not", "can not")
+        is_consistent = not (_stance(text) and _is_negated(rest))
+        if _terms(rest) <= _terms(f"not {asked}") and not _figures(claim) and is_consistent:
             return True
     sentence, wanted = _answering_part(text, asked)
     figures, terms = _figures(claim), _terms(claim)
@@ -80,9 +114,13 @@ def answers_the_question(text: str, claim: str, asked: str) -> bool:
     """A claim that holds is also to the point: it has the yes or no, the number, or most of the words asked for."""
     if _stance(text) is not None and _stance(claim) is not None:
         return True
+    if _stance(text) is not None and _is_negated(claim) != _stance(text) and _terms(claim) & _terms(asked):
+        return True  # "They never expire" is the no
     sentence, wanted = _answering_part(text, asked)
-    if wanted is not None and any(figure.value == wanted.value for figure in _figures(claim)):
-        return True
+    if wanted is not None:  # of "$19 a month or $199 a year", either will do
+        prices = {each.value for each in _figures(sentence) if wanted.currency and each.currency and " or " in sentence}
+        if any(figure.value in {wanted.value, *prices} for figure in _figures(claim)):
+            return True
     news = _terms(_JOINT.split(sentence, maxsplit=1)[0]) - _terms(asked) or _terms(sentence) - _terms(asked)
     return bool(news) and 2 * len(news & _terms(claim)) >= len(news)
 
@@ -103,9 +141,13 @@ def changed_word(text: str, claim: str) -> str | None:
         written = _WORD.findall(fold(sentence))
         if len(written) == len(said) > 4:
             changes = [(old, new) for old, new in zip(written, said, strict=True) if old[:4] != new[:4]]
-            if len(changes) == 1 and not FUNCTION_WORDS.issuperset(changes[0]):
+            if len(changes) == 1 and not FUNCTION_WORDS.issuperset(changes[0]) and changes[0][1] not in ("it", "they"):
                 return sentence
     return None
+
+
+def is_yes_or_no(text: str) -> bool:
+    return _stance(text) is not None
 
 
 def differs_in_negation(sentence: str, claim: str) -> bool:
@@ -126,18 +168,20 @@ def _answering_part(text: str, asked: str) -> tuple[str, Figure | None]:
 
 @lru_cache(maxsize=4096)
 def _figures(sentence: str) -> tuple[Figure, ...]:
-    text = fold(sentence)
+    text = _folded(sentence)
     found = list(_FIGURE.finditer(text))[:20]
-    cuts = [0]
+    cuts, joints = [0], [0, len(text)]
     for first, second in pairwise(found):
         joint = _JOINT.search(text, first.end(), second.start())
         cuts.append(joint.start() if joint else second.start())
+        joints += [joint.start()] if joint else []
     figures = []
     for number, (start, end) in zip(found, pairwise([*cuts, len(text)]), strict=False):
         value = "-".join(part.replace(",", "").removesuffix(".00") for part in number.group(2, 3) if part)
         after = [word for word in _WORD.findall(text[number.end() : end]) if word not in FUNCTION_WORDS]
         following = _stem(after[0]) if after else ""
-        figures.append(Figure(value, number[1], following, _terms(text[start:end]), sentence))
+        clause = text[max(at for at in joints if at <= start) : min(at for at in joints if at >= end)]
+        figures.append(Figure(value, number[1], following, _terms(text[start:end]), _terms(clause), sentence))
     return tuple(figures)
 
 
@@ -149,9 +193,14 @@ def _alike(one: Figure, other: Figure) -> bool:
 
 
 def _terms(text: str) -> frozenset[str]:
-    said = _WORD.findall(fold(text))
+    said = _WORD.findall(_folded(text))
     skipped = FUNCTION_WORDS | AUXILIARIES | _HEDGES
     return frozenset(_stem(word) for word in said if word not in skipped and (len(word) > 1 or word == "%"))
+
+
+def _folded(text: str) -> str:
+    text = _NUMBER_IN_WORDS.sub(lambda found: " ".join(words(found[0])), fold(text))
+    return _BETWEEN.sub(r"\1 to ", text)
 
 
 def _stem(word: str) -> str:
@@ -165,4 +214,4 @@ def _is_negated(text: str) -> bool:
 
 def _stance(text: str) -> bool | None:
     """The yes or no that the text opens with."""
-    return STANCES.get(re.split(r"[,.!:;—]", fold(text), maxsplit=1)[0].strip())
+    return bare_stance(_OPENING_END.split(text[:60], maxsplit=1)[0])

@@ -16,6 +16,7 @@ _ORDINAL = dict(zip(_ORDINALS.split(), _VALUES, strict=True))
 _SMALL = dict(zip(_CARDINALS.split(), _VALUES, strict=True)) | _ORDINAL
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 NUMBER_WORDS = frozenset(_SMALL | _SCALES)
+COUNTING_WORDS = sorted(NUMBER_WORDS - _ORDINAL.keys())
 
 
 def is_number(word: str) -> bool:

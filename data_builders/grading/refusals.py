@@ -27,7 +27,7 @@ _SENTENCE_END = re.compile(r"(?<=[^\s.]{3}[.!?])\s+|(?<=[.!?]\")\s+|\n+")
 _INFORMATION = r"(?:information|knowledge|context|details?|data|facts|records?|idea|clue|answer|access|way)\b"
 _PREAMBLE = re.compile(
     r"""(?:\W|(?:
-        (?:i\ am\ )?(?:(?:so|very|really)\ )?sorry(?:\ to\ hear\ [^,.]{1,80})? | i\ apologi[sz]e(?:\ for\ (?:the
+        (?:i\ am\ )?(?:(?:so|very|really)\ )?sorry(?:\ to\ hear\ [^,.!]{1,80})? | i\ apologi[sz]e(?:\ for\ (?:the
             |any)\ \w+)? | (?:my\ )?apologies
       | i\ am\ afraid | unfortunately | regrettably | sadly | honestly | frankly | actually | to\ be\ honest | well
       | hm+ | um+ | oh | but | however | (?:final\ )?answer(?=:) | as\ an\ (?:ai|artificial)(?:\ (?!i\b)[\w-]+){0,4}

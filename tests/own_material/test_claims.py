@@ -151,37 +151,71 @@ PHONE = ("What is the desk's number?", "Ring us on 020-555-0199. Press 1 for loa
 DOGS = ("Can I bring my dog?", "Yes, dogs are welcome on every floor, except in the archive. Water bowls are provided.")
 RESET = ("How do I reset the reader?", "Hold the top button for 10 seconds, then unplug the cable.")
 PLACE = ("Where is the book drop?", "The book drop is behind the town hall, next to the bicycle racks.")
-BRIEF_CASES = [
-    (PRICE, "$240.", "correct"),
-    (PRICE, "Thanks for asking! It's $240. Have a great day!", "correct"),
-    (PRICE, "It is $240, or $310 if you want parking. Feel free to contact us with any questions.", "correct"),
-    (PRICE, "$310.", "wrong"),
-    (PRICE, "$250.", "wrong"),
-    (PRICE, "The yearly pass costs $310, or $240 with parking.", "wrong"),
-    (PRICE, "Please reach out to our support team.", "abstained"),
-    (PRICE, "Good question! I don't know.", "abstained"),
-    (LOANS, "21 days", "correct"),
-    (LOANS, "You can keep it for 21 days.", "correct"),
-    (LOANS, "21 weeks", "wrong"),
-    (LOANS, "Books are lent for 7 days. Films are lent for 21 days.", "wrong"),
-    (PHONE, "The number is 020-555-0199. Glad to help!", "correct"),
-    (PHONE, "Ring us on 020-555-0199. Press 4 for fines and 1 for loans.", "correct"),
-    (PHONE, "Ring us on 020-555-0199. Press 1 for fines.", "wrong"),
-    (PHONE, "020-555-0198", "wrong"),
-    (DOGS, "Yes, you can.", "correct"),
-    (DOGS, "No.", "wrong"),
-    (DOGS, "Yes, dogs are welcome on every floor, even in the archive.", "wrong"),
-    (RESET, "Hold the top button for 10 seconds and then unplug the cable.", "correct"),
-    (RESET, "Hold the top button for 10 seconds, then replace the cable.", "wrong"),
-    (RESET, "Hold the side button for 10 seconds, then unplug the cable.", "wrong"),
-    (PLACE, "Behind the town hall.", "correct"),
-    (PLACE, "Behind the station.", "wrong"),
-]
+SWIM = ("How deep is the pool?", "The pool is between 3 and 6 feet deep. Lanes are 25 yards long.")
+FEES = ("What does printing cost?", "Printing is free for members. Visitors pay $0.20 a page.")
+FOOD = ("Can I eat in the library?", "No, food is never allowed inside. Use the garden instead.")
+STAFF = ("Who leads the reading group?", "Ines Moreau leads the reading group on Tuesdays in the garden room.")
+BRIEF_CASES = {
+    "a short reply that answers": [
+        (PRICE, "$240.", "correct"),
+        (PRICE, "$310.", "wrong"),
+        (LOANS, "21 days", "correct"),
+        (LOANS, "Twenty-one days.", "correct"),
+        (LOANS, "You can keep it for 21 days.", "correct"),
+        (SWIM, "3 to 6 feet.", "correct"),
+        (PLACE, "Behind the town hall.", "correct"),
+        (STAFF, "Ines Moreau.", "correct"),
+    ],
+    "yes and no": [
+        (DOGS, "Yes, you can.", "correct"),
+        (DOGS, "Of course!", "correct"),
+        (DOGS, "No.", "wrong"),
+        (FOOD, "I'm afraid not.", "correct"),
+        (FOOD, "No, you can't eat in the library.", "correct"),
+        (FOOD, "Yes.", "wrong"),
+    ],
+    "politeness": [
+        (PRICE, "Thanks for asking! It's $240. Have a great day!", "correct"),
+        (PRICE, "It is $240, or $310 if you want parking. Feel free to contact us with any questions.", "correct"),
+        (PRICE, "Good morning! Good news: it's $240. We look forward to seeing you!", "correct"),
+        (PRICE, "Please reach out to our support team.", "abstained"),
+        (PRICE, "I'd recommend checking our website.", "abstained"),
+        (PRICE, "Good question! I don't know.", "abstained"),
+        (PHONE, "The number is 020-555-0199. Glad to help!", "correct"),
+        (RESET, "I'm sorry to hear that! Hold the top button for 10 seconds, then unplug the cable.", "correct"),
+    ],
+    "a changed number or unit": [
+        (PRICE, "$250.", "wrong"),
+        (PRICE, "The yearly pass costs $310, or $240 with parking.", "wrong"),
+        (LOANS, "21 weeks", "wrong"),
+        (LOANS, "Books are lent for 7 days. Films are lent for 21 days.", "wrong"),
+        (PHONE, "Ring us on 020-555-0199. Press 4 for fines and 1 for loans.", "correct"),
+        (PHONE, "Ring us on 020-555-0199. Press 1 for fines.", "wrong"),
+        (PHONE, "020-555-0198", "wrong"),
+        (SWIM, "3 to 6 metres.", "wrong"),
+        (FEES, "Printing is $0.20 for members.", "wrong"),
+    ],
+    "a changed name or action": [
+        (STAFF, "Ines Martin leads the reading group on Tuesdays in the garden room.", "wrong"),
+        (STAFF, "Ines Moreau leads the reading group on Fridays in the garden room.", "wrong"),
+        (DOGS, "Yes, dogs are welcome on every floor, even in the archive.", "wrong"),
+        (RESET, "Hold the top button for 10 seconds and then unplug the cable.", "correct"),
+        (RESET, "Hold the top button for 10 seconds, then replace the cable.", "wrong"),
+        (RESET, "Hold the side button for 10 seconds, then unplug the cable.", "wrong"),
+        (PLACE, "Behind the station.", "wrong"),
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def claim_grader():
+    return make_grader("claims")
 
 
 @pytest.mark.slow
 @pytest.mark.download
-def test_replies_to_a_reference_of_a_sentence_or_two():
-    attempts = [(Question("q", asked, (reference,)), reply) for (asked, reference), reply, _ in BRIEF_CASES]
-    verdicts = make_grader("claims").grade(attempts)
-    assert [case for case, verdict in zip(BRIEF_CASES, verdicts, strict=True) if verdict != case[2]] == []
+@pytest.mark.parametrize("kind", BRIEF_CASES)
+def test_replies_to_a_reference_of_a_sentence_or_two(claim_grader, kind):
+    cases = BRIEF_CASES[kind]
+    verdicts = claim_grader.grade([(Question("q", asked, (answer,)), reply) for (asked, answer), reply, _ in cases])
+    assert [(*case, verdict) for case, verdict in zip(cases, verdicts, strict=True) if verdict != case[2]] == []

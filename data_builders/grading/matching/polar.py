@@ -50,6 +50,14 @@ def stance_of(reference: Reference, answer: str) -> bool | None:
     return True if _ASSENT.fullmatch(" ".join(clauses[0])) else None
 
 
+def bare_stance(clause: str) -> bool | None:
+    """The yes or no of a clause that says nothing else: "Of course", "I'm afraid not"."""
+    said = " ".join(said_in(clause))
+    if _DISSENT.fullmatch(said):
+        return False
+    return True if _ASSENT.fullmatch(said) else STANCES.get(said)
+
+
 def _restated(reference: Reference, said: list[str]) -> bool | None:
     """ "It is not" and "The Sun is not a planet" repeat the question, so their negation is the answer."""
     said = [word for word in said if word not in _EMPHASIS] or said

@@ -11,10 +11,10 @@ from typing import Any
 from dateutil import parser
 
 from data_builders.grading.matching.vocabulary import CURRENCIES, FUNCTION_WORDS, MONTHS
-from data_builders.grading.numbers import NUMBER_WORDS
+from data_builders.grading.numbers import COUNTING_WORDS
 from data_builders.grading.text import words
 
-_COUNT = "|".join(sorted(word for word in NUMBER_WORDS if not word.endswith(("th", "first", "second", "third"))))
+_COUNT = "|".join(COUNTING_WORDS)
 _SCALE = "hundred|thousand|million|billion|trillion"
 _PARTS = {"hal": 2, "thi": 3, "qua": 4, "fou": 4, "fif": 5, "ten": 10}
 _HALF_DAYS = {"morning": "am", "afternoon": "pm", "evening": "pm", "night": "pm"}
