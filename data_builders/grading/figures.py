@@ -111,7 +111,7 @@ def short_answer_holds(text: str, claim: str, asked: str) -> bool | None:
 
 
 def answers_the_question(text: str, claim: str, asked: str) -> bool:
-    """A claim that holds is also to the point: it has the yes or no, the number, or most of the words asked for."""
+    """A claim that holds is also to the point: it has the yes or no, number, name or words asked for."""
     if _stance(text) is not None and _stance(claim) is not None:
         return True
     if _stance(text) is not None and _is_negated(claim) != _stance(text) and _terms(claim) & _terms(asked):
@@ -120,6 +120,10 @@ def answers_the_question(text: str, claim: str, asked: str) -> bool:
     if wanted is not None:  # of "$19 a month or $199 a year", either will do
         prices = {each.value for each in _figures(sentence) if wanted.currency and each.currency and " or " in sentence}
         if any(figure.value in {wanted.value, *prices} for figure in _figures(claim)):
+            return True
+    if "who" in fold(asked).split():
+        names = [terms for word in sentence.split() if word.istitle() and (terms := _terms(word) - _terms(asked))]
+        if names and names[0] <= _terms(claim):
             return True
     news = _terms(_JOINT.split(sentence, maxsplit=1)[0]) - _terms(asked) or _terms(sentence) - _terms(asked)
     return bool(news) and 2 * len(news & _terms(claim)) >= len(news)

@@ -55,7 +55,7 @@ def test_the_model_decides_a_short_reply_with_part_of_the_answer(grade, question
 
 
 def test_the_model_reads_only_the_closest_sentence_of_a_long_reply(grade):
-    reply = "The organ stores bile between meals. It sits right below the liver. " + "Surgeons often remove it. " * 500
+    reply = "The gall bladder is where? " * 3 + "It sits right below the liver. " + "There it is. " * 500
     assert [premise for premise, _ in grade(LIVER, reply, ENTAILED)[1]] == ["It sits right below the liver."]
 
 
