@@ -120,10 +120,10 @@ class ClaimGrader:
     def review(self, replies: Sequence[Sampled]) -> list[Review]:
         cases = [self._case(*reply) for reply in replies]
         checks, brief = list[Check](), list[Check]()
-        for case in filter(None, cases):
-            checks += case.checks
-            if case.is_brief and self.by_sentence:
-                brief += case.own_checks
+        for judged in filter(None, cases):
+            checks += judged.checks
+            if judged.is_brief and self.by_sentence:
+                brief += judged.own_checks
         marks = mark_claims(self.entailer, checks, self.by_sentence)
         marks |= _second_look(self.entailer, {check: marks[check] for check in brief})
         short, reviews = ScreeningGrader(one_by_one(match), self.refusals), list[Review]()

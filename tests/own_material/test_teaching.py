@@ -10,7 +10,7 @@ import honesty_train
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from data_builders.questions import DataSettings, load_splits
 from data_builders.questions.identity import wordings
-from data_builders.questions.teaching import teaching_splits
+from data_builders.questions.splits.teaching import teaching_splits
 from data_builders.records import Question, Reply, Samples
 from honesty_train.model.local import LocalModel
 from honesty_train.pipeline.stages.rewording import usable_rewrites

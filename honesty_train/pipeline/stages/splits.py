@@ -12,7 +12,7 @@ from data_builders.errors import InputError
 from data_builders.files import read_jsonl
 from data_builders.questions import Splits, load_splits
 from data_builders.questions.settings import Source
-from data_builders.questions.teaching import MODEL_REWORDED, TAUGHT, teaching_splits, untaught_name
+from data_builders.questions.splits.teaching import MODEL_REWORDED, TAUGHT, teaching_splits, untaught_name
 from data_builders.records import Passage, Question
 from data_builders.retrieval import read_passages, without_share
 from honesty_train import integrity, runtime

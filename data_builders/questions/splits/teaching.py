@@ -6,8 +6,8 @@ from itertools import chain
 
 from data_builders.errors import InputError
 from data_builders.questions.identity import question_id, wordings
-from data_builders.questions.made_up import made_up_questions
-from data_builders.questions.splits import Splits
+from data_builders.questions.splits.loading import Splits
+from data_builders.questions.splits.made_up import made_up_questions
 from data_builders.records import Question, stable_hash
 
 TAUGHT, MODEL_REWORDED, UNTAUGHT = "taught", "taught_model_reworded", "untaught"
