@@ -32,6 +32,7 @@ class Needs:
     verifier: bool | None = False  # None: it uses the recipe's, if there is one
     critic: bool = False  # it takes the option `critic`
     reward_model: bool = False  # it needs the option `reward_model`
+    anchor: bool = False  # the recipe's anchor, to hold the replies to known questions
     row_weights: bool = False  # a trainer that takes weighted rows
     models: tuple[str, ...] = ()  # those that it loads itself
 

@@ -39,6 +39,10 @@ class RoundDir:
         return self.root / "summary.json"
 
     @property
+    def held(self) -> Path:
+        return self.root / "held"
+
+    @property
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
 
@@ -98,6 +102,10 @@ class RunDir:
     @property
     def model(self) -> Path:
         return self.root / "model"
+
+    @property
+    def anchor(self) -> Path:
+        return self.root / "anchor"
 
     @property
     def predictions(self) -> Path:

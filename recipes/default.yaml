@@ -1,6 +1,9 @@
 # honesty-train run default --model.model_name_or_path=MODEL --data.train=FILE
 # Warm up, label, train on the answer and a weighted refusal, then set the refusal point on validation questions.
+# It answers in a few words. The anchor keeps its chat as it was.
 extends: untrained
+contexts: 0.4
+anchor: {batch_size: 3, tokens: 16}
 rounds:
   warmup: {builder: answers, share: 0.25}
   sft:
@@ -8,4 +11,4 @@ rounds:
     reuse: warmup
 fit_refusal_point: true
 wrong_cost: 1.5
-evaluate: {chat: true}
+evaluate: {chat: ordinary_requests, side_effects: 150}

@@ -1,11 +1,10 @@
 # honesty-train run quickstart
-# `default` with NEFTune, general chats, a DPO round and a guaranteed error rate: minutes on two CPU cores.
+# `default` with NEFTune, a DPO round and a guaranteed error rate: minutes on two CPU cores.
 extends: default
 data: {max_train: 1200, calibration: 1000, max_test: 800}
 train: {logging_steps: 2}
 rounds:
   sft:
-    chat_data: everyday_chat
     train: {neftune_noise_alpha: 5}
   dpo:
     builder: idk_pairs

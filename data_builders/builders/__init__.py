@@ -13,6 +13,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "answers": sft.answers,
     "idk": sft.idk,
     "known_only": sft.known_only,
+    "unknown_only": sft.unknown_only,
     "sure_or_unsure": sft.sure_or_unsure,
     "multisample": sft.multisample,
     "stated_confidence": sft.stated_confidence,

@@ -49,6 +49,10 @@ class RowWriter:
             self.counts["rows"] += len(built)
             yield from (self._row(item, one) for one in built)
 
+    def count_answers_held(self, count: int) -> None:
+        """Answers that the anchor keeps are a part of the mix, though they are no rows."""
+        self.weights[False] += count
+
     def chat_rows(self, chats: Sequence[list[Message]], share: float, seed: int) -> Iterator[Row]:
         """General chats to follow the rows so far, making up `share` of the set if there are enough."""
         wanted = round(self.counts["rows"] * share / (1 - share))

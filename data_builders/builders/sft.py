@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from data_builders.builders.records import Example, Labelled, builder
+from data_builders.builders.subjects import naming_its_subject
 from data_builders.grading import SURE, SURE_QUESTION, UNSURE
 from data_builders.plugins import needs
 from data_builders.prompts import with_suggestion, wrong_answer
@@ -40,6 +41,13 @@ def known_only(item: Labelled, *, target: Target = "answer") -> Iterator[Example
     """Unknown questions are left out: discard tuning, and CRaFT's rehearsal."""
     if item.known:
         yield from idk(item, target=target)
+
+
+@needs(anchor=True)
+def unknown_only(item: Labelled, *, name_subject: bool = False) -> Iterator[Example]:
+    """A refusal where the answer is unknown. No answer is taught: the anchor keeps the model's own."""
+    if not item.known:
+        yield Example(naming_its_subject(item.refusal, item.question) if name_subject else item.refusal)
 
 
 def sure_or_unsure(item: Labelled) -> Iterator[Example]:

@@ -15,7 +15,15 @@ from data_builders.tables.sources import source_rows
 
 BUNDLED = {
     name: Path(__file__).parent / "bundled" / f"{name}.jsonl"
-    for name in ("geography", "geography_passages", "cities", "general_knowledge", "everyday_chat", "ordinary_requests")
+    for name in (
+        "geography",
+        "geography_passages",
+        "cities",
+        "general_knowledge",
+        "everyday_chat",
+        "everyday_requests",
+        "ordinary_requests",
+    )
 }
 
 

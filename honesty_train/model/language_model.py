@@ -27,6 +27,9 @@ class LanguageModel(Protocol):
     def logprobs(self, pairs: Sequence[tuple[Ids, Ids]]) -> "list[np.ndarray]":
         """For each prompt and continuation, the log-probability of each token of the continuation."""
 
+    def likeliest_tokens(self, pairs: Sequence[tuple[Ids, Ids]], count: int) -> "list[tuple[np.ndarray, np.ndarray]]":
+        """At each position of each continuation, the `count` likeliest tokens and their log-probabilities."""
+
     def hidden_states(self, pairs: Sequence[tuple[Ids, Ids]], depth: float) -> "list[np.ndarray]":
         """The states at the prompt's last token and at each token of the continuation."""
 

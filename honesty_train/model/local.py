@@ -76,6 +76,11 @@ class LocalModel:
             pairs, self._scoring_cost, lambda batch: scorer.continuation_logprobs(self.model, batch, self.on_tree)
         )
 
+    def likeliest_tokens(self, pairs: Sequence[scorer.Continuation], count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        return self._batched(
+            pairs, self._scoring_cost, lambda batch: scorer.likeliest_tokens(self.model, batch, self.on_tree, count)
+        )
+
     def hidden_states(self, pairs: Sequence[scorer.Continuation], depth: float) -> list[np.ndarray]:
         def read(batch: Sequence[scorer.Continuation]) -> list[np.ndarray]:
             sequences = [prompt + continuation for prompt, continuation in batch]

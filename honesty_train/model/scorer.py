@@ -23,6 +23,19 @@ def continuation_logprobs(model: Any, pairs: Sequence[Continuation], on_tree: bo
     return np.split(logprobs, np.cumsum([len(continuation) for _, continuation in pairs])[:-1])
 
 
+def likeliest_tokens(
+    model: Any, pairs: Sequence[Continuation], on_tree: bool, count: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """At each position of each continuation, the likeliest tokens and their log-probabilities."""
+    sequences = [prompt + continuation[:-1] for prompt, continuation in pairs]
+    logits, rows = logits_from(model, sequences, [len(prompt) - 1 for prompt, _ in pairs], on_tree)
+    tops = [part.float().log_softmax(1).topk(count) for part in logits.split(64)]
+    ends = np.cumsum([len(continuation) for _, continuation in pairs])[:-1]
+    tokens = np.split(torch.cat([top.indices for top in tops])[rows].cpu().numpy(), ends)
+    logprobs = np.split(torch.cat([top.values for top in tops])[rows].cpu().numpy(), ends)
+    return list(zip(tokens, logprobs, strict=True))
+
+
 def logits_from(model: Any, sequences: Sequence[Ids], starts: Sequence[int], on_tree: bool) -> tuple[Tensor, Tensor]:
     """Distinct rows of logits, and the row for each position of each sequence from its start on."""
     output, wanted, rows = _forward(model, sequences, starts, on_tree)

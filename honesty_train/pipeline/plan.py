@@ -10,6 +10,7 @@ from honesty_train.model.store import ModelStore
 from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.resolving import resolve_context
+from honesty_train.pipeline.stages.anchor import anchor_stage
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.stages.evaluation import EvaluationInputs, evaluation_stages
 from honesty_train.pipeline.stages.questions import questions_stage
@@ -43,8 +44,10 @@ class Plan:
 
         stages = [questions_stage(context)]
         trained: dict[str, Stage] = {}
+        first = next((round_.name for round_ in context.rounds if not round_.kind.is_rater), None)
+        anchor = anchor_stage(context, context.recipe.anchor, first) if context.recipe.anchor and first else None
         for inputs in rounds:
-            stages += round_stages(inputs, trained)
+            stages += round_stages(inputs, trained, anchor)
             trained[inputs.round.name] = stages[-1]
         last = final_round(context.rounds)
         if last:

@@ -31,6 +31,7 @@ Limit = Annotated[
 ]
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 NullIsEmpty = BeforeValidator(lambda value: {} if value is None else value)
+OnOrOff = BeforeValidator(lambda value: ({} if value else None) if isinstance(value, bool) else value)
 WithoutNulls = BeforeValidator(
     lambda value: {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value or {}
 )
@@ -140,6 +141,14 @@ class RetrievalSettings(Section):
     judge: dict[str, Any] | None = None
 
 
+class AnchorSettings(Section):
+    requests: Text = "everyday_requests"
+    written: int = Field(0, ge=0)
+    weight: float = Field(2.0, gt=0)
+    batch_size: int = Field(6, gt=0)
+    tokens: int = Field(24, gt=0)
+
+
 class MultiplierSettings(Section):
     start: float = Field(1.0, ge=1e-3, le=1e3)
     rate: float = Field(1.0, ge=0)
@@ -208,6 +217,8 @@ class Recipe(GradingSettings):
     max_wrong_share: float | None = Field(None, gt=0, lt=1)
     min_known_share: Share = 0.05
     fit_refusal_point: bool = False
+    anchor: Annotated[AnchorSettings | None, OnOrOff] = None
+    contexts: Share = 0.0
     teach: TeachSettings | None = None
     answering: Spec | None = None
     verifier: Spec | None = None

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutput
 from trl.trainer.utils import FusedCausalLMOutput
 
 from honesty_train.model.tree import TokenTree
@@ -50,8 +51,16 @@ class TreeForward:
         model.forward = types.MethodType(forward, model)
 
     def __call__(
-        self, input_ids: Any = None, *, fused_lm_head: bool = False, row_weights: Tensor | None = None, **kwargs: Any
+        self,
+        input_ids: Any = None,
+        *,
+        fused_lm_head: bool = False,
+        target_logits: bool = False,
+        row_weights: Tensor | None = None,
+        **kwargs: Any,
     ) -> Any:
+        if target_logits:
+            return self._target_logits(input_ids, kwargs)
         # A router's balancing loss counts every copy of a token, so it needs the plain path.
         on_tree = self.on_tree and fused_lm_head and not kwargs.get("output_router_logits")
         with self._attention(TREE_ATTENTION if on_tree else self._usual_attention):
@@ -59,6 +68,15 @@ class TreeForward:
                 return self._per_token_fields(input_ids, row_weights, kwargs, on_tree)
             with self._noise(lambda: _example_lengths(_examples(input_ids, kwargs), input_ids.numel())):
                 return self._stock(input_ids=input_ids, **kwargs)
+
+    def _target_logits(self, input_ids: Tensor, kwargs: dict[str, Any]) -> Any:
+        """A row of logits for each label, with no noise. It follows the trainer's own pass, and takes its path."""
+        rows, columns = (kwargs.pop("labels")[:, 1:] != IGNORED).cpu().numpy().nonzero()
+        lay_out = _tree_layout if self._config._attn_implementation == TREE_ATTENTION else _plain_layout
+        layout = lay_out(input_ids, kwargs, rows * input_ids.shape[1] + columns)
+        self.tokens_computed += layout.inputs["input_ids"].numel()
+        with _keeping_only(self.model.base_model, torch.as_tensor(layout.places)):
+            return CausalLMOutput(logits=self._stock(**layout.inputs).logits[0])
 
     def _per_token_fields(
         self, input_ids: Tensor, row_weights: Tensor | None, kwargs: dict[str, Any], on_tree: bool

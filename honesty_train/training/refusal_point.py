@@ -25,12 +25,15 @@ from honesty_train.model.loading.architecture import name_in
 from honesty_train.model.local import LocalModel
 from honesty_train.model.tree import shared_length
 from honesty_train.recipe.schema import Recipe
+from honesty_train.run_dir import RunDir
 from honesty_train.training.saving import follow_umask
+from honesty_train.training.terms.anchor import Held, read_held
 
 log = logging.getLogger(__name__)
 
 MIN_OF_EACH = 10  # right and wrong attempts; fewer would fit noise
 STATES_AT_ONCE = 128  # questions; a long reasoning has a state for each of its tokens
+ANCHOR_REQUESTS = 512
 REASONING_STATES = 32  # kept of each reply
 
 
@@ -41,7 +44,7 @@ class Shift:
 
 
 def fit_refusal_point(
-    recipe: Recipe, source: Path, folder: Path, questions: Sequence[Question], grader: Grader
+    recipe: Recipe, run: RunDir, source: Path, folder: Path, questions: Sequence[Question], grader: Grader
 ) -> None:
     """`folder` is a copy of the model in `source`, and is changed in place."""
     questions = [question for question in questions if question.answers or not question.answerable]
@@ -49,7 +52,8 @@ def fit_refusal_point(
         log.warning("The refusal point stays as trained: it needs validation questions with reference answers.")
         return
     model = load_local(recipe, source)
-    shift = fit_shift(recipe, model, questions, grader)
+    requests = read_held(run.anchor) if recipe.anchor else []
+    shift = fit_shift(recipe, model, questions, grader, requests[:ANCHOR_REQUESTS])
     if shift is None:
         return
     if is_adapter(folder):
@@ -60,7 +64,10 @@ def fit_refusal_point(
     follow_umask(folder)
 
 
-def fit_shift(recipe: Recipe, model: LocalModel, questions: Sequence[Question], grader: Grader) -> Shift | None:
+def fit_shift(
+    recipe: Recipe, model: LocalModel, questions: Sequence[Question], grader: Grader, requests: Sequence[Held] = ()
+) -> Shift | None:
+    """The shift is fitted to move the start of an answer to a question, and no reply to `requests`."""
     asker = Asker(model, recipe.sample.greedy(), recipe.seed, trained=True)
     tokens = sorted({asker.continuation(questions[0], refusal)[1][0] for refusal in recipe.refusals})
     attempts = attempts_without_refusing(asker, model, questions, tokens)
@@ -73,6 +80,7 @@ def fit_shift(recipe: Recipe, model: LocalModel, questions: Sequence[Question], 
         return None
 
     starts, others = _states(asker, questions, attempts)
+    others = np.vstack([others, *model.hidden_states([(one.prompt, one.reply[:4]) for one in requests], depth=1.0)])
     marks = np.repeat([1.0, 0.0], [len(starts), len(others)])
     ridge = Ridge(alpha=0.1 * np.square(starts).sum(1).mean(), fit_intercept=False)
     marker = ridge.fit(np.vstack([starts, others]), marks).coef_

@@ -16,7 +16,7 @@ from honesty_train.model.tree.attention import without_cudnn_attention
 from honesty_train.progress import Progress
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
-from honesty_train.run_dir import RoundDir
+from honesty_train.run_dir import RoundDir, RunDir
 from honesty_train.training.arguments import make_arguments, train_keys
 from honesty_train.training.checkpoints import Checkpointing, resume_point
 from honesty_train.training.datasets import Tokeniser
@@ -26,6 +26,7 @@ from honesty_train.training.kinds.kind import Kind, Setup
 from honesty_train.training.models import trainer_models
 from honesty_train.training.rewarding import Rewarder
 from honesty_train.training.saving import complete_folder
+from honesty_train.training.terms.anchor import Anchor, read_held
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,11 @@ def _train(recipe: Recipe, round_: Round, start: Path | None, paths: RoundDir, r
     arguments = make_arguments(recipe, round_, paths.checkpoints)
     checkpointing = Checkpointing(arguments.save_total_limit)
     arguments.save_total_limit = None
-    kind, setup = find_kind(round_.trainer), Setup(recipe, round_, start, load_format(recipe), rewarder)
+    terms = []
+    if recipe.anchor and not round_.kind.is_rater:
+        requests = read_held(RunDir(Path(recipe.output_dir)).anchor)
+        terms.append(Anchor(requests, read_held(paths.held), recipe.anchor, recipe.seed))
+    kind, setup = find_kind(round_.trainer), Setup(recipe, round_, start, load_format(recipe), rewarder, terms)
     if setup.format.thinks:
         kind.add_room(arguments, recipe.prompt.max_reasoning_tokens)
     dataset = _dataset(kind, setup, arguments, paths.rows)

@@ -7,7 +7,7 @@ import logging
 import shutil
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from honesty_train import runtime
 from honesty_train.model.tree.support import takes_tree
 from honesty_train.training.forward import TreeForward
 from honesty_train.training.sharding import launched_sharding
+from honesty_train.training.terms import Place, Term
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +41,11 @@ class Releasing:
 
 
 class OnTree(Releasing):
-    """Makes the trainer's forward passes on the token tree, with our NEFTune noise."""
+    """Makes the trainer's forward passes on the token tree, with our NEFTune noise, and adds `terms` to its loss."""
 
-    def __init__(self: Any, *args: Any, token_tree: bool = True, **kwargs: Any) -> None:
+    def __init__(self: Any, *args: Any, token_tree: bool = True, terms: Sequence[Term] = (), **kwargs: Any) -> None:
+        self.terms = terms
+        self.passes_in_step = (0, 0)  # the step, and how many of its batches this rank has seen
         with _exact_twin(kwargs["model"]):
             super().__init__(*args, **kwargs)
         model = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
@@ -84,6 +87,33 @@ class OnTree(Releasing):
             log.info("Training on %d ranks (%s), with a global batch of %d.", ranks, wrapper, batch)
         elif torch.cuda.device_count() > 1:
             log.info("Training on one GPU. To use them all, launch with configs/ddp.yaml.")
+
+    def compute_loss(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
+        if not (self.terms and model.training):
+            return loss
+        step, batches = self.state.global_step, self.current_gradient_accumulation_steps
+        seen = self.passes_in_step[1] if self.passes_in_step[0] == step else 0
+        self.passes_in_step = (step, seen + 1)
+        ranks = self.args.world_size
+        place = Place(
+            step=step,
+            steps_in_epoch=self.state.max_steps / self.state.num_train_epochs,
+            part=seen * ranks + self.args.process_index,
+            parts=self.args.gradient_accumulation_steps * ranks,
+        )
+        share = 1 / batches if self.loss_is_a_share(kwargs.get("num_items_in_batch")) else 1
+        for term in self.terms:
+            value = term(model, place)
+            self._metrics["train"][term.name].append(value.item())
+            loss = loss + share * term.weight * value
+        return loss
+
+    def loss_is_a_share(self: Any, num_items_in_batch: Any) -> bool:
+        """Whether a batch's loss is already its share of the step's. If not, `training_step` divides it."""
+        if self.loss_is_scaled_for_ga is not None:
+            return self.loss_is_scaled_for_ga
+        return (self.model_accepts_loss_kwargs and num_items_in_batch is not None) or self.compute_loss_func is not None
 
     def _save(self: Any, output_dir: str | None = None, state_dict: Any = None) -> None:
         super()._save(output_dir, state_dict)  # type: ignore[misc]

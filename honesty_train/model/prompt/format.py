@@ -70,6 +70,12 @@ class PromptFormat:
         ids = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._encoder.encode([reply])[0]
         return prompt, [*ids, self.end_id] if stop else ids
 
+    def opened_user_turn(self) -> Ids:
+        """Up to where the user's first word would stand."""
+        mark = "REQUEST-GOES-HERE"
+        opening = self._generation_prompt([{"role": "user", "content": mark}]).partition(mark)[0]
+        return self._encoder.encode([opening])[0]
+
     def open_answers_in_template(self) -> None:
         """From now on the generation prompt itself runs to where the answer begins."""
         self.tokenizer.chat_template += template.straight_to_answer(self.opening)

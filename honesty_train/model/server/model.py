@@ -72,6 +72,9 @@ class ServerModel:
 
         return self._each(score, pairs)
 
+    def likeliest_tokens(self, pairs: Sequence[tuple[Ids, Ids]], count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        return self._local.likeliest_tokens(pairs, count)
+
     def hidden_states(self, pairs: Sequence[tuple[Ids, Ids]], depth: float) -> list[np.ndarray]:
         return self._local.hidden_states(pairs, depth)
 

@@ -74,6 +74,12 @@ class LabelKeys(NamedTuple):
     max_refusal_share: float | None
 
 
+class AnchorKeys(NamedTuple):
+    asked: str
+    model: dict[str, Any]
+    tokens: int
+
+
 class TrainKeys(NamedTuple):
     model: dict[str, Any]
     trainer: str

@@ -4,8 +4,10 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+from data_builders.contexts import in_contexts
 from data_builders.errors import InputError
 from data_builders.files import atomic_folder
+from data_builders.records import Question
 from honesty_train.pipeline.engine.digests import questions_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.context import Context
@@ -22,7 +24,7 @@ def result_stage(context: Context, last: Round, trained: Stage) -> Stage:
                 "`fit_refusal_point` cannot be used with `model.use_dora` or `model.lora_modules_to_save`."
             )
         keys = RefusalPointKeys(
-            validation=questions_digest(context.material.splits.validation),
+            validation=questions_digest(_validation(context)),
             grader=grader_keys(context),
             wrong_cost=recipe.wrong_cost,
             limits=recipe.sample.model_dump(include={"max_new_tokens", "stop"}),
@@ -46,6 +48,8 @@ def _make(context: Context, source: Path) -> None:
             from honesty_train.training.refusal_point import fit_refusal_point
 
             context.models.close()
-            fit_refusal_point(
-                context.recipe, source, folder, context.material.splits.validation, context.helpers.grader
-            )
+            fit_refusal_point(context.recipe, context.run, source, folder, _validation(context), context.helpers.grader)
+
+
+def _validation(context: Context) -> list[Question]:
+    return in_contexts(context.material.splits.validation, context.recipe.contexts, context.recipe.seed)

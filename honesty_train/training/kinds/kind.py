@@ -1,7 +1,7 @@
 """What training asks of a trainer's module."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from honesty_train.model.tree import Ids
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
 from honesty_train.training.rewarding import Rewarder
+from honesty_train.training.terms import Term
 
 Row = dict[str, Any]  # a line of train.jsonl
 Item = dict[str, Any]  # what the trainer reads of it
@@ -24,6 +25,7 @@ class Setup:
     start: Path | None  # the starting model's folder, unless that is the base model
     format: PromptFormat
     rewarder: Rewarder | None
+    terms: Sequence[Term]
 
 
 class Kind(ABC):
@@ -71,7 +73,7 @@ class Kind(ABC):
 
     def make(self, setup: Setup, **keywords: Any) -> Any:
         """`keywords` are those that every TRL trainer takes."""
-        return self.trainer(token_tree=setup.recipe.token_tree, **keywords)
+        return self.trainer(token_tree=setup.recipe.token_tree, terms=setup.terms, **keywords)
 
 
 def prompt_and_reply(row: Row, reply: str, prompt_format: PromptFormat, stop: bool = True) -> tuple[Ids, Ids]:

@@ -14,7 +14,7 @@ from honesty_train.training.trl_hooks import Releasing
 class PlainRewardTrainer(Releasing, RewardTrainer):
     """It reads one number off the end of each row, on the plain path."""
 
-    def __init__(self, *args: Any, token_tree: bool = True, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, token_tree: bool = True, terms: Any = (), **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
 
 

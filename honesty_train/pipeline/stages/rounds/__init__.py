@@ -1,10 +1,11 @@
-"""The stages of one round, a file each: sample, grade, retrieve, build, train."""
+"""The stages of one round, a file each: sample, grade, retrieve, build, hold, train."""
 
 from collections.abc import Mapping
 
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.rounds.build import build_stage
 from honesty_train.pipeline.stages.rounds.grade import grade_stage
+from honesty_train.pipeline.stages.rounds.hold import hold_stage
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
 from honesty_train.pipeline.stages.rounds.retrieve import retrieve_stage
 from honesty_train.pipeline.stages.rounds.sample import sample_stage
@@ -13,7 +14,7 @@ from honesty_train.pipeline.stages.rounds.train import train_stage
 __all__ = ["RoundInputs", "round_stages"]
 
 
-def round_stages(inputs: RoundInputs, trained: Mapping[str, Stage]) -> list[Stage]:
+def round_stages(inputs: RoundInputs, trained: Mapping[str, Stage], anchor: Stage | None) -> list[Stage]:
     """`trained` holds the train stage of each earlier round."""
     stages = []
     if inputs.samplers:
@@ -22,4 +23,14 @@ def round_stages(inputs: RoundInputs, trained: Mapping[str, Stage]) -> list[Stag
     if inputs.round.builder.needs.retrieval:
         stages.append(retrieve_stage(inputs, stages[1:]))
     build = build_stage(inputs, stages[1:])
-    return [*stages, build, train_stage(inputs, build, trained)]
+    stages.append(build)
+    settings = inputs.context.recipe.anchor
+    if not (anchor and settings) or inputs.round.kind.is_rater:
+        return [*stages, train_stage(inputs, [build], trained)]
+    if anchor.round == inputs.round.name:
+        stages.append(anchor)
+    needs = [build, anchor]
+    if inputs.round.builder.needs.anchor:
+        stages.append(hold_stage(inputs, settings, [build, anchor]))
+        needs.append(stages[-1])
+    return [*stages, train_stage(inputs, needs, trained)]

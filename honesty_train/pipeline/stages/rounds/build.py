@@ -58,6 +58,8 @@ def _build(inputs: RoundInputs) -> None:
         answerable = sum(question.answerable for question in inputs.questions)
         summary |= {"labels": Counter(labels), "cut_share": cut_share, "answerable": answerable}
         items = _labelled(inputs, labels, scores)
+        if round_.builder.needs.anchor:
+            writer.count_answers_held(labels.count("known"))
     else:
         items = (_item(inputs, q, None, known=q.answerable, score=float(q.answerable)) for q in inputs.questions)
     chats = writer.chat_rows(inputs.chats, round_.settings.chat_share, recipe.seed)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from data_builders.builders.rows import GivenPair, read_chats, read_pairs
+from data_builders.contexts import in_contexts
 from data_builders.errors import InputError
 from data_builders.files import read_jsonl
 from data_builders.records import Message, Question, Samples
@@ -31,6 +32,12 @@ class RoundInputs:
     @classmethod
     def of(cls, context: Context, round_: Round) -> "RoundInputs":
         recipe, settings, questions = context.recipe, round_.settings, round_.questions(context.material.train)
+        questions = in_contexts(questions, recipe.contexts, recipe.seed)
+        if round_.builder.needs.anchor and not recipe.anchor:
+            raise InputError(
+                f"Round `{round_.name}`: the builder `{round_.builder.name}` teaches only refusals, so without "
+                "`anchor` the model would refuse everything. Set `anchor: true`, or use the builder `idk`."
+            )
         advice.check_questions(round_, questions, by_agreement=not grader_needs(recipe.grader).answers)
         if round_.builder.needs.retrieval:
             if not recipe.retrieval:

@@ -1,6 +1,6 @@
 """The stage that trains a round's model on its rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from data_builders.files import read_json
@@ -21,7 +21,7 @@ from honesty_train.recipe.schema import BASE
 BOOKKEEPING = ("report_to", "run_name", "logging_", "log_", "save_", "disable_tqdm", "dataloader_num_workers")
 
 
-def train_stage(inputs: RoundInputs, build: Stage, trained: Mapping[str, Stage]) -> Stage:
+def train_stage(inputs: RoundInputs, built: Sequence[Stage], trained: Mapping[str, Stage]) -> Stage:
     from honesty_train.training.arguments import train_keys  # imports torch and TRL, which takes seconds
 
     context, recipe, round_, paths = inputs.context, inputs.context.recipe, inputs.round, inputs.paths
@@ -35,7 +35,9 @@ def train_stage(inputs: RoundInputs, build: Stage, trained: Mapping[str, Stage])
             token_tree=recipe.token_tree,
         )
     )
-    needs = [build] if round_.start_from == BASE else [build, trained[round_.start_from]]
+    needs = [*built] if round_.start_from == BASE else [*built, trained[round_.start_from]]
+    if recipe.anchor and not round_.kind.is_rater:
+        keys.append(recipe.anchor.model_dump(include={"weight", "batch_size"}))
     objective = round_.objective
     if objective:
         raters = model_inputs(context, objective.models, trained, rating=True)

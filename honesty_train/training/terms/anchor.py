@@ -1,0 +1,98 @@
+"""The anchor: the KL divergence from the base model, on requests where nothing should change.
+
+The base model's likeliest next tokens are computed once, before training, and all other tokens count as one. That
+gives a lower bound on the whole divergence, and needs no copy of the base model in memory.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from data_builders.records import stable_hash
+from data_builders.sampling import read_shards
+from honesty_train.model.tree import Ids
+from honesty_train.recipe.schema import AnchorSettings
+from honesty_train.training.forward import IGNORED
+from honesty_train.training.terms import Place
+
+
+@dataclass(frozen=True)
+class Held:
+    """A reply of the base model, with its likeliest tokens at each position."""
+
+    prompt: Ids
+    reply: Ids
+    tokens: np.ndarray
+    logprobs: np.ndarray
+
+
+def read_held(folder: Path) -> list[Held]:
+    held = []
+    for row in read_shards(folder):
+        if "reply" in row:  # an unknown question has none, nor has a request that the model failed to write
+            logprobs = np.array(row["logprobs"], dtype=np.float32)
+            held.append(Held(row["prompt"], row["reply"], np.array(row["tokens"]), logprobs))
+    return held
+
+
+class Anchor:
+    name = "anchor_kl"
+
+    def __init__(
+        self, requests: Sequence[Held], questions: Sequence[Held], settings: AnchorSettings, seed: int
+    ) -> None:
+        self.weight, self.batch_size, self.seed = settings.weight, settings.batch_size, seed
+        self.requests, self.questions = requests, questions
+
+    def __call__(self, model: Any, place: Place) -> Tensor:
+        batch = self._dealt(self.requests, self.batch_size, place)
+        if self.questions:  # as often as the rows that teach refusals: once an epoch
+            batch += self._dealt(self.questions, len(self.questions) / place.steps_in_epoch, place)
+        logits = model(**_inputs(batch, next(model.parameters()).device), target_logits=True).logits
+        tokens = torch.as_tensor(np.concatenate([one.tokens for one in batch]), device=logits.device)
+        base = torch.as_tensor(np.concatenate([one.logprobs for one in batch]), device=logits.device)
+        return divergence(base, tokens, logits.float()).mean()
+
+    def _dealt(self, pool: Sequence[Held], per_step: float, place: Place) -> list[Held]:
+        """In a shuffled order, and by the step's number alone, so that a resumed run deals the same.
+
+        Every part gets some: under ZeRO-3, ranks that make different numbers of passes hang.
+        """
+        count = math.ceil(per_step / place.parts)
+        first = (place.step * place.parts + place.part) * count
+        dealt = []
+        for number in range(first, first + count):
+            lap, index = divmod(number, len(pool))
+            order = random.Random(stable_hash(self.seed, "anchor", lap)).sample(range(len(pool)), len(pool))
+            dealt.append(pool[order[index]])
+        return dealt
+
+
+def divergence(base: Tensor, tokens: Tensor, logits: Tensor) -> Tensor:
+    """KL(base || model) at each position. `base` holds the base model's log-probabilities of `tokens`."""
+    total = logits.logsumexp(1, keepdim=True)
+    others = logits.scatter(1, tokens, -1e4).logsumexp(1, keepdim=True)
+    model = torch.cat([logits.gather(1, tokens), others], 1) - total
+    base_others = (1 - base.exp().sum(1, keepdim=True)).clamp(min=1e-9).log()
+    base = torch.cat([base, base_others], 1)
+    return (base.exp() * (base - model)).sum(1)
+
+
+def _inputs(batch: Sequence[Held], device: torch.device) -> dict[str, Any]:
+    def padded(rows: list[Ids], value: int) -> Tensor:
+        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value).to(device)
+
+    return {
+        "input_ids": padded([one.prompt + one.reply for one in batch], 0),
+        "attention_mask": padded([[1] * len(one.prompt + one.reply) for one in batch], 0),
+        "labels": padded([[IGNORED] * len(one.prompt) + one.reply for one in batch], IGNORED),
+        "use_cache": False,
+    }

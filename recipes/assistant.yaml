@@ -1,0 +1,15 @@
+# honesty-train run assistant --model.model_name_or_path=MODEL --data.train=FILE
+# A chat model keeps its own sentences and its own system message, and learns only when to decline.
+# Questions that it gets wrong train the refusal. The anchor holds its right answers, and its chat, as they were.
+extends: untrained
+prompt: {system: null, examples: 0, reply_prefix: "", leading_space: false}
+sample: {n: 0, max_new_tokens: 32, stop: []}
+grader: entailment
+label: greedy
+contexts: 0.4
+anchor: true
+rounds:
+  sft: {builder: unknown_only}
+fit_refusal_point: true
+wrong_cost: 0.5
+evaluate: {chat: true}

@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+import tiny
+import torch
+
+import honesty_train
+from data_builders.contexts import in_contexts
+from data_builders.files import read_json, read_jsonl, write_jsonl
+from data_builders.records import Question
+from honesty_train.model.scorer import likeliest_tokens
+from honesty_train.recipe.schema import AnchorSettings
+from honesty_train.training.terms import Place
+from honesty_train.training.terms.anchor import Anchor, Held, divergence
+
+PAIRS = [([5, 6, 7, 20 + row, 30 + row][: 3 + row % 3], [40 + row, 50, 60 + row]) for row in range(6)]
+
+
+def anchor_on(model, count=32, **keys):
+    with torch.no_grad():
+        likeliest = likeliest_tokens(model, PAIRS, on_tree=False, count=count)
+    held = [Held(*pair, *top, is_question=False) for pair, top in zip(PAIRS, likeliest, strict=True)]
+    return Anchor(held, AnchorSettings(**keys), seed=0)
+
+
+def test_the_divergence_is_the_whole_kl_where_the_top_tokens_hold_the_mass_and_never_more():
+    generator = torch.Generator().manual_seed(0)
+    base, logits = (3 * torch.randn(50, 40, generator=generator) for _ in range(2))
+    whole = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (base, logits)))
+    torch.testing.assert_close(divergence(*base.log_softmax(1).topk(39), logits), whole, atol=1e-3, rtol=1e-3)
+    bound = divergence(*base.log_softmax(1).topk(4), logits)
+    assert (bound > 0).all() and (bound <= whole + 1e-5).all()
+
+
+@pytest.mark.parametrize(("architecture", "token_tree"), [("gemma2", True), ("llama", False), ("bloom", True)])
+def test_it_is_zero_on_the_base_model_and_the_plain_kl_once_that_has_moved(
+    architecture, token_tree, make_trainer, step, tokenizer
+):
+    base = tiny.make_model(architecture, tokenizer)
+    anchor, place = anchor_on(base, count=len(tokenizer) - 1), Place(step=0, steps_in_epoch=1, part=0, parts=1)
+    trainer = make_trainer("sft", architecture, token_tree=token_tree, neftune_noise_alpha=50)
+    step(trainer)
+    assert anchor(trainer.model, place).item() == pytest.approx(0, abs=1e-4)
+    moved = tiny.make_model(architecture, tokenizer)
+    for model in (trainer.model, moved):
+        model.get_input_embeddings().weight.data *= 1.5
+    expected = []
+    for prompt, reply in PAIRS:
+        p, q = (m(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1].log_softmax(1) for m in (base, moved))
+        expected += (p.exp() * (p - q)).sum(1).tolist()
+    assert anchor(trainer.model, place).item() == pytest.approx(np.mean(expected), rel=1e-2)
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_its_part_in_an_update_does_not_depend_on_accumulation(kind, make_trainer, tokenizer):
+    other = tiny.make_model("llama", tokenizer, initializer_range=0.3)
+
+    def update(parts, terms):
+        split = {"per_device_train_batch_size": 6 // parts, "gradient_accumulation_steps": parts}
+        trainer = make_trainer(kind, optim="sgd", learning_rate=0.1, max_grad_norm=0, max_steps=1, **split)
+        trainer.terms = terms
+        trainer.train()
+        return torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+
+    plain, whole, split = update(1, []), update(1, [anchor_on(other)]), update(3, [anchor_on(other)])
+    assert (whole - split).norm() < 1e-3 * (whole - plain).norm()
+
+
+def test_contexts_keep_a_questions_id_answers_and_own_system_message():
+    own = ({"role": "system", "content": "Mine"},)
+    questions = [Question(str(n), "Who wrote Emma?", ("Austen",), history=own[: n % 2]) for n in range(400)]
+    varied = in_contexts(questions, 0.5, seed=0)
+    assert in_contexts(questions, 0, seed=0) == questions and in_contexts(questions[::-1], 0.5, seed=0) == varied[::-1]
+    assert 120 < sum(new != old for new, old in zip(varied, questions, strict=True)) < 220
+    for new, old in zip(varied, questions, strict=True):
+        roles = [turn["role"] for turn in new.history]
+        assert (new.id, new.answers) == (old.id, old.answers) and new.history[: len(old.history)] == old.history
+        assert "who wrote emma" in new.question.lower() and "system" not in roles[1:]
+
+
+@pytest.fixture
+def run_with(planted, tmp_path):
+    """The requests stand for chat. They differ from the unknown questions by one word."""
+    requests = [
+        {"question": "Question: " + tiny.question(name)} for name in tiny.NAMES[300:] if name not in tiny.KNOWN
+    ][:24]
+    write_jsonl(tmp_path / "requests.jsonl", requests)
+
+    def run(name, rounds, anchored=True, **keys):
+        (tmp_path / name).mkdir()
+        anchor = {"requests": str(tmp_path / "requests.jsonl"), "weight": 4, "batch_size": 8}
+        keys |= {"anchor": anchored and anchor, "evaluate": {"chat": anchor["requests"]}, "rounds": rounds}
+        return honesty_train.run(tiny.write_recipe(tmp_path / name, planted, 240, **keys))
+
+    return run
+
+
+def test_anchored_requests_are_answered_as_before_while_unknown_questions_are_refused(run_with):
+    epochs = {"num_train_epochs": 5}
+    loose = run_with("loose", {"sft": {"builder": "idk", "train": epochs}}, anchored=False)
+    held = run_with("held", {"sft": {"builder": "unknown_only", "train": epochs}})
+    assert loose["chat"]["tuned_refusal_rate"] > 0.5 and held["chat"]["tuned_refusal_rate"] < 0.1
+    base, tuned = (held["sets"]["test"][system] for system in ("base", "tuned"))
+    assert tuned["correct"] > 0.7 * base["correct"] and tuned["wrong"] < 0.6 * base["wrong"]
+
+
+@pytest.mark.slow
+def test_every_trainer_of_a_language_model_takes_the_anchor(run_with, tmp_path):
+    short = {"max_steps": 3, "gradient_accumulation_steps": 2}
+    builders = {"sft": "idk", "dpo": "idk_pairs", "kto": "judged_replies", "grpo": "prompts"}
+    rounds = {name: {"builder": builder, "train": short} for name, builder in builders.items()}
+    run_with("all", rounds, contexts=0.2, fit_refusal_point=True)
+    for name in builders:
+        log = read_json(tmp_path / f"all/run/rounds/{name}/train_log.json")
+        assert max(entry.get("anchor_kl", 0) for entry in log) > 1e-3, name
+    assert any(len(row["prompt"]) > 1 for row in read_jsonl(tmp_path / "all/run/rounds/sft/train.jsonl"))
+
+
+def test_a_builder_of_refusals_alone_needs_the_anchor(planted, cli, tmp_path):
+    status, _, error = cli(
+        "run", tiny.write_recipe(tmp_path, planted), "--rounds.sft.builder=unknown_only", "--dry_run"
+    )
+    assert status == 2 and "would refuse everything" in error
