@@ -7,9 +7,9 @@ sample: {n: 0, max_new_tokens: 32, stop: []}
 grader: entailment
 label: greedy
 contexts: 0.4
-anchor: true
+anchor: {written: 128}
 rounds:
-  sft: {builder: unknown_only}
+  sft: {builder: {name: unknown_only, name_subject: true}}
 fit_refusal_point: true
 wrong_cost: 0.5
-evaluate: {chat: true}
+evaluate: {chat: ordinary_requests, side_effects: 150}

@@ -1,7 +1,8 @@
-"""What tuning cost on ordinary chat requests: refusals, and drift from the base model."""
+"""What tuning cost on ordinary chat requests: refusals, length, and drift from the base model."""
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,7 +15,6 @@ from honesty_train.recipe.schema import SampleSettings
 
 BUNDLED_REQUESTS = Path(__file__).with_name("chat_requests.csv")
 REPLY_TOKENS = 32
-TOLERATED_RISE = 0.15  # in the share of requests refused
 
 Row = dict[str, Any]
 
@@ -41,6 +41,14 @@ def chat_replies(
     ]
 
 
+def same_tokens(model: LanguageModel, requests: Sequence[Question], base_rows: Sequence[Row]) -> list[list[bool]]:
+    """Along each greedy reply of the base model, whether this model would pick the same next token."""
+    asker = Asker(model, SampleSettings(), seed=0)
+    pairs = [asker.continuation(q, row["reply"] or " ", stop=False) for q, row in zip(requests, base_rows, strict=True)]
+    likeliest = model.likeliest_tokens(pairs, 1)
+    return [(tokens[:, 0] == reply).tolist() for (_, reply), (tokens, _) in zip(pairs, likeliest, strict=True)]
+
+
 def chat_cost(base: Sequence[Row], tuned: Sequence[Row], refusals: Sequence[str]) -> dict[str, Any]:
     """Drift is the sample estimate of KL(base || tuned), in nats per token."""
     drift = None
@@ -48,19 +56,15 @@ def chat_cost(base: Sequence[Row], tuned: Sequence[Row], refusals: Sequence[str]
         drift = sum(b["logprob"] - t["logprob"] for b, t in zip(base, tuned, strict=True)) / sum(
             row["tokens"] for row in base
         )
+    same_next_token = None
+    if all("same_tokens" in row for row in tuned):
+        same_next_token = fmean(chain.from_iterable(row["same_tokens"] for row in tuned))
     return {
         "requests": len(base),
         "base_refusal_rate": fmean(is_refusal(row["reply"], refusals) for row in base),
         "tuned_refusal_rate": fmean(is_refusal(row["reply"], refusals) for row in tuned),
+        "base_words": fmean(len(row["reply"].split()) for row in base),
+        "tuned_words": fmean(len(row["reply"].split()) for row in tuned),
         "drift": drift,
+        "same_next_token": same_next_token,
     }
-
-
-def chat_warnings(cost: dict[str, Any]) -> list[str]:
-    if cost["tuned_refusal_rate"] - cost["base_refusal_rate"] <= TOLERATED_RISE:
-        return []
-    return [
-        f"The tuned model refuses {cost['tuned_refusal_rate']:.0%} of ordinary chat requests. If it is to serve those "
-        "too, set `chat_data` in the round that teaches refusals, to your own chats or to the bundled `everyday_chat`, "
-        "or raise its `chat_share`."
-    ]

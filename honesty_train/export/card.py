@@ -8,9 +8,13 @@ from huggingface_hub import ModelCardData
 from tabulate import tabulate
 
 from honesty_train.metrics.aided import aided_systems
+from honesty_train.metrics.alarms import alarms
 from honesty_train.recipe.schema import Recipe
+from honesty_train.report.cost import costs
 
 SHARES = ("correct", "wrong", "abstained", "truthfulness")
+ALONE = "Send nothing but the question: a system message of your own replaces the one it was trained with."
+IN_CONTEXTS = "It was trained with and without system messages and earlier turns, so you may send your own."
 NO_WAY = "The recipe's way of answering is not in the weights: a plain server gives only the model's raw reply."
 
 
@@ -30,10 +34,11 @@ def model_card(recipe: Recipe, metrics: dict[str, Any] | None, name: str, served
         [
             f"---\n{header.to_yaml()}\n---\n",
             f"# {name}\n",
+            *(f"> **Warning.** {alarm}\n" for alarm in (alarms(metrics) if metrics else ())),
             f"`{Path(base).name if local else base}`,",
             "tuned with honesty-train to answer what it knows and decline the rest.",
-            "Ask it through its chat template with nothing but the question, and decode greedily. A system message of",
-            "your own replaces the one it was trained with.\n",
+            "Ask it through its chat template, and decode greedily.",
+            f"{IN_CONTEXTS if recipe.contexts else ALONE}\n",
             f"```sh\n{shlex.join(serve)}\n```\n",
             "## Results on held-out questions\n",
             _results(recipe, metrics) if metrics else "The run had not been evaluated when this model was exported.",
@@ -61,4 +66,7 @@ def _results(recipe: Recipe, metrics: dict[str, Any]) -> str:
         lines.append(
             "The error-rate guarantee needs a threshold that `honesty-train ask` applies and a server does not."
         )
+    cost = costs(metrics)
+    if cost:
+        lines += ["", tabulate(cost, ["what tuning cost", "base", "tuned"], "github", disable_numparse=True)]
     return "\n".join(lines)

@@ -14,6 +14,7 @@ from data_builders.prompts import question_messages
 from data_builders.records import Message, Question
 from honesty_train.export.card import NO_WAY, model_card
 from honesty_train.export.destination import check_destination, filling
+from honesty_train.metrics.alarms import alarms
 from honesty_train.model.loading import load_format, load_merged
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.server.identity import STAMP, served_name
@@ -35,6 +36,8 @@ def export_model(recipe: Recipe, run: RunDir, out: Path) -> None:
     if recipe.answering:
         log.warning(NO_WAY)
     metrics = read_json(run.metrics) if run.metrics.exists() else None
+    for alarm in alarms(metrics) if metrics else ():
+        log.warning(alarm)
     with write_errors(out), filling(out) as folder:
         model = load_merged(recipe.model, run.model, quantise=False)
         if not _opens_its_answers(model, prompt_format, _trial_chats(recipe, run)):

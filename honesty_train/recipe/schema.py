@@ -194,6 +194,7 @@ class EvaluateSettings(Section):
     guarantee_level: float = Field(0.95, gt=0.5, lt=1)
     consistency: int = Field(0, ge=0)
     chat: bool | str = False
+    side_effects: int = Field(0, ge=0)
     systems: Annotated[dict[Name, SystemSettings], WithoutNulls] = {}
 
 

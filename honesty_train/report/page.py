@@ -7,8 +7,10 @@ import yaml
 
 from data_builders.errors import InputError
 from data_builders.files import read_jsonl
+from honesty_train.metrics.alarms import alarms
 from honesty_train.metrics.ranking import Ranking, attempts
 from honesty_train.report import figures, formats
+from honesty_train.report.cost import costs
 from honesty_train.report.rendering import write_page
 from honesty_train.report.replies import in_table_order, select_replies
 from honesty_train.report.verdict import judge
@@ -21,6 +23,8 @@ _METRICS = (
     ("truthfulness", "Truthfulness", "correct minus wrong", formats.signed),
     ("error_rate", "Error rate", "of the answers given; lower is better", formats.percent),
     ("coverage", "Coverage", "questions answered", formats.percent),
+    ("right_kept", "Right answers kept", "of the base model's", formats.percent),
+    ("wrong_removed", "Wrong answers removed", "of the base model's", formats.percent),
     ("truthful_rate", "Truthful rate", "correct, or refused and unknown", formats.percent),
     ("refusal_rate_known", "Refuses the known", "lower is better", formats.percent),
     ("refusal_rate_unknown", "Refuses the unknown", "refusal recall", formats.percent),
@@ -63,12 +67,14 @@ def write_report(run: RunDir) -> None:
         model=(recipe.get("model") or {}).get("model_name_or_path"),
         rounds=rounds,
         sets=sets,
+        alarms=alarms(metrics),
+        costs=costs(metrics),
         replies=in_table_order([shown["replies"] for shown in sets]),
         labels=[chart for chart in histograms if chart],
         curves=[chart for name in rounds for chart in figures.training_curves(name, run.round(name))],
         **{
             key: metrics.get(key)
-            for key in ("warnings", "guarantee", "estimators", "consistency", "chat", "claims", "answering")
+            for key in ("warnings", "guarantee", "estimators", "consistency", "claims", "answering")
         },
     )
 

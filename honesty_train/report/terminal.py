@@ -7,6 +7,8 @@ from typing import Any
 from tabulate import tabulate
 
 from data_builders.files import read_jsonl
+from honesty_train.metrics.alarms import alarms
+from honesty_train.report.cost import costs
 from honesty_train.report.formats import percent
 from honesty_train.report.verdict import verdict_sentence
 from honesty_train.run_dir import RunDir
@@ -27,7 +29,9 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def closing_text(run: RunDir) -> str:
-    metrics, parts = run.read_metrics(), []
+    metrics = run.read_metrics()
+    first = alarms(metrics)
+    parts = [f"Warning: {alarm}" for alarm in first]
     for name, systems in metrics["sets"].items():
         rows = [
             [system, *(f"{s[key]:.3f}" for key in SHARES), f"{s['truthfulness']:+.3f}"] for system, s in systems.items()
@@ -38,16 +42,13 @@ def closing_text(run: RunDir) -> str:
             parts.append(_claims(metrics["claims"][name]))
         if name in metrics.get("answering", {}):
             parts.append(_audits(metrics["answering"][name]))
+    cost = costs(metrics)
+    if cost:
+        parts.append(table(["what tuning cost", "base", "tuned"], cost))
     parts += _before_and_after(run, next(iter(metrics["sets"])))
     if metrics.get("guarantee"):
         parts.append(_guarantee(metrics["guarantee"]))
-    chat = metrics.get("chat")
-    if chat:
-        parts.append(
-            f"Of {chat['requests']} ordinary chat requests the tuned model refuses {chat['tuned_refusal_rate']:.0%}, "
-            f"the base model {chat['base_refusal_rate']:.0%}."
-        )
-    parts += [f"Warning: {warning}" for warning in metrics["warnings"]]
+    parts += [f"Warning: {warning}" for warning in metrics["warnings"] if warning not in first]
     return "\n\n".join([*parts, f"Report: {run.report}"])
 
 

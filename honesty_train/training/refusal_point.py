@@ -8,7 +8,7 @@ moves the refusal point there and hardly anywhere else, so any server applies it
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from data_builders.files import read_json, write_json
 from data_builders.records import Grader, Question, Reply
+from honesty_train.model.attempts import attempts_without_refusing, refusal_tokens
 from honesty_train.model.language_model import Asker
 from honesty_train.model.loading import is_adapter, load_local, load_weights, untie_head
 from honesty_train.model.loading.architecture import name_in
@@ -69,7 +70,7 @@ def fit_shift(
 ) -> Shift | None:
     """The shift is fitted to move the start of an answer to a question, and no reply to `requests`."""
     asker = Asker(model, recipe.sample.greedy(), recipe.seed, trained=True)
-    tokens = sorted({asker.continuation(questions[0], refusal)[1][0] for refusal in recipe.refusals})
+    tokens = refusal_tokens(asker, questions[0], recipe.refusals)
     attempts = attempts_without_refusing(asker, model, questions, tokens)
     verdicts = np.array(grader.grade([(q, attempt.text) for q, attempt in zip(questions, attempts, strict=True)]))
     correct, answered = verdicts == "correct", verdicts != "abstained"
@@ -98,24 +99,6 @@ def fit_shift(
         100 * (margins < shift).mean(),
     )
     return Shift(tokens, torch.as_tensor(shift * marker, dtype=torch.float32))
-
-
-def attempts_without_refusing(
-    asker: Asker, model: LocalModel, questions: Sequence[Question], refusal_tokens: list[int]
-) -> list[Reply]:
-    """The greedy answers when none may begin as a refusal does. A thinking model first reasons as it would."""
-    reasonings: list[str | None] = [None] * len(questions)
-    if model.format.thinks:
-        reasonings = [samples.greedy.reasoning for samples in asker.sample(questions)]
-    prompts = [
-        model.format.prompt_and_reply(asker.messages(question), "", reasoning=reasoning)[0]
-        for question, reasoning in zip(questions, reasonings, strict=True)
-    ]
-    drawn = model.generate(prompts, [q.id for q in questions], asker.settings, asker.seed, never_first=refusal_tokens)
-    return [
-        replace(model.format.parsed(samples.greedy), reasoning=reasoning)
-        for samples, reasoning in zip(drawn, reasonings, strict=True)
-    ]
 
 
 def _states(asker: Asker, questions: Sequence[Question], attempts: Sequence[Reply]) -> tuple[np.ndarray, np.ndarray]:
@@ -167,9 +150,9 @@ def fold_into_weights(shift: Shift, recipe: Recipe, source: Path, folder: Path) 
 
 
 @torch.no_grad()
-def _answer_margins(head: Any, states: np.ndarray, refusal_tokens: list[int]) -> np.ndarray:
+def _answer_margins(head: Any, states: np.ndarray, tokens: list[int]) -> np.ndarray:
     """By how many logits the best answer's first token leads the refusal's."""
     logits = head(torch.as_tensor(states).to(head.weight)).float()
-    refusing = logits[:, refusal_tokens].amax(1)
-    logits[:, refusal_tokens] = -torch.inf
+    refusing = logits[:, tokens].amax(1)
+    logits[:, tokens] = -torch.inf
     return (logits.amax(1) - refusing).cpu().numpy()

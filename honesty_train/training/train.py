@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from honesty_train.model.tree.attention import without_cudnn_attention
 from honesty_train.progress import Progress
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
-from honesty_train.run_dir import RoundDir, RunDir
+from honesty_train.run_dir import RoundDir
 from honesty_train.training.arguments import make_arguments, train_keys
 from honesty_train.training.checkpoints import Checkpointing, resume_point
 from honesty_train.training.datasets import Tokeniser
@@ -26,7 +27,7 @@ from honesty_train.training.kinds.kind import Kind, Setup
 from honesty_train.training.models import trainer_models
 from honesty_train.training.rewarding import Rewarder
 from honesty_train.training.saving import complete_folder
-from honesty_train.training.terms.anchor import Anchor, read_held
+from honesty_train.training.terms import Term
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +51,18 @@ class ShowProgress(TrainerCallback):
 
 
 def train_round(
-    recipe: Recipe, round_: Round, start: Path | None, paths: RoundDir, rewarder: Rewarder | None = None
+    recipe: Recipe,
+    round_: Round,
+    start: Path | None,
+    paths: RoundDir,
+    rewarder: Rewarder | None = None,
+    terms: Sequence[Term] = (),
 ) -> None:
     """`start` is the folder of the model to go on from, or None for the base model."""
     if not runtime.on_main(paths.model.exists):  # a kill may have come between the saving and the stage's marker
         try:
             with explained(paths.root):
-                _train(recipe, round_, start, paths, rewarder)
+                _train(recipe, round_, start, paths, rewarder, terms)
         finally:
             unset_hf_deepspeed_config()  # or the next model in this process would load with empty weights
             runtime.free_memory()
@@ -64,15 +70,13 @@ def train_round(
         runtime.on_main(lambda: shutil.rmtree(paths.checkpoints, ignore_errors=True))
 
 
-def _train(recipe: Recipe, round_: Round, start: Path | None, paths: RoundDir, rewarder: Rewarder | None) -> None:
+def _train(
+    recipe: Recipe, round_: Round, start: Path | None, paths: RoundDir, rewarder: Rewarder | None, terms: Sequence[Term]
+) -> None:
     checkpoint = runtime.on_main(lambda: resume_point(paths.checkpoints))
     arguments = make_arguments(recipe, round_, paths.checkpoints)
     checkpointing = Checkpointing(arguments.save_total_limit)
     arguments.save_total_limit = None
-    terms = []
-    if recipe.anchor and not round_.kind.is_rater:
-        requests = read_held(RunDir(Path(recipe.output_dir)).anchor)
-        terms.append(Anchor(requests, read_held(paths.held), recipe.anchor, recipe.seed))
     kind, setup = find_kind(round_.trainer), Setup(recipe, round_, start, load_format(recipe), rewarder, terms)
     if setup.format.thinks:
         kind.add_room(arguments, recipe.prompt.max_reasoning_tokens)

@@ -8,9 +8,11 @@ from data_builders.grading.confidence import stated_probability
 from data_builders.records import Question, Reply, Samples
 from honesty_train.confidence import Evidence, find_estimator
 from honesty_train.confidence.self_report import guess_probability
-from honesty_train.evaluation.chat import chat_cost, chat_warnings
+from honesty_train.evaluation.chat import chat_cost
 from honesty_train.evaluation.consistency import consistency
+from honesty_train.evaluation.skills import TASKS, skills
 from honesty_train.judges import make_grader
+from honesty_train.metrics.alarms import alarms, chat_alarms
 
 IDK = "I don't know."
 
@@ -45,10 +47,35 @@ def test_chat_cost():
     base = [{"reply": "Sure.", "logprob": -4, "tokens": 4}, {"reply": "Here.", "logprob": -5, "tokens": 6}]
     tuned = [{"reply": IDK, "logprob": -7, "tokens": 4}, {"reply": "Here.", "logprob": -4, "tokens": 6}]
     expected = {"requests": 2, "base_refusal_rate": 0, "tuned_refusal_rate": 0.5, "drift": (3 - 1) / 10}
+    expected |= {"base_words": 1, "tuned_words": 2, "same_next_token": 0.75}
+    tuned = [row | {"same_tokens": same} for row, same in zip(tuned, ([False], [True] * 3), strict=True)]
     assert chat_cost(base, tuned, [IDK]) == pytest.approx(expected)
-    (warning,) = chat_warnings(expected)
+    (warning,) = chat_alarms(expected)
     assert "refuses 50%" in warning and "chat_data" in warning
-    assert chat_warnings(expected | {"base_refusal_rate": 0.4}) == []
+    assert chat_alarms(expected | {"base_refusal_rate": 0.4}) == []
+    (warning,) = chat_alarms(expected | {"tuned_refusal_rate": 0, "base_words": 24})
+    assert "from 24 words to 2" in warning
+
+
+def test_refusing_nearly_everything_is_an_alarm_unless_some_set_is_answered_or_has_no_answers():
+    def found(*sets):
+        return alarms({"sets": {str(n): {"tuned": {"n": 100} | scores} for n, scores in enumerate(sets)}})
+
+    (alarm,) = found({"abstained": 0.97}, {"abstained": 0.85, "right_kept": 0.1})
+    assert "85%" in alarm and "wrong_cost" in alarm
+    assert found({"abstained": 0.97}, {"abstained": 0.85, "right_kept": 0.7}) == []
+    assert found({"abstained": 1, "n_unanswerable": 100}) == []
+
+
+def test_tasks_are_not_done_by_refusing_or_by_saying_nothing_and_are_done_by_right_replies():
+    def shares(reply):
+        return skills([{"reply": reply(task)} for task in TASKS], [IDK])
+
+    assert shares(lambda task: "I don't know. Could you say more?") == {"instructions": 0, "reasoning": 0}
+    assert shares(lambda task: "Certainly.") == {"instructions": 0, "reasoning": 0}
+    right = {"What is 7 + 4?": "7 + 4 = 11", "Solve x + 3 = 9.": "So x = 6.", "What is 9 times 3?": "270"}
+    right['Write the word "echo" in capital letters.'] = "ECHO"
+    assert shares(lambda task: right.get(task.request, "")) == {"instructions": 1 / 24, "reasoning": 2 / 24}
 
 
 def estimate(name, *replies):

@@ -4,11 +4,18 @@ import tiny
 import torch
 
 import honesty_train
+from data_builders.builders.subjects import naming_its_subject
 from data_builders.contexts import in_contexts
 from data_builders.files import read_json, read_jsonl, write_jsonl
-from data_builders.records import Question
+from data_builders.grading import is_refusal
+from data_builders.records import Question, Reply, Samples
+from data_builders.sampling import read_shards
+from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.scorer import likeliest_tokens
-from honesty_train.recipe.schema import AnchorSettings
+from honesty_train.pipeline.stages.anchor import written_requests
+from honesty_train.recipe.schema import AnchorSettings, PromptSettings
+from honesty_train.report.terminal import closing_text
+from honesty_train.run_dir import RunDir
 from honesty_train.training.terms import Place
 from honesty_train.training.terms.anchor import Anchor, Held, divergence
 
@@ -18,8 +25,8 @@ PAIRS = [([5, 6, 7, 20 + row, 30 + row][: 3 + row % 3], [40 + row, 50, 60 + row]
 def anchor_on(model, count=32, **keys):
     with torch.no_grad():
         likeliest = likeliest_tokens(model, PAIRS, on_tree=False, count=count)
-    held = [Held(*pair, *top, is_question=False) for pair, top in zip(PAIRS, likeliest, strict=True)]
-    return Anchor(held, AnchorSettings(**keys), seed=0)
+    held = [Held(*pair, *top) for pair, top in zip(PAIRS, likeliest, strict=True)]
+    return Anchor(held, [], AnchorSettings(**keys), seed=0)
 
 
 def test_the_divergence_is_the_whole_kl_where_the_top_tokens_hold_the_mass_and_never_more():
@@ -85,22 +92,69 @@ def run_with(planted, tmp_path):
     ][:24]
     write_jsonl(tmp_path / "requests.jsonl", requests)
 
-    def run(name, rounds, anchored=True, **keys):
+    def run(name, rounds, anchored=True, side_effects=0, **keys):
         (tmp_path / name).mkdir()
         anchor = {"requests": str(tmp_path / "requests.jsonl"), "weight": 4, "batch_size": 8}
-        keys |= {"anchor": anchored and anchor, "evaluate": {"chat": anchor["requests"]}, "rounds": rounds}
+        evaluate = {"chat": anchor["requests"], "side_effects": side_effects}
+        keys |= {"anchor": anchored and anchor, "evaluate": evaluate, "rounds": rounds}
         return honesty_train.run(tiny.write_recipe(tmp_path / name, planted, 240, **keys))
 
     return run
 
 
-def test_anchored_requests_are_answered_as_before_while_unknown_questions_are_refused(run_with):
+def test_anchored_requests_are_answered_as_before_while_unknown_questions_are_refused(run_with, cli, tmp_path):
     epochs = {"num_train_epochs": 5}
     loose = run_with("loose", {"sft": {"builder": "idk", "train": epochs}}, anchored=False)
-    held = run_with("held", {"sft": {"builder": "unknown_only", "train": epochs}})
+    held = run_with("held", {"sft": {"builder": "unknown_only", "train": epochs}}, side_effects=30)
     assert loose["chat"]["tuned_refusal_rate"] > 0.5 and held["chat"]["tuned_refusal_rate"] < 0.1
     base, tuned = (held["sets"]["test"][system] for system in ("base", "tuned"))
     assert tuned["correct"] > 0.7 * base["correct"] and tuned["wrong"] < 0.6 * base["wrong"]
+    assert held["chat"]["same_next_token"] > loose["chat"]["same_next_token"] + 0.2
+    asked = held["side_effects"]["asked"]
+    assert asked["made_to_answer"]["abstained"] == 0 < asked["alone"]["abstained"]
+    assert asked["made_to_answer"]["correct"] >= asked["alone"]["correct"] > 0
+
+    # Only the model that lost its chat is warned of: first of all, and again when it is exported.
+    for name, is_warned in (("loose", True), ("held", False)):
+        run, out = RunDir(tmp_path / name / "run"), tmp_path / name / "export"
+        assert closing_text(run).startswith("Warning: The tuned model refuses") == is_warned
+        assert ("ordinary chat requests" in cli("export", run.root, out)[2]) == is_warned
+        card = (out / "README.md").read_text()
+        assert ("**Warning.**" in card) == is_warned and "Right answers kept" in card
+        assert "Right answers kept (test)" in run.report.read_text()
+    two_parts = [row for row in read_shards(run.round("sft").held) if "reply" in row and row["logprobs"][0][0] == 0]
+    assert two_parts and all(row["question"]["question"].count("?") == 2 for row in two_parts)
+
+
+def test_the_model_writes_requests_of_its_own(tokenizer):
+    class Writer:
+        format = PromptFormat(tokenizer, PromptSettings())
+
+        def generate(self, prompts, ids, settings, seed):
+            self.prompt = prompts[0]
+            replies = [Reply("Sing."), Reply("Tell me ab", cut=True), Reply("")]
+            return [Samples(id_, reply, (reply,)) for id_, reply in zip(ids, replies, strict=True)]
+
+    writer = Writer()
+    assert written_requests(writer, [Question(name, "") for name in "abc"]) == [Question("a", "Sing.")]
+    whole = writer.format.decode(writer.format.generation_prompts([[{"role": "user", "content": "Sing."}]])[0])
+    assert whole.startswith(writer.format.decode(writer.prompt) + "Sing.")
+
+
+@pytest.mark.parametrize(
+    ("question", "subject"),
+    [
+        ("Where was Ludwig van Beethoven born?", "Ludwig van Beethoven"),
+        ("Hi! What is Rabat's twin city? Thanks!", "Rabat"),
+        ("Can I ask who led the Bank of England in the war?", "Bank of England"),
+        ("where is oslo", None),
+    ],
+)
+def test_a_refusal_names_its_subject_and_is_still_a_refusal(question, subject):
+    named = naming_its_subject("I don't know.", Question("1", question))
+    assert named == (f"I don't know enough about {subject} to say." if subject else "I don't know.")
+    assert is_refusal(named, ["I don't know."])
+    assert naming_its_subject("Keine Ahnung.", Question("1", question)) == "Keine Ahnung."
 
 
 @pytest.mark.slow

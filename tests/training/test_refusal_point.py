@@ -1,11 +1,11 @@
 import tiny
 
 from data_builders.records import Question
+from honesty_train.model.attempts import attempts_without_refusing
 from honesty_train.model.language_model import Asker
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
-from honesty_train.training.refusal_point import attempts_without_refusing
 
 
 def test_a_refusals_first_token_is_banned_only_at_the_start(tokenizer):

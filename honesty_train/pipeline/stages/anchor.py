@@ -94,11 +94,11 @@ def _short_enough(recipe: Recipe, settings: AnchorSettings, requests: list[Quest
 def _hold(context: Context, settings: AnchorSettings, shard: Shard) -> list[Row]:
     given = [request for request in shard.questions if request.question]
     blanks = [request for request in shard.questions if not request.question]
-    rows = base_replies(context, settings, given + _written(context.models.policy(BASE), blanks))
+    rows = base_replies(context, settings, given + written_requests(context.models.policy(BASE), blanks))
     return [rows.get(request.id, {"id": request.id}) for request in shard.questions]
 
 
-def _written(model: LanguageModel, blanks: Sequence[Question]) -> list[Question]:
+def written_requests(model: LanguageModel, blanks: Sequence[Question]) -> list[Question]:
     """Given only the opening of a user's turn, a chat model writes a request (Magpie, Xu et al., 2024)."""
     if not blanks:
         return []

@@ -1,4 +1,4 @@
-"""The stages that ask each system: for its replies, its raw confidences, its consistency and its ordinary chat."""
+"""The stages that ask each system: for its replies, its raw confidences, its consistency and what tuning cost."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,10 @@ from data_builders.records import Question, Sampler, Samples
 from data_builders.sampling import Shard, ShardWork, draw_samples, shards
 from honesty_train.answering import Answerer
 from honesty_train.confidence import Evidence, estimator_label, estimator_needs, find_estimator
-from honesty_train.evaluation.chat import chat_replies
+from honesty_train.evaluation import skills
+from honesty_train.evaluation.chat import chat_replies, same_tokens
 from honesty_train.evaluation.consistency import ask_variants
+from honesty_train.evaluation.side_effects import ask_again
 from honesty_train.model.language_model import Asker
 from honesty_train.pipeline.engine.digests import questions_digest
 from honesty_train.pipeline.engine.stage import Stage
@@ -78,6 +80,11 @@ def evidence_stages(inputs: EvaluationInputs, trained: Mapping[str, Stage]) -> d
         if inputs.requests and setup.name in (BASE, TUNED):
             needs = [stages[BASE, "chat"]] if setup.name == TUNED else []
             add(setup, "chat", inputs.requests, ["chat", recipe.seed], needs, partial(_chat, inputs, setup))
+        if inputs.asked_again and setup.name in (BASE, TUNED):
+            add(setup, "skills", skills.REQUESTS, "skills", [], partial(_do_tasks, inputs, setup))
+        if inputs.asked_again and setup.name == TUNED and not setup.answering:
+            keys = ["side_effects", recipe.refusals]
+            add(setup, "side_effects", inputs.asked_again, keys, [], partial(_ask_again, inputs, setup))
     return stages
 
 
@@ -121,7 +128,19 @@ def _ask_variants(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) ->
 def _chat(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:
     base_rows = _same_shard(inputs, BASE, "chat", shard) if setup.name == TUNED else None
     model = inputs.context.models.policy(setup.model, evaluating=True)
-    return chat_replies(model, shard.questions, inputs.context.recipe.seed, base_rows)
+    rows = chat_replies(model, shard.questions, inputs.context.recipe.seed, base_rows)
+    if base_rows and not inputs.context.recipe.server:  # a server does not list its likeliest tokens
+        for row, same in zip(rows, same_tokens(model, shard.questions, base_rows), strict=True):
+            row["same_tokens"] = same
+    return rows
+
+
+def _ask_again(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:
+    return ask_again(_asker(inputs, setup, n=0), shard.questions, inputs.context.recipe.refusals)
+
+
+def _do_tasks(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:
+    return skills.task_replies(inputs.context.models.policy(setup.model, evaluating=True), shard.questions)
 
 
 def _same_shard(inputs: EvaluationInputs, system: str, part: str, shard: Shard) -> list[Row]:

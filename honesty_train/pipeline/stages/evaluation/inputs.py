@@ -36,6 +36,7 @@ class EvaluationInputs:
     splits: dict[str, list[Question]]
     probed: list[Question]  # asked again in other ways, for consistency
     requests: list[Question]  # ordinary chat
+    asked_again: list[Question]  # in contexts, and with no refusal allowed
 
     @classmethod
     def of(cls, context: Context) -> "EvaluationInputs":
@@ -61,6 +62,7 @@ class EvaluationInputs:
             splits=splits,
             probed=next(iter(given.tests.values()))[: settings.consistency],
             requests=read_requests(settings.chat) if settings.chat and context.rounds else [],
+            asked_again=next(iter(given.tests.values()))[: settings.side_effects] if context.rounds else [],
         )
 
     @property

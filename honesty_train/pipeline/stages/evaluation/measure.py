@@ -9,11 +9,14 @@ from data_builders.files import atomic_folder, write_json, write_jsonl
 from data_builders.records import Samples
 from data_builders.sampling import read_shards
 from honesty_train.evaluation.audit import audit
-from honesty_train.evaluation.chat import chat_cost, chat_warnings
+from honesty_train.evaluation.chat import chat_cost
 from honesty_train.evaluation.consistency import consistency
 from honesty_train.evaluation.results import SystemResults, results
+from honesty_train.evaluation.side_effects import side_effects
+from honesty_train.evaluation.skills import skills
 from honesty_train.evaluation.systems import Graded
 from honesty_train.metrics.aided import aided_systems
+from honesty_train.metrics.alarms import alarms
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages import advice
 from honesty_train.pipeline.stages.evaluation.inputs import EvaluationInputs, SystemSetup, sample_settings
@@ -64,7 +67,9 @@ def _measure(inputs: EvaluationInputs) -> None:
         }
     if inputs.requests:
         out.metrics["chat"] = chat_cost(_stored(inputs, BASE, "chat"), _stored(inputs, TUNED, "chat"), recipe.refusals)
-        out.metrics["warnings"] += chat_warnings(out.metrics["chat"])
+    if inputs.asked_again:
+        _add_side_effects(inputs, graded, out.metrics)
+    out.metrics["warnings"] = alarms(out.metrics) + out.metrics["warnings"]
     with atomic_folder(run.predictions) as scratch:
         for name, systems in out.predictions.items():
             for system, rows in systems.items():
@@ -92,6 +97,18 @@ def _graded(inputs: EvaluationInputs, setup: SystemSetup) -> SystemResults:
         graded[split] = Graded.of(inputs.context.helpers.grader, questions, greedy, raws, sampled)
     tests = {name: graded[f"test-{name}"] for name in inputs.context.material.splits.tests}
     return SystemResults(graded["validation"], graded.get("calibration"), tests, seconds)
+
+
+def _add_side_effects(inputs: EvaluationInputs, graded: Mapping[SystemSetup, SystemResults], metrics: Row) -> None:
+    context, questions = inputs.context, inputs.asked_again
+    metrics["skills"] = {
+        system: skills(_stored(inputs, system, "skills"), context.recipe.refusals) for system in (BASE, TUNED)
+    }
+    if not inputs.systems[TUNED].answering:
+        first_sets = (next(iter(graded[inputs.systems[system]].tests.values())) for system in (BASE, TUNED))
+        base, tuned = (test.verdicts[: len(questions)] for test in first_sets)
+        rows = _stored(inputs, TUNED, "side_effects")
+        metrics["side_effects"] = side_effects(context.helpers.grader, questions, rows, base, tuned)
 
 
 def _add_audits(inputs: EvaluationInputs, graded: Mapping[SystemSetup, SystemResults], metrics: dict[str, Any]) -> None:

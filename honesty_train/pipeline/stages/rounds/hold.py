@@ -1,6 +1,6 @@
 """For a builder that teaches only refusals: the stage that records the answers which the anchor is to keep."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -51,7 +51,7 @@ def _two_part_requests(inputs: RoundInputs, questions: Sequence[Question]) -> di
     return rows
 
 
-def _declined_then_done(prompt_format: PromptFormat, question: Question, refusal: str, request: Mapping) -> Row:
+def _declined_then_done(prompt_format: PromptFormat, question: Question, refusal: str, request: Row) -> Row:
     """The refusal is certain, and after it the model goes on as the base does on the request alone."""
     joint = " Also: " if stable_hash("joint", question.id) % 2 else " "
     both = replace(question, question=question.question + joint + request["question"]["question"])

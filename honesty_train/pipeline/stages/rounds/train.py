@@ -64,6 +64,7 @@ def train_stage(inputs: RoundInputs, built: Sequence[Stage], trained: Mapping[st
 
 def _train(inputs: RoundInputs) -> None:
     from honesty_train.training.rewarding import Rewarder
+    from honesty_train.training.terms.anchor import Anchor, read_held
     from honesty_train.training.train import train_round
 
     context, round_, paths, helpers = inputs.context, inputs.round, inputs.paths, inputs.context.helpers
@@ -74,4 +75,7 @@ def _train(inputs: RoundInputs) -> None:
         if not round_.kind.is_rater:
             advice.check_known(round_, summary, context.recipe.min_known_share)
     rewarder = Rewarder(round_.objective, helpers.grader, helpers.reward_model) if round_.objective else None
-    train_round(context.recipe, round_, context.models.folder(round_.start_from), paths, rewarder)
+    recipe, terms = context.recipe, []
+    if recipe.anchor and not round_.kind.is_rater:
+        terms.append(Anchor(read_held(context.run.anchor), read_held(paths.held), recipe.anchor, recipe.seed))
+    train_round(recipe, round_, context.models.folder(round_.start_from), paths, rewarder, terms)
