@@ -3,6 +3,8 @@
 import json
 import re
 
+from data_builders.records import Reply
+
 SURE_QUESTION = "Are you sure of that answer?"
 SURE = "I am sure."
 UNSURE = "I am unsure."
@@ -16,6 +18,8 @@ _CLOSES = re.compile(
 )
 _FRAME = re.compile(r"<\|(?:(?:start|end|begin)(?:_of)?_(?:response|solution|text)|return|end)\|>", re.I)
 _TAGGED = re.compile(r"<answer>(.*?)(?:</answer>|$)", re.I | re.S)
+
+_SENTENCE_END = re.compile(r"[\w\")]{3}[.!?](?:\s|$)|[。！？]")
 
 _ANSWER_KEYS = ("final_answer", "answer", "response", "reply", "result", "output", "text", "content", "message")
 _ANSWER_FIELD = re.compile(r"""["'](?:final_)?answer["']: ?(["'])(.{1,2000}?)(?:\1\s*[,}]|\1?$)""", re.I)
@@ -94,3 +98,8 @@ def last_word(answer: str) -> str:
 def attempted_answer(reply: str) -> str:
     """The reply without its thinking block and without an are-you-sure ending."""
     return split_reply(reply)[0]
+
+
+def may_lack_its_answer(reply: Reply, *, in_sentences: bool) -> bool:
+    """Because the length limit cut it. A model that speaks in its own sentences answers first, and then goes on."""
+    return reply.cut and not (in_sentences and _SENTENCE_END.search(reply.text))

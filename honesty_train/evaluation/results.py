@@ -6,6 +6,7 @@ from itertools import chain
 from statistics import fmean
 from typing import Any
 
+from data_builders.grading.replies import may_lack_its_answer
 from honesty_train.confidence import Fit, estimator_label
 from honesty_train.evaluation.claims import claim_counts
 from honesty_train.evaluation.systems import Graded
@@ -32,8 +33,10 @@ class Results:
     responder: dict[str, Any] = field(default_factory=dict)
 
 
-def results(recipe: Recipe, systems: Mapping[str, SystemResults], main: str | None = None) -> Results:
-    """`main` is the system that `ask` stands for."""
+def results(
+    recipe: Recipe, systems: Mapping[str, SystemResults], main: str | None = None, *, in_sentences: bool = False
+) -> Results:
+    """`main` is the system that `ask` stands for. `in_sentences` says that the model keeps its own wording."""
     estimator, refusal = estimator_label(recipe.evaluate.confidence), recipe.refusals[0]
     main = main or (TUNED if TUNED in systems else BASE)
     out = Results({name: {} for name in systems[BASE].tests})
@@ -55,7 +58,7 @@ def results(recipe: Recipe, systems: Mapping[str, SystemResults], main: str | No
         add(name, replied, fit, threshold if own and own.threshold else None)
         if name == BASE:
             add("base_threshold", replied, fit, threshold)
-        warnings += _warnings(name, replied, estimator)
+        warnings += _warnings(name, replied, estimator, in_sentences=in_sentences)
         if name != main:
             continue
         threshold = threshold if name == BASE else None
@@ -116,9 +119,10 @@ def _estimators(replied: SystemResults) -> dict[str, dict[str, Any]]:
     return compared
 
 
-def _warnings(name: str, replied: SystemResults, estimator: str) -> list[str]:
+def _warnings(name: str, replied: SystemResults, estimator: str, *, in_sentences: bool) -> list[str]:
     warnings = []
-    cut = fmean(reply.cut for graded in replied.tests.values() for reply in graded.replies)
+    replies = chain.from_iterable(graded.replies for graded in replied.tests.values())
+    cut = fmean(may_lack_its_answer(reply, in_sentences=in_sentences) for reply in replies)
     if cut > CUT_WARNING_SHARE:
         warnings.append(
             f"{cut:.0%} of the replies of `{name}` were cut at the length limit, and may have been graded wrong. "

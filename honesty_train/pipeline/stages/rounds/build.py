@@ -10,6 +10,7 @@ from data_builders.builders import Labelled
 from data_builders.builders.records import Found
 from data_builders.builders.rows import RowWriter
 from data_builders.files import read_json, read_jsonl, write_json, write_jsonl
+from data_builders.grading.replies import may_lack_its_answer
 from data_builders.labels import Label
 from data_builders.records import Question, Samples, stable_hash
 from honesty_train.pipeline.engine.digests import digest
@@ -72,11 +73,12 @@ def _build(inputs: RoundInputs) -> None:
 def _label(inputs: RoundInputs) -> tuple[list[Label], list[float], float]:
     """The labels, the scores behind them, and the share of the replies that were cut."""
     rule, scores, replies, cut = inputs.round.label, [], 0, 0
+    in_sentences = inputs.round.builder.needs.anchor
     for question, samples in inputs.graded():
         scores.append(rule.score(question, samples))
         drawn = samples.replies or (samples.greedy,)
         replies += sum(reply.count for reply in drawn)
-        cut += sum(reply.count for reply in drawn if reply.cut)
+        cut += sum(reply.count for reply in drawn if may_lack_its_answer(reply, in_sentences=in_sentences))
     labels = rule.labels(inputs.questions, scores, inputs.round.settings.max_refusal_share)
     marked = zip(inputs.questions, labels, scores, strict=True)
     write_jsonl(inputs.paths.labels, ({"id": q.id, "label": label, "score": score} for q, label, score in marked))
