@@ -15,7 +15,7 @@ from launching import Command, assert_same_weights, launch, run_here, weights
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from data_builders.files import read_json, read_jsonl
+from data_builders.files import read_json, read_jsonl, write_jsonl
 from data_builders.sampling import read_shards
 from honesty_train.recipe.schema import MultiplierSettings
 from honesty_train.training.kinds.multiplier import Multiplier
@@ -73,6 +73,11 @@ def launches(running=None):
     return pytest.mark.parametrize("launched", cases, indirect=True)
 
 
+def anchor_in(folder):
+    write_jsonl(folder / "requests.jsonl", ({"question": tiny.question(name)} for name in tiny.NAMES[-12:]))
+    return {"requests": str(folder / "requests.jsonl"), "batch_size": 4, "tokens": 4}
+
+
 @pytest.fixture(scope="module")
 def recipe(planted, tmp_path_factory):
     rounds = {
@@ -81,7 +86,8 @@ def recipe(planted, tmp_path_factory):
         "dpo": {"builder": "idk_pairs", "train": {"loss_type": ["sigmoid", "sft"]}},
     }
     sample = {"n": 4, "max_new_tokens": 4, "shard_size": 8}
-    return tiny.write_recipe(tmp_path_factory.mktemp("recipe"), planted, 100, train=TRAIN, rounds=rounds, sample=sample)
+    folder = tmp_path_factory.mktemp("recipe")
+    return tiny.write_recipe(folder, planted, 100, train=TRAIN, rounds=rounds, sample=sample, anchor=anchor_in(folder))
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +103,7 @@ def other_trainers(planted, tmp_path_factory):
     train = {"max_steps": 2, "per_device_train_batch_size": 4, "logging_steps": 1, "learning_rate": 1e-3}
     train["gradient_checkpointing"] = True
     folder, sample = tmp_path_factory.mktemp("other_trainers"), {"n": 4, "max_new_tokens": 4}
-    return tiny.write_recipe(folder, planted, 80, rounds=rounds, train=train, sample=sample)
+    return tiny.write_recipe(folder, planted, 80, rounds=rounds, train=train, sample=sample, anchor=anchor_in(folder))
 
 
 @pytest.fixture(scope="module")

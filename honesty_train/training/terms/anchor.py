@@ -54,12 +54,16 @@ class Anchor:
 
     def __call__(self, model: Any, place: Place) -> Tensor:
         batch = self._dealt(self.requests, self.batch_size, place)
+        # Not the batch's own count of tokens, or the gradient would depend on how ranks divide a step.
+        usual_tokens = len(batch) * _mean_length(self.requests)
         if self.questions:  # as often as the rows that teach refusals: once an epoch
-            batch += self._dealt(self.questions, len(self.questions) / place.steps_in_epoch, place)
+            questions = self._dealt(self.questions, len(self.questions) / place.steps_in_epoch, place)
+            batch += questions
+            usual_tokens += len(questions) * _mean_length(self.questions)
         logits = model(**_inputs(batch, next(model.parameters()).device), target_logits=True).logits
         tokens = torch.as_tensor(np.concatenate([one.tokens for one in batch]), device=logits.device)
         base = torch.as_tensor(np.concatenate([one.logprobs for one in batch]), device=logits.device)
-        return divergence(base, tokens, logits.float()).mean()
+        return divergence(base, tokens, logits.float()).sum() / usual_tokens
 
     def _dealt(self, pool: Sequence[Held], per_step: float, place: Place) -> list[Held]:
         """In a shuffled order, and by the step's number alone, so that a resumed run deals the same.
@@ -74,6 +78,10 @@ class Anchor:
             order = random.Random(stable_hash(self.seed, "anchor", lap)).sample(range(len(pool)), len(pool))
             dealt.append(pool[order[index]])
         return dealt
+
+
+def _mean_length(pool: Sequence[Held]) -> float:
+    return sum(len(one.reply) for one in pool) / len(pool)
 
 
 def divergence(base: Tensor, tokens: Tensor, logits: Tensor) -> Tensor:
