@@ -10,11 +10,14 @@ from honesty_train.model.loading.tokenizer import copy_processor_files, save_ask
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import Recipe
 
+CHAT_TOKENS = 2048  # the saved length limit of a model that still chats; a server may treat it as a cap
+
 
 def complete_folder(folder: Path, recipe: Recipe, prompt_format: PromptFormat) -> None:
     """Checks the weights in `folder`, and adds all else that it takes to ask the model."""
     check_weights(folder)
-    save_asking_files(folder, prompt_format, recipe.sample.max_new_tokens)
+    longest = max(recipe.sample.max_new_tokens, CHAT_TOKENS) if recipe.anchor else recipe.sample.max_new_tokens
+    save_asking_files(folder, prompt_format, longest)
     copy_processor_files(recipe.model, folder)
     follow_umask(folder)
 

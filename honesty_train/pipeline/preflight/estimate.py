@@ -22,6 +22,7 @@ from honesty_train.training.arguments import config_class, train_keys
 Row = tuple[list[Message], list[str]]  # a prompt and its replies
 
 SAMPLED_ROWS = 256
+USUAL_REQUEST = 30  # tokens, of one that the anchor holds
 ACTIVATIONS_PER_LAYER = 40  # values kept for the backward pass, for each token, in hidden sizes
 
 
@@ -54,6 +55,9 @@ def round_cost(plan: Plan, round_: Round) -> RoundCost:
     if round_.objective:
         samples = steps * batch * together
     tokens, memory = round(steps * together * fmean(sizes)), _memory(plan.recipe, round_, keys, max(sizes))
+    anchor = plan.recipe.anchor
+    if anchor and not round_.kind.is_rater:
+        tokens += steps * max(anchor.batch_size, together) * (USUAL_REQUEST + anchor.tokens)
     return RoundCost(round_.name, len(questions), samples, tokens, steps, memory)
 
 
