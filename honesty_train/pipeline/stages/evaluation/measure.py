@@ -56,9 +56,9 @@ def _measure(inputs: EvaluationInputs) -> None:
     context, recipe, run = inputs.context, inputs.context.recipe, inputs.context.run
     context.free_memory()  # a judge may need it
     graded = {setup: _graded(inputs, setup) for setup in inputs.setups}
-    systems = {name: graded[setup] for name, setup in inputs.systems.items()}
+    replied = {name: graded[setup] for name, setup in inputs.systems.items()}
     in_sentences = any(round_.builder.needs.anchor for round_ in context.rounds)
-    out = results(recipe, systems, inputs.main, in_sentences=in_sentences)
+    out = results(recipe, replied, inputs.main, in_sentences=in_sentences)
     _add_audits(inputs, graded, out.metrics)
     out.metrics["warnings"] += advice.closing_warnings(run, context.rounds, by_agreement=inputs.by_agreement)
     if inputs.probed:
