@@ -144,12 +144,13 @@ def test_rows_that_were_cut_between_two_lines_are_not_trained_on_unless_the_user
     assert read_json(tmp_path / "run/rounds/dpo/train_log.json")[-1]["step"] == 2
 
 
-def test_a_stored_recipe_that_was_cut_is_named_and_the_users_own_restores_it(command, tmp_path):
+def test_a_stored_recipe_that_was_cut_is_named_and_the_users_own_restores_it(command, finished_once, tmp_path):
     path = tmp_path / "run/recipe.yaml"
     whole = path.read_text()
     path.write_text(whole[: whole.index("\nsample:")])
     assert f"{path} lacks keys" in command("ask")[2]
-    assert command("run")[0] == 0 and path.read_text() == whole
+    assert command("run")[0] == 0
+    assert path.read_text() == whole.replace(str(finished_once), str(tmp_path))  # the run is a copy
 
 
 def test_settings_that_the_user_edits_are_obeyed(command, tmp_path):
