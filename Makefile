@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# Files in the order of their names, so that the long cluster tests start early.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: quickstart test test-slow test-all lint
 
@@ -8,13 +10,13 @@ quickstart: .venv/installed
 	$(BIN)/honesty-train run quickstart
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+	$(PYTEST) -m slow
 
 test-all: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -99,6 +99,7 @@ def test_a_kill_while_the_trained_model_is_put_in_place_repeats_no_training(reci
     assert_same_weights(tmp_path / "rounds/warmup/model", unbroken[0] / "rounds/warmup/model")
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_one_message_and_the_same_command_resumes(recipe, unbroken, tmp_path):
     moments = Counter(unbroken[1].moments)
     adapter = (unbroken[0] / "model/adapter_model.safetensors").stat().st_size
@@ -120,6 +121,7 @@ def test_a_full_disk_gives_one_message_and_the_same_command_resumes(recipe, unbr
     assert_same_run(tmp_path, unbroken[0])
 
 
+@pytest.mark.slow
 def test_a_second_process_is_turned_away_and_a_killed_one_holds_no_lock(recipe, unbroken, tmp_path):
     words = ["run", recipe, "--output_dir", tmp_path]
     with faults.running(words, tmp_path, Fault("pause", "warmup.train", 12)):

@@ -38,7 +38,7 @@ LAUNCHES = {
     "fsdp2-lora": ("16-bit", "qlora"),
     "fsdp2-full": (),
 }
-QUICK = ("ddp-lora", "zero3-lora")
+QUICK = ("ddp-lora",)
 METHODS = {"lora": "--model.use_peft=true", "full": "--model.use_peft=false"}
 ROUNDS = ("warmup", "sft", "dpo")
 # Plain SGD without clipping, since Adam would hide a gradient that is off by a factor.

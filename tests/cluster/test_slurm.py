@@ -57,6 +57,7 @@ def in_mid_training(job, run):
     assert any(checkpoints.iterdir()), logs(run.parent)
 
 
+@pytest.mark.slow
 def test_a_sampling_array_draws_what_one_process_draws(planted, folder):
     recipe = tiny.write_recipe(folder, planted, 60, rounds={"sft": {"builder": "idk"}}, sample=SAMPLE)
     words = ["sample", recipe, "--round", "sft", "--prompt.system", AWKWARD]
