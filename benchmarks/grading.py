@@ -68,6 +68,9 @@ def main() -> None:
     parser.add_argument("--short", type=int, help="time this many short replies, in thousands at a time")
     arguments = parser.parse_args()
     grader = make_grader(json.loads(arguments.grader) if arguments.grader.startswith("{") else arguments.grader)
+    if arguments.files:  # so that loading a model or the table of units is not timed
+        grader.grade([(Question("q", "Where?", ("beneath the liver", "5 km")), "under the liver, 5 miles in")])
+        grader.grade([(Question("q", "Where?", ("beneath the liver",)), "under the liver")])
     for path in arguments.files:
         for half in [arguments.half] if arguments.half else HALVES:
             print(agreement(grader, path, half, arguments.limit), flush=True)
