@@ -48,7 +48,7 @@ def misplaces_a_number(text: str, claim: str) -> bool:
         own_words = frozenset().union(*(one.clause for one in own))
         elsewhere = [rival.context for rival in rivals]
         if own and figure.currency:  # "Bikes ship free" is a price too
-            elsewhere += [_terms(each) for each in sentences if "free" in _terms(each)]
+            elsewhere += [_terms(each) for each in sentences if "free" in _terms(each) and not _figures(each)]
         if any(
             figure.context & (other - own_words) and not figure.context & (own_words - other) for other in elsewhere
         ):

@@ -194,6 +194,7 @@ BRIEF_CASES = {
         (PHONE, "020-555-0198", "wrong"),
         (SWIM, "3 to 6 metres.", "wrong"),
         (FEES, "Printing is $0.20 for members.", "wrong"),
+        (FEES, "Printing is free for members, and visitors pay $0.20 a page.", "correct"),
     ],
     "a changed name or action": [
         (STAFF, "Ines Martin leads the reading group on Tuesdays in the garden room.", "wrong"),
