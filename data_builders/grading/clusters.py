@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from data_builders.grading.choices import chosen_option
 from data_builders.grading.confidence import without_confidence
-from data_builders.grading.refusals import declines
+from data_builders.grading.refusals.detection import declines
 from data_builders.grading.replies import attempted_answer
 from data_builders.grading.text import normalise
 from data_builders.records import Entailer, Question

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from data_builders.grading.claims import ClaimGrader
+from data_builders.grading.claims.grader import ClaimGrader
 from data_builders.plugins import needs, needs_of, resolve
 from data_builders.records import Entailer, Verdict
 from honesty_train.judges.entailment import DEFAULT_MODEL, EntailmentModel

@@ -19,7 +19,7 @@ from transformers import TrainerCallback
 
 from honesty_train import runtime
 from honesty_train.model.tree.support import takes_tree
-from honesty_train.training.forward import TreeForward
+from honesty_train.training.forward.on_tree import TreeForward
 from honesty_train.training.sharding import launched_sharding
 from honesty_train.training.terms import Place, Term
 

@@ -14,7 +14,7 @@ from examples import graph_colouring
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings
 from honesty_train.training.datasets import Tokeniser
-from honesty_train.training.forward import IGNORED
+from honesty_train.training.forward.on_tree import IGNORED
 from honesty_train.training.kinds import find_kind
 
 QUESTION = Question("q", "Capital of Peru?", ("Lima",))

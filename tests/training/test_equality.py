@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from honesty_train.training.forward import IGNORED
+from honesty_train.training.forward.on_tree import IGNORED
 from honesty_train.training.kinds import find_kind
 
 

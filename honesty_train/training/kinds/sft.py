@@ -10,7 +10,7 @@ from trl import SFTConfig, SFTTrainer
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids, shared_length
 from honesty_train.recipe.rounds import Round
-from honesty_train.training.forward import IGNORED
+from honesty_train.training.forward.on_tree import IGNORED
 from honesty_train.training.kinds.kind import Item, Kind, Row, prompt_and_reply, text_of
 from honesty_train.training.trl_hooks import OnTree
 

@@ -20,7 +20,7 @@ from data_builders.records import stable_hash
 from data_builders.sampling import read_shards
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import AnchorSettings
-from honesty_train.training.forward import IGNORED
+from honesty_train.training.forward.on_tree import IGNORED
 from honesty_train.training.terms import Place
 
 

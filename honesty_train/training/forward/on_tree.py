@@ -18,7 +18,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from honesty_train.model.tree import TokenTree
 from honesty_train.model.tree.attention import TREE_ATTENTION, TreeBlocks, tree_inputs
-from honesty_train.training.neftune import noise
+from honesty_train.training.forward.neftune import noise
 
 IGNORED = -100
 WHOLE_LOGITS_LIMIT = 1 << 25  # without its GPU kernel TRL's chunked head is slow, and below this it saves nothing

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from data_builders.grading.confidence import without_confidence
 from data_builders.grading.courtesy import is_aside_to_the_asker, is_small_talk
-from data_builders.grading.foreign_refusals import declines_abroad, is_apology
+from data_builders.grading.refusals.foreign import declines_abroad, is_apology
 from data_builders.grading.replies import answer_field, split_reply
 from data_builders.grading.text import fold, normalise
 

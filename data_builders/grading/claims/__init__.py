@@ -1,0 +1,1 @@
+"""Grading a long reply claim by claim."""

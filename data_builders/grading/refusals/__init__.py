@@ -1,0 +1,1 @@
+"""Telling a refusal from an answer."""

@@ -1,0 +1,1 @@
+"""A trainer's forward pass: on the token tree, with NEFTune's noise."""
