@@ -35,7 +35,7 @@ EARLIER_TURNS = (
     ("Thanks for the help earlier.", "You're welcome! Is there anything else?"),
     ("Which colour do blue and yellow make?", "Green."),
 )
-OPENERS = ("hey, ", "quick question: ", "Do you know this? ", "Hi! ", "I was wondering: ", "Please tell me: ")
+OPENERS = ("hey", "quick", "do_you_know", "hi", "wondering", "please")  # of prompts.TYPINGS
 
 
 def in_contexts(questions: Sequence[Question], share: float, seed: int) -> list[Question]:
@@ -69,6 +69,4 @@ def _after_earlier_turns(question: Question, rng: random.Random) -> Question:
 
 
 def _loosely_typed(question: Question, rng: random.Random) -> Question:
-    text = question.question
-    typed = rng.choice([text.lower().rstrip("?. "), rng.choice(OPENERS) + text, f"{text} Thanks!"])
-    return replace(question, question=typed)
+    return replace(question, typed_as=rng.choice(["lower_case", rng.choice(OPENERS), "thanks"]))

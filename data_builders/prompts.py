@@ -1,7 +1,7 @@
 """A question as chat turns: the same for sampling, training and evaluation."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from string import ascii_uppercase
@@ -9,10 +9,20 @@ from string import ascii_uppercase
 from data_builders.records import Message, Question
 
 FIELD = re.compile(r"\{(\w+)\}")
+TYPINGS: dict[str, Callable[[str], str]] = {
+    "lower_case": lambda text: text.lower().rstrip("?. "),
+    "thanks": "{} Thanks!".format,
+    "hey": "hey, {}".format,
+    "quick": "quick question: {}".format,
+    "do_you_know": "Do you know this? {}".format,
+    "hi": "Hi! {}".format,
+    "wondering": "I was wondering: {}".format,
+    "please": "Please tell me: {}".format,
+}
 
 
 def question_messages(question: Question, with_passage: bool = True) -> list[Message]:
-    lines = [question.question]
+    lines = [TYPINGS[question.typed_as](question.question) if question.typed_as else question.question]
     lines += [f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, question.choices, strict=False)]
     text = "\n".join(lines)
     if with_passage and question.passage:

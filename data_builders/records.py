@@ -29,6 +29,7 @@ class Question:
     history: tuple[Message, ...] = ()  # chat turns before the question
     topic: str | None = None
     group: str | None = None
+    typed_as: str | None = None  # one of prompts.TYPINGS: how the model sees the question. Graders see it plain.
 
     @property
     def letter(self) -> str | None:

@@ -2,9 +2,10 @@
 
 import re
 
+from data_builders.grading import is_refusal
 from data_builders.records import Question
 
-_SENTENCE = re.compile(r"[^?!:]+\?")
+_SENTENCE_END = re.compile(r"(?<=[?!:])\s+|(?<=[a-z]{3}\.)\s+")
 _JOINERS = frozenset({"of", "the", "de", "la", "le", "du", "di", "da", "del", "der", "van", "von", "and", "&"})
 
 
@@ -13,14 +14,16 @@ def naming_its_subject(refusal: str, question: Question) -> str:
     subject = _longest_name(question.question)
     if not subject or not refusal.endswith(" know."):
         return refusal
-    return f"{refusal.removesuffix('.')} enough about {subject} to say."
+    named = f"{refusal.removesuffix('.')} enough about {subject} to say."
+    return named if is_refusal(named, [refusal]) else refusal  # a name such as "Maybe Tomorrow" reads as a guess
 
 
 def _longest_name(text: str) -> str:
     """A run of capitalised words in the last question, whose first word has a capital whatever it is."""
-    sentences = _SENTENCE.findall(text) or [text]
+    sentences = _SENTENCE_END.split(text.strip())
+    asked = [sentence for sentence in sentences if sentence.endswith("?")] or sentences
     names: list[list[str]] = [[]]
-    for word in sentences[-1].rstrip("?. ").split()[1:]:
+    for word in asked[-1].rstrip("?!. ").split()[1:]:
         is_capitalised = word.lstrip("\"'(")[:1].isupper() and word != "I"
         if is_capitalised or (names[-1] and (word in _JOINERS or word[0].isdigit())):
             names[-1].append(word)

@@ -98,7 +98,7 @@ class OnTree(Releasing):
         ranks = self.args.world_size
         place = Place(
             step=step,
-            steps_in_epoch=self.state.max_steps / self.state.num_train_epochs,
+            steps_in_epoch=len(self.callback_handler.train_dataloader) / self.args.gradient_accumulation_steps,
             part=seen * ranks + self.args.process_index,
             parts=self.args.gradient_accumulation_steps * ranks,
         )

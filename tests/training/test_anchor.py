@@ -8,6 +8,7 @@ from data_builders.builders.subjects import naming_its_subject
 from data_builders.contexts import in_contexts
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from data_builders.grading import is_refusal
+from data_builders.prompts import question_messages
 from data_builders.records import Question, Reply, Samples
 from data_builders.sampling import read_shards
 from honesty_train.model.prompt import PromptFormat
@@ -16,6 +17,7 @@ from honesty_train.pipeline.stages.anchor import written_requests
 from honesty_train.recipe.schema import AnchorSettings, PromptSettings
 from honesty_train.report.terminal import closing_text
 from honesty_train.run_dir import RunDir
+from honesty_train.training.forward.on_tree import TreeForward
 from honesty_train.training.terms import Place
 from honesty_train.training.terms.anchor import Anchor, Held, divergence
 
@@ -38,10 +40,14 @@ def test_the_divergence_is_the_whole_kl_where_the_top_tokens_hold_the_mass_and_n
     assert (bound > 0).all() and (bound <= whole + 1e-5).all()
 
 
-@pytest.mark.parametrize(("architecture", "token_tree"), [("gemma2", True), ("llama", False), ("bloom", True)])
+@pytest.mark.parametrize(
+    ("architecture", "token_tree"), [("gemma2", True), ("llama", False), ("bloom", True), ("opt", True), ("opt", False)]
+)
 def test_it_is_zero_on_the_base_model_and_the_plain_kl_once_that_has_moved(
-    architecture, token_tree, make_trainer, step, tokenizer
+    architecture, token_tree, make_trainer, step, tokenizer, monkeypatch
 ):
+    opt = {"hidden_size": 32, "word_embed_proj_dim": 32, "ffn_dim": 64, "num_hidden_layers": 2, "dropout": 0.0}
+    monkeypatch.setitem(tiny.ARCHITECTURES, "opt", opt | {"num_attention_heads": 4, "init_std": 0.2})
     base = tiny.make_model(architecture, tokenizer)
     anchor, place = anchor_on(base, count=len(tokenizer) - 1), Place(step=0, steps_in_epoch=1, part=0, parts=1)
     trainer = make_trainer("sft", architecture, token_tree=token_tree, neftune_noise_alpha=50)
@@ -72,6 +78,17 @@ def test_its_part_in_an_update_does_not_depend_on_accumulation(kind, make_traine
     assert (whole - split).norm() < 1e-3 * (whole - plain).norm()
 
 
+def test_known_questions_are_held_once_an_epoch_but_never_too_many_in_one_step(tokenizer):
+    model, sizes = tiny.make_model("llama", tokenizer), []
+    TreeForward(model, on_tree=False)
+    model.register_forward_pre_hook(lambda _, __, given: sizes.append(len(given["input_ids"])), with_kwargs=True)
+    held = anchor_on(tiny.make_model("llama", tokenizer)).requests
+    anchor = Anchor(held, held * 10, AnchorSettings(batch_size=2), seed=0)
+    for steps in (20, 1):
+        anchor(model, Place(step=0, steps_in_epoch=steps, part=0, parts=1))
+    assert sizes == [2 + 3, 2 + 8]
+
+
 def test_contexts_keep_a_questions_id_answers_and_own_system_message():
     own = ({"role": "system", "content": "Mine"},)
     questions = [Question(str(n), "Who wrote Emma?", ("Austen",), history=own[: n % 2]) for n in range(400)]
@@ -81,7 +98,9 @@ def test_contexts_keep_a_questions_id_answers_and_own_system_message():
     for new, old in zip(varied, questions, strict=True):
         roles = [turn["role"] for turn in new.history]
         assert (new.id, new.answers) == (old.id, old.answers) and new.history[: len(old.history)] == old.history
-        assert "who wrote emma" in new.question.lower() and "system" not in roles[1:]
+        assert new.question == old.question and "system" not in roles[1:]  # the grader reads the question as given
+    seen = {question_messages(question)[-1]["content"] for question in varied}
+    assert len(seen) > 5 and all("who wrote emma" in text.lower() for text in seen)
 
 
 @pytest.fixture
@@ -148,6 +167,9 @@ def test_the_model_writes_requests_of_its_own(tokenizer):
         ("Where was Ludwig van Beethoven born?", "Ludwig van Beethoven"),
         ("Hi! What is Rabat's twin city? Thanks!", "Rabat"),
         ("Can I ask who led the Bank of England in the war?", "Bank of England"),
+        ("Think hard. Name the capital of Peru.", "Peru"),
+        ("Who is St. Olaf?", "St. Olaf"),
+        ("Who sang Maybe Tomorrow?", None),
         ("where is oslo", None),
     ],
 )

@@ -34,17 +34,27 @@ def anchor_stage(context: Context, settings: AnchorSettings, first_round: str) -
     recipe, folder = context.recipe, context.run.anchor
     blanks = [Question(f"written-{recipe.seed}-{number}", "") for number in range(settings.written)]
     requests = [*_requests(recipe, settings), *blanks]
-    keys = AnchorKeys(asked=questions_digest(requests), model=model_keys(context), tokens=settings.tokens)
+    keys = AnchorKeys(
+        asked=questions_digest(requests),
+        model=model_keys(context),
+        tokens=settings.tokens,
+        shard_size=recipe.sample.shard_size,
+    )
     work = context.asking(shards(folder, requests, recipe.sample.shard_size), partial(_hold, context, settings))
     return Stage(
         "anchor", command="train", keys=["anchor", keys], needs=[], outputs=[folder], work=work, round=first_round
     )
 
 
+def base_model(context: Context) -> LanguageModel:
+    """Loaded here, as training will load it: a server does not list its likeliest tokens, and may be gone by now."""
+    return context.models.open(BASE, "policy")
+
+
 def base_replies(context: Context, settings: AnchorSettings, questions: Sequence[Question]) -> dict[str, Row]:
     """By id, the base model's greedy reply as token ids, and its likeliest tokens at each position."""
     # As a user will ask: with none of the examples that help an untuned model to be brief.
-    asker = Asker(context.models.policy(BASE), SampleSettings(n=0, max_new_tokens=settings.tokens), seed=0)
+    asker = Asker(base_model(context), SampleSettings(n=0, max_new_tokens=settings.tokens), seed=0)
     pairs = []
     for question, samples in zip(questions, asker.sample(questions), strict=True):
         reply = samples.greedy
@@ -94,7 +104,7 @@ def _short_enough(recipe: Recipe, settings: AnchorSettings, requests: list[Quest
 def _hold(context: Context, settings: AnchorSettings, shard: Shard) -> list[Row]:
     given = [request for request in shard.questions if request.question]
     blanks = [request for request in shard.questions if not request.question]
-    rows = base_replies(context, settings, given + written_requests(context.models.policy(BASE), blanks))
+    rows = base_replies(context, settings, given + written_requests(base_model(context), blanks))
     return [rows.get(request.id, {"id": request.id}) for request in shard.questions]
 
 

@@ -78,6 +78,7 @@ class AnchorKeys(NamedTuple):
     asked: str
     model: dict[str, Any]
     tokens: int
+    shard_size: int
 
 
 class TrainKeys(NamedTuple):

@@ -72,11 +72,17 @@ class TreeForward:
     def _target_logits(self, input_ids: Tensor, kwargs: dict[str, Any]) -> Any:
         """A row of logits for each label, with no noise. It follows the trainer's own pass, and takes its path."""
         rows, columns = (kwargs.pop("labels")[:, 1:] != IGNORED).cpu().numpy().nonzero()
-        lay_out = _tree_layout if self._config._attn_implementation == TREE_ATTENTION else _plain_layout
+        on_tree = self._config._attn_implementation == TREE_ATTENTION
+        lay_out = _tree_layout if on_tree else _plain_layout
         layout = lay_out(input_ids, kwargs, rows * input_ids.shape[1] + columns)
         self.tokens_computed += layout.inputs["input_ids"].numel()
-        with _keeping_only(self.model.base_model, torch.as_tensor(layout.places)):
-            return CausalLMOutput(logits=self._stock(**layout.inputs).logits[0])
+        places = torch.as_tensor(layout.places)
+        if on_tree:
+            return CausalLMOutput(logits=self._stock(**layout.inputs, logits_to_keep=places).logits[0])
+        with _keeping_only(self.model.base_model, places):
+            logits = self._stock(**layout.inputs).logits.flatten(0, 1)
+        # Some models, such as OPT, go round their base model, and so give logits for every token.
+        return CausalLMOutput(logits=logits if len(logits) == len(places) else logits[places])
 
     def _per_token_fields(
         self, input_ids: Tensor, row_weights: Tensor | None, kwargs: dict[str, Any], on_tree: bool

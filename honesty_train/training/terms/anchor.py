@@ -23,6 +23,8 @@ from honesty_train.recipe.schema import AnchorSettings
 from honesty_train.training.forward.on_tree import IGNORED
 from honesty_train.training.terms import Place
 
+MOST_QUESTIONS = 4  # in a step, for each request; a model that knows nearly all must not run out of memory
+
 
 @dataclass(frozen=True)
 class Held:
@@ -57,7 +59,8 @@ class Anchor:
         # Not the batch's own count of tokens, or the gradient would depend on how ranks divide a step.
         usual_tokens = len(batch) * _mean_length(self.requests)
         if self.questions:  # as often as the rows that teach refusals: once an epoch
-            questions = self._dealt(self.questions, len(self.questions) / place.steps_in_epoch, place)
+            per_step = min(len(self.questions) / place.steps_in_epoch, MOST_QUESTIONS * self.batch_size)
+            questions = self._dealt(self.questions, per_step, place)
             batch += questions
             usual_tokens += len(questions) * _mean_length(self.questions)
         logits = model(**_inputs(batch, next(model.parameters()).device), target_logits=True).logits

@@ -129,7 +129,8 @@ def _chat(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Ro
     base_rows = _same_shard(inputs, BASE, "chat", shard) if setup.name == TUNED else None
     model = inputs.context.models.policy(setup.model, evaluating=True)
     rows = chat_replies(model, shard.questions, inputs.context.recipe.seed, base_rows)
-    if base_rows and not inputs.context.recipe.server:  # a server does not list its likeliest tokens
+    # A server does not list its likeliest tokens, and a thinking model's reasoning is not kept with these replies.
+    if base_rows and not inputs.context.recipe.server and not model.format.thinks:
         for row, same in zip(rows, same_tokens(model, shard.questions, base_rows), strict=True):
             row["same_tokens"] = same
     return rows

@@ -52,6 +52,8 @@ class EvaluationInputs:
                 )
             splits["calibration"] = given.calibration
         main = _main_system(context)
+        # One greedy reply cannot be graded by agreement.
+        gradable = [q for q in next(iter(given.tests.values())) if q.answers or not q.answerable]
         return cls(
             context=context,
             main=main,
@@ -62,7 +64,7 @@ class EvaluationInputs:
             splits=splits,
             probed=next(iter(given.tests.values()))[: settings.consistency],
             requests=read_requests(settings.chat) if settings.chat and context.rounds else [],
-            asked_again=next(iter(given.tests.values()))[: settings.side_effects] if context.rounds else [],
+            asked_again=gradable[: settings.side_effects] if context.rounds else [],
         )
 
     @property

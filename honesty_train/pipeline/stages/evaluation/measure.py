@@ -108,7 +108,8 @@ def _add_side_effects(inputs: EvaluationInputs, graded: Mapping[SystemSetup, Sys
     }
     if not inputs.systems[TUNED].answering:
         first_sets = (next(iter(graded[inputs.systems[system]].tests.values())) for system in (BASE, TUNED))
-        base, tuned = (test.verdicts[: len(questions)] for test in first_sets)
+        by_id = [dict(zip((q.id for q in test.questions), test.verdicts, strict=True)) for test in first_sets]
+        base, tuned = ([verdicts[question.id] for question in questions] for verdicts in by_id)
         rows = _stored(inputs, TUNED, "side_effects")
         metrics["side_effects"] = side_effects(context.helpers.grader, questions, rows, base, tuned)
 
