@@ -72,8 +72,8 @@ def test_a_family_trains_and_its_export_gives_the_runs_replies(name, thinking, t
     family = FAMILIES[name]
     base = families.save_family(family, tmp_path / "base", thinking)
     run, export = tmp_path / "run", tmp_path / "export"
-    # Only gpt-oss's attention gets an adapter, and after its reasoning that moves the answer slowly.
-    harder = ["--train.learning_rate=2e-2", "--train.max_steps=24"] if (name, thinking) == ("gpt_oss", True) else []
+    # Only gpt-oss's attention gets an adapter, and that moves the answer slowly.
+    harder = ["--train.learning_rate=2e-2", "--train.max_steps=24"] if name == "gpt_oss" else []
     status, _, log = cli("run", write_recipe(tmp_path, base, thinking), *harder)
     assert status == 0, log
     assert ("plain path" not in log) == family.on_tree

@@ -22,7 +22,7 @@ def sections(html):
 def test_a_full_run_shows_everything_with_the_verdict_first(tmp_path, write_full_run):
     html = report_of(write_full_run(tmp_path))
     assert " ".join(sections(html)) == (
-        "verdict before-and-after guarantee chat labels confidence estimators consistency topics training replies"
+        "verdict before-and-after cost guarantee labels confidence estimators consistency topics training replies"
     )
     for text in ("At most 15% of", "known 60", "0.812", "12.5%", "Lagrange multiplier: dpo", "warmup → sft → dpo"):
         assert text in html
