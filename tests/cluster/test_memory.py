@@ -5,7 +5,7 @@ import tiny
 import torch
 from launching import Command, assert_same_weights, run_here, weights
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from honesty_train.training.forward.on_tree import TreeForward
 
@@ -54,9 +54,10 @@ def test_neftune_acts_under_qlora(quantised, recipe, tmp_path):
     assert all(plain[name].equal(quiet[name]) and not plain[name].equal(noisy[name]) for name in plain)
 
 
-def test_a_qlora_adapter_is_merged_into_unquantised_weights(quantised, planted, tmp_path):
+def test_a_qlora_adapter_is_merged_into_the_values_that_it_was_trained_on(quantised, planted, tmp_path):
     assert run_here(Command(["export", quantised[0], tmp_path / "merged"])).status == 0
-    base = AutoModelForCausalLM.from_pretrained(planted)
+    bits = {"load_in_4bit" if "4" in quantised[1] else "load_in_8bit": True, "bnb_4bit_quant_type": "nf4"}
+    base = AutoModelForCausalLM.from_pretrained(planted, quantization_config=BitsAndBytesConfig(**bits)).dequantize()
     expected = PeftModel.from_pretrained(base, quantised[0] / "model").merge_and_unload()
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert not hasattr(merged.config, "quantization_config")
