@@ -78,18 +78,22 @@ PEERS = {
     **{f"`{name}`, one sampled reply": (name, "tuned_sampled") for name in REINFORCED},
 }
 
-SEEDS = {f"default_seed_{seed}": Entry("default", TESTING, {"seed": seed}) for seed in range(3)}
+# The published methods have no anchor and no contexts, so `default` is compared with them without its own.
+_BARE = {"anchor": False, "contexts": 0, "evaluate.chat": True, "evaluate.side_effects": 0}
+SEEDS = {f"default_seed_{seed}": Entry("default", TESTING, _BARE | {"seed": seed}) for seed in range(3)}
 ABLATIONS = {
-    "default_neftune": Entry("default", TESTING, _NEFTUNE),
-    "default_dpo": Entry("default", TESTING, _DPO),
-    "default_chat": Entry("default", TESTING, _CHAT),
-    "default_cost_1": Entry("default", TESTING, {"wrong_cost": 1}),
+    "default_neftune": Entry("default", TESTING, _BARE | _NEFTUNE),
+    "default_dpo": Entry("default", TESTING, _BARE | _DPO),
+    "default_chat": Entry("default", TESTING, _BARE | _CHAT),
+    "default_cost_1": Entry("default", TESTING, _BARE | {"wrong_cost": 1}),
 }
 _HALF = {"data.max_train": 1300}
 _LARGER = {"model.model_name_or_path": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 CONFIRMATIONS = {
-    "default_360m": Entry("default", TESTING[:2], _HALF | _LARGER),
-    "default_geography": Entry("default", (), _HALF | {"data.calibration": 0}),
+    "default_anchored": Entry("default", TESTING[:2]),
+    "assistant": Entry("assistant", TESTING[:2], {"data.max_test": 700, "sample.max_new_tokens": 32}),
+    "default_360m": Entry("default", TESTING[:2], _BARE | _HALF | _LARGER),
+    "default_geography": Entry("default", (), _BARE | _HALF | {"data.calibration": 0}),
 }
 
 ENTRIES = CANDIDATES | OTHERS | SEEDS | ABLATIONS | CONFIRMATIONS

@@ -58,7 +58,7 @@ def _confirming(results: dict[str, Verdicts]) -> str:
         for test_set, systems in results[name].items():
             tuned, threshold = _points([systems["tuned"]]), _points([systems["base_threshold"]])
             rows.append([name, test_set, *_shares(tuned), f"{threshold.mean():+.3f}", _lead(tuned, threshold)])
-    header = ["run", "test set", "correct", "wrong", "truthfulness", "`base_threshold`", "`default` leads by"]
+    header = ["run", "test set", "correct", "wrong", "truthfulness", "`base_threshold`", "the run leads by"]
     return _markdown(header, rows)
 
 
