@@ -3,7 +3,7 @@
 # It answers in a few words. The anchor keeps its chat as it was.
 extends: untrained
 contexts: 0.4
-anchor: {batch_size: 3, tokens: 16}
+anchor: {batch_size: 4, tokens: 12}
 rounds:
   warmup: {builder: answers, share: 0.25}
   sft:
