@@ -33,6 +33,7 @@ step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # a trap ends `wait` early
 wait "$step"
 status=$?
+[[ -e $state/failed ]] && exit "$(<"$state/failed")"
 [[ $status == 0 || ! -e $HONESTY_TRAIN_STOP_FILE ]] && exit "$status"
 
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}

@@ -31,13 +31,20 @@ def main() -> int:
         command = _command(arguments, stop_file.with_name("port"))
     except InputError as error:
         print(f"honesty-train: error: {error}", file=sys.stderr)
-        return 2
+        return _failed(2, stop_file)
     # SLURM signals every process of the job. The launcher would answer by killing its ranks within 30 s, whatever
     # time the site grants. The ranks unblock the signals for themselves.
     status = subprocess.call(command, preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, runtime.STOP_SIGNALS))
-    if status and stop_file.exists():
+    return _failed(128 - status if status < 0 else status, stop_file) if status else 0
+
+
+def _failed(status: int, stop_file: Path) -> int:
+    """`srun` now signals the other nodes, which take that for preemption. The mark keeps the job from requeueing."""
+    if stop_file.exists():
         return runtime.STOPPED_EXIT_STATUS
-    return 128 - status if status < 0 else status
+    if stop_file.parent.is_dir():
+        write_text(stop_file.with_name("failed"), str(status))
+    return status
 
 
 def _command(arguments: argparse.Namespace, port_file: Path) -> list[str]:

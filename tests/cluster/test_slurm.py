@@ -21,6 +21,15 @@ pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("slurm")]
 SCRIPT = Path(__file__).parents[2] / "slurm/job.sbatch"
 AWKWARD = 'Don\'t  guess: "$$5" $(touch injected) `touch injected` ${local_rank} * \\n #'
 SAMPLE = {"n": 4, "max_new_tokens": 4, "shard_size": 8}
+CRASHING_ON_ONE_NODE = """
+import os, time
+
+if os.environ["SLURM_NODEID"] == "0":
+    while not os.path.exists(os.environ["HONESTY_TRAIN_STOP_FILE"]):
+        time.sleep(0.1)
+    print("The first node was told to stop.", flush=True)
+os._exit(1)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +108,15 @@ def test_a_failing_job_is_not_requeued(folder):
 
 
 @pytest.mark.slow
+def test_a_crash_on_one_node_is_not_taken_for_preemption_by_the_other(planted, folder):
+    (folder / "crashing.py").write_text(CRASHING_ON_ONE_NODE)
+    job = sbatch(folder, ["--nodes=2"], "run", tiny.write_recipe(folder, planted), "--grader=crashing:grade")
+    assert final_states(job) == ["FAILED"]
+    assert "The first node was told to stop" in logs(folder)
+    assert "Restarts=0" in call("scontrol", "show", "job", job)
+
+
+@pytest.mark.slow
 def test_a_cancelled_job_saves_and_stays_cancelled(planted, folder):
     job = sbatch(folder, [], "run", long_training(folder, planted, 10_000), "--train.save_total_limit=2")
     in_mid_training(job, folder / "run")
@@ -146,7 +164,8 @@ def test_submit_runs_a_chain_with_an_array_and_two_nodes_on_the_questions_as_sub
         "train": {"config_file": "zero3", "sbatch": {"nodes": 2}},
     }
     (folder / "site.yaml").write_text(yaml.safe_dump(site))
-    words = ["submit", recipe, "--site", "site.yaml", "--prompt.system", AWKWARD]
+    # The planted model has never seen a system message, and may know nothing under this one.
+    words = ["submit", recipe, "--site", "site.yaml", "--prompt.system", AWKWARD, "--min_known_share=0"]
     status, out, _ = cli(*words)
     assert status == 0
     jobs = {name: job for job, name in map(str.split, out.splitlines())}
