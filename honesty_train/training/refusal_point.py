@@ -3,6 +3,7 @@
 Greedy decoding refuses when a refusal's first token has the highest logit at the start of the reply. One linear
 direction of the last hidden state marks that position. Adding a multiple of it to that token's row of the output head
 moves the refusal point there and hardly anywhere else, so any server applies it with no threshold to configure.
+A second direction, a probe, adds what the state says about being right and the logits leave out.
 """
 
 import logging
@@ -36,6 +37,9 @@ MIN_OF_EACH = 10  # right and wrong attempts; fewer would fit noise
 STATES_AT_ONCE = 128  # questions; a long reasoning has a state for each of its tokens
 ANCHOR_REQUESTS = 512
 REASONING_STATES = 32  # kept of each reply
+# Chosen on ParaRel's development questions, where halving or doubling either changes little.
+PROBE_VARIANCE = 6  # expected of its log-odds before it sees the validation questions
+PROBE_QUIETNESS = 10  # how much more it costs to move other states
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,8 @@ def fit_shift(
     marks = np.repeat([1.0, 0.0], [len(starts), len(others)])
     ridge = Ridge(alpha=0.1 * np.square(starts).sum(1).mean(), fit_intercept=False)
     marker = ridge.fit(np.vstack([starts, others]), marks).coef_
-    margins = _answer_margins(model.model.get_output_embeddings(), starts, tokens) / np.maximum(starts @ marker, 0.1)
+    leads = _answer_margins(model.model.get_output_embeddings(), starts, tokens)
+    margins = leads / np.maximum(starts @ marker, 0.1)
     curve = LogisticRegression(C=100).fit(margins[answered, None], correct[answered])
     if curve.coef_.item() <= 0:
         log.warning("The refusal point stays as trained: the model is no readier to refuse where it is wrong.")
@@ -93,12 +98,29 @@ def fit_shift(
     # Answering pays where the odds of being right exceed the cost of being wrong.
     break_even = (math.log(recipe.wrong_cost) - curve.intercept_.item()) / curve.coef_.item()
     shift = np.clip(break_even, margins.min(), margins.max())
+    chances = curve.predict_proba(margins[answered, None])[:, 1]
+    probe = fit_probe(starts[answered], correct[answered], chances, others)
+    # A flat curve would turn small log-odds into many logits.
+    direction = shift * marker - probe / max(curve.coef_.item(), 0.5)
     log.info(
         "Refusal point moved by %+.2f logits: the model now refuses %.0f%% of the validation questions.",
         shift,
-        100 * (margins < shift).mean(),
+        100 * (leads < starts @ direction).mean(),
     )
-    return Shift(tokens, torch.as_tensor(shift * marker, dtype=torch.float32))
+    return Shift(tokens, torch.as_tensor(direction, dtype=torch.float32))
+
+
+def fit_probe(starts: np.ndarray, correct: np.ndarray, chances: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The direction that corrects the log-odds of `chances` at `starts`, and is near zero on `others`.
+
+    It is one Newton step of a penalised logistic regression from those log-odds, which is a weighted ridge regression.
+    """
+    chances = chances.clip(0.02, 0.98)
+    weights, penalty = chances * (1 - chances), starts.shape[1] / PROBE_VARIANCE
+    ridge = Ridge(alpha=penalty * starts.var(0).mean(), fit_intercept=False)
+    targets = np.concatenate([(correct - chances) / weights, np.zeros(len(others))])
+    quiet = np.full(len(others), PROBE_QUIETNESS * penalty / max(len(others), 1))
+    return ridge.fit(np.vstack([starts, others]), targets, np.concatenate([weights, quiet])).coef_
 
 
 def _states(asker: Asker, questions: Sequence[Question], attempts: Sequence[Reply]) -> tuple[np.ndarray, np.ndarray]:
