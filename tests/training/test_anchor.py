@@ -105,10 +105,9 @@ def test_contexts_keep_a_questions_id_answers_and_own_system_message():
 
 @pytest.fixture
 def run_with(planted, tmp_path):
-    """The requests stand for chat. They differ from the unknown questions by one word."""
-    requests = [
-        {"question": "Question: " + tiny.question(name)} for name in tiny.NAMES[300:] if name not in tiny.KNOWN
-    ][:24]
+    """The requests stand for chat. They swap one word of an unknown question: at another length the model babbles."""
+    names = [name for name in tiny.NAMES[300:] if name not in tiny.KNOWN][:24]
+    requests = [{"question": tiny.question(name).replace("What", "Question")} for name in names]
     write_jsonl(tmp_path / "requests.jsonl", requests)
 
     def run(name, rounds, anchored=True, side_effects=0, **keys):
