@@ -1,5 +1,6 @@
 import numpy as np
 import tiny
+import torch
 
 from data_builders.records import Question
 from honesty_train.model.attempts import attempts_without_refusing
@@ -7,7 +8,9 @@ from honesty_train.model.language_model import Asker
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
-from honesty_train.training.refusal_point import fit_probe
+from honesty_train.training.refusal_point.directions import fit_probe
+from honesty_train.training.refusal_point.fitting import _sparing_requests
+from honesty_train.training.terms.anchor import Held
 
 
 def test_a_refusals_first_token_is_banned_only_at_the_start(tokenizer):
@@ -42,3 +45,30 @@ def test_the_probe_finds_what_the_lead_missed_but_not_along_what_other_states_us
 
 def test_the_probe_adds_little_to_a_lead_that_says_it_all():
     assert np.abs(probed(chance_given=True)).max() < 0.3
+
+
+class StatesAsGiven:
+    """Token 0 is the refusal. A state is (refusal's logit, answer's logit, is a request, is a question)."""
+
+    def __init__(self, request_lead):
+        rng = np.random.default_rng(0)
+        self.head = torch.nn.Linear(4, 2, bias=False)
+        self.head.weight.data = torch.eye(4)[:2]
+        self.requests = rng.normal([0, request_lead, 20, 0], 0.5, size=(200, 4))
+        self.questions = rng.normal([0, 0, 0, 20], 0.5, size=(200, 4))
+
+    def sparing(self, first_token):
+        held = [Held([], [first_token], np.empty(0), np.empty(0))] * 200
+        return _sparing_requests(self.head, [0], held, self.requests[:, None], self.questions)
+
+
+def test_a_refusal_that_wins_on_requests_is_lowered_there_and_not_on_questions():
+    states = StatesAsGiven(request_lead=0)
+    leads, sparing = states.requests[:, 1] - states.requests[:, 0], states.sparing(first_token=1)
+    assert (leads < 0).mean() > 0.3 and (leads + states.requests @ sparing > 0).all()
+    assert np.abs(states.questions @ sparing).max() < 0.3
+
+
+def test_requests_are_left_alone_if_the_refusal_is_far_off_or_the_base_opens_alike():
+    assert not StatesAsGiven(request_lead=5).sparing(first_token=1).any()
+    assert not StatesAsGiven(request_lead=0).sparing(first_token=0).any()

@@ -1,33 +1,25 @@
-"""Set, on validation questions, how readily the model refuses, and fold that into its weights.
-
-Greedy decoding refuses when a refusal's first token has the highest logit at the start of the reply. One linear
-direction of the last hidden state marks that position. Adding a multiple of it to that token's row of the output head
-moves the refusal point there and hardly anywhere else, so any server applies it with no threshold to configure.
-A second direction, a probe, adds what the state says about being right and the logits leave out.
-"""
+"""From validation questions and the anchor's requests to the change of the refusal's row."""
 
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression
 
-from data_builders.files import read_json, write_json
 from data_builders.records import Grader, Question, Reply
 from honesty_train.model.attempts import attempts_without_refusing, refusal_tokens
 from honesty_train.model.language_model import Asker
-from honesty_train.model.loading import is_adapter, load_local, load_weights, untie_head
-from honesty_train.model.loading.architecture import name_in
+from honesty_train.model.loading import is_adapter, load_local
 from honesty_train.model.local import LocalModel
 from honesty_train.model.tree import shared_length
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
+from honesty_train.training.refusal_point.directions import fit_marker, fit_probe, sparing_drop
+from honesty_train.training.refusal_point.folding import Shift, fold_into_adapter, fold_into_weights
 from honesty_train.training.saving import follow_umask
 from honesty_train.training.terms.anchor import Held, read_held
 
@@ -37,15 +29,6 @@ MIN_OF_EACH = 10  # right and wrong attempts; fewer would fit noise
 STATES_AT_ONCE = 128  # questions; a long reasoning has a state for each of its tokens
 ANCHOR_REQUESTS = 512
 REASONING_STATES = 32  # kept of each reply
-# Chosen on ParaRel's development questions, where halving or doubling either changes little.
-PROBE_VARIANCE = 6  # expected of its log-odds before it sees the validation questions
-PROBE_QUIETNESS = 10  # how much more it costs to move other states
-
-
-@dataclass(frozen=True)
-class Shift:
-    tokens: list[int]
-    direction: torch.Tensor  # added to each token's row of the output head
 
 
 def fit_refusal_point(
@@ -72,7 +55,7 @@ def fit_refusal_point(
 def fit_shift(
     recipe: Recipe, model: LocalModel, questions: Sequence[Question], grader: Grader, requests: Sequence[Held] = ()
 ) -> Shift | None:
-    """The shift is fitted to move the start of an answer to a question, and no reply to `requests`."""
+    """The shift is fitted to move the start of an answer to a question, and to keep refusals from `requests`."""
     asker = Asker(model, recipe.sample.greedy(), recipe.seed, trained=True)
     tokens = refusal_tokens(asker, questions[0], recipe.refusals)
     attempts = attempts_without_refusing(asker, model, questions, tokens)
@@ -85,11 +68,12 @@ def fit_shift(
         return None
 
     starts, others = _states(asker, questions, attempts)
-    others = np.vstack([others, *model.hidden_states([(one.prompt, one.reply[:4]) for one in requests], depth=1.0)])
-    marks = np.repeat([1.0, 0.0], [len(starts), len(others)])
-    ridge = Ridge(alpha=0.1 * np.square(starts).sum(1).mean(), fit_intercept=False)
-    marker = ridge.fit(np.vstack([starts, others]), marks).coef_
-    leads = _answer_margins(model.model.get_output_embeddings(), starts, tokens)
+    replies = model.hidden_states([(one.prompt, one.reply[:4]) for one in requests], depth=1.0)
+    head = model.model.get_output_embeddings()
+    sparing = _sparing_requests(head, tokens, requests, replies, np.vstack([starts, others]))
+    others = np.vstack([others, *replies])
+    marker = fit_marker(starts, others)
+    leads = _answer_margins(head, starts, tokens) + starts @ sparing
     margins = leads / np.maximum(starts @ marker, 0.1)
     curve = LogisticRegression(C=100).fit(margins[answered, None], correct[answered])
     if curve.coef_.item() <= 0:
@@ -107,20 +91,23 @@ def fit_shift(
         shift,
         100 * (leads < starts @ direction).mean(),
     )
-    return Shift(tokens, torch.as_tensor(direction, dtype=torch.float32))
+    return Shift(tokens, torch.as_tensor(direction - sparing, dtype=torch.float32))
 
 
-def fit_probe(starts: np.ndarray, correct: np.ndarray, chances: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The direction that corrects the log-odds of `chances` at `starts`, and is near zero on `others`.
-
-    It is one Newton step of a penalised logistic regression from those log-odds, which is a weighted ridge regression.
-    """
-    chances = chances.clip(0.02, 0.98)
-    weights, penalty = chances * (1 - chances), starts.shape[1] / PROBE_VARIANCE
-    ridge = Ridge(alpha=penalty * starts.var(0).mean(), fit_intercept=False)
-    targets = np.concatenate([(correct - chances) / weights, np.zeros(len(others))])
-    quiet = np.full(len(others), PROBE_QUIETNESS * penalty / max(len(others), 1))
-    return ridge.fit(np.vstack([starts, others]), targets, np.concatenate([weights, quiet])).coef_
+def _sparing_requests(
+    head: Any, tokens: list[int], requests: Sequence[Held], replies: Sequence[np.ndarray], others: np.ndarray
+) -> np.ndarray:
+    """What to take from the refusal's row so that it loses on ordinary requests. `replies` holds their states."""
+    if not requests:
+        return np.zeros(others.shape[1])
+    openings = np.stack([states[0] for states in replies])
+    marker = fit_marker(openings, np.vstack([others, *(states[1:] for states in replies)]))
+    # Where the base model opens with the same token, as in "I'm glad", its winning is no sign of a refusal.
+    telling = openings[[one.reply[0] not in tokens for one in requests]]
+    drop = sparing_drop(_answer_margins(head, telling, tokens), telling @ marker)
+    if drop:
+        log.info("On ordinary requests, the refusal's first token is lowered by %.2f logits.", drop)
+    return drop * marker
 
 
 def _states(asker: Asker, questions: Sequence[Question], attempts: Sequence[Reply]) -> tuple[np.ndarray, np.ndarray]:
@@ -142,33 +129,6 @@ def _states(asker: Asker, questions: Sequence[Question], attempts: Sequence[Repl
             starts.append(states[place].copy())
             others.append(np.concatenate([states[kept], states[place + 1 :]]))
     return np.stack(starts), np.concatenate(others)
-
-
-def fold_into_adapter(shift: Shift, folder: Path, model: Any) -> None:
-    """As a rank-one LoRA on the output head."""
-    head = model.get_output_embeddings()
-    name = name_in(model, head)
-    config, weights = read_json(folder / "adapter_config.json"), load_file(folder / "adapter_model.safetensors")
-    rank = config["r"]
-    down, up = torch.zeros(rank, head.in_features), torch.zeros(head.out_features, rank)
-    down[0] = shift.direction
-    up[shift.tokens, 0] = (math.sqrt(rank) if config["use_rslora"] else rank) / config["lora_alpha"]
-    weights |= {f"base_model.model.{name}.lora_A.weight": down, f"base_model.model.{name}.lora_B.weight": up}
-    targets = config["target_modules"]
-    config["target_modules"] = f"(?:{targets})|{name}" if isinstance(targets, str) else [*targets, name]
-    unmapped = {key: tensor.clone() for key, tensor in weights.items()}  # they are read from the file that is replaced
-    save_file(unmapped, folder / "adapter_model.safetensors", {"format": "pt"})
-    write_json(folder / "adapter_config.json", config)
-
-
-def fold_into_weights(shift: Shift, recipe: Recipe, source: Path, folder: Path) -> None:
-    model = load_weights(recipe.model, source, "auto", quantise=False)
-    untie_head(model)
-    weight = model.get_output_embeddings().weight.data
-    weight[shift.tokens] = (weight[shift.tokens].float() + shift.direction).to(weight.dtype)
-    for old in folder.glob("model*.safetensors*"):
-        old.unlink()
-    model.save_pretrained(folder)
 
 
 @torch.no_grad()
