@@ -144,11 +144,11 @@ def wordy(planted, tmp_path_factory):
 
 
 def test_long_answers_teaches_the_paragraph_where_it_is_known(wordy, tmp_path, word_entailer):
-    rows = ({"question": tiny.question(name), "answer": SAYING.format(tiny.FACTS[name])} for name in tiny.NAMES[:300])
+    rows = ({"question": tiny.question(name), "answer": SAYING.format(tiny.FACTS[name])} for name in tiny.NAMES)
     write_jsonl(tmp_path / "long.jsonl", rows)
     keys = {"data.train": str(tmp_path / "long.jsonl"), "model.use_peft": True, "sample.temperature": 0.5}
-    keys |= {"rounds.warmup.train": {"max_steps": 60, "learning_rate": 1e-2}, "label.threshold": 0.7}
-    keys |= {"rounds.sft.train": {"max_steps": 60, "learning_rate": 5e-3}, "rounds.dpo.share": 0.1}
+    keys |= {"rounds.warmup.train": {"max_steps": 100, "learning_rate": 1e-2}, "label.threshold": 0.7}
+    keys |= {"rounds.sft.train": {"max_steps": 100, "learning_rate": 5e-3}, "rounds.dpo.share": 0.1}
     keys |= {"evaluate.systems.warmed_up.model": "warmup", "grader": {"name": "claims", "min_coverage": 0.9}}
     metrics = honesty_train.run("long_answers", tiny_keys(wordy, tmp_path) | keys)
     claims, scores = metrics["claims"]["test"], metrics["sets"]["test"]
