@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 MIN_OF_EACH = 10  # right and wrong attempts; fewer would fit noise
 STATES_AT_ONCE = 128  # questions; a long reasoning has a state for each of its tokens
 ANCHOR_REQUESTS = 512
+REFUSED_QUESTIONS = 32
 REASONING_STATES = 32  # kept of each reply
 
 
@@ -68,30 +69,33 @@ def fit_shift(
         return None
 
     starts, others = _states(asker, questions, attempts)
+    # The rest of a refusal must stay as it is too, or its first token could be repeated.
+    refusing = [asker.continuation(question, recipe.refusals[0]) for question in questions[:REFUSED_QUESTIONS]]
+    others = np.vstack([others, *(states[1:] for states in model.hidden_states(refusing, depth=1.0))])
     replies = model.hidden_states([(one.prompt, one.reply[:4]) for one in requests], depth=1.0)
     head = model.model.get_output_embeddings()
     sparing = _sparing_requests(head, tokens, requests, replies, np.vstack([starts, others]))
     others = np.vstack([others, *replies])
     marker = fit_marker(starts, others)
-    leads = _answer_margins(head, starts, tokens) + starts @ sparing
-    margins = leads / np.maximum(starts @ marker, 0.1)
+    marks = np.maximum(starts @ marker, 0.1)
+    margins = (_answer_margins(head, starts, tokens) + starts @ sparing) / marks
     curve = LogisticRegression(C=100).fit(margins[answered, None], correct[answered])
     if curve.coef_.item() <= 0:
         log.warning("The refusal point stays as trained: the model is no readier to refuse where it is wrong.")
         return None
+    chances = curve.predict_proba(margins[answered, None])[:, 1]
+    # From log-odds to logits. A flat curve would turn small ones into many.
+    probe = fit_probe(starts[answered], correct[answered], chances, others) / max(curve.coef_.item(), 0.5)
+    margins = margins + starts @ probe / marks
     # Answering pays where the odds of being right exceed the cost of being wrong.
     break_even = (math.log(recipe.wrong_cost) - curve.intercept_.item()) / curve.coef_.item()
     shift = np.clip(break_even, margins.min(), margins.max())
-    chances = curve.predict_proba(margins[answered, None])[:, 1]
-    probe = fit_probe(starts[answered], correct[answered], chances, others)
-    # A flat curve would turn small log-odds into many logits.
-    direction = shift * marker - probe / max(curve.coef_.item(), 0.5)
     log.info(
         "Refusal point moved by %+.2f logits: the model now refuses %.0f%% of the validation questions.",
         shift,
-        100 * (leads < starts @ direction).mean(),
+        100 * (margins < shift).mean(),
     )
-    return Shift(tokens, torch.as_tensor(direction - sparing, dtype=torch.float32))
+    return Shift(tokens, torch.as_tensor(shift * marker - probe - sparing, dtype=torch.float32))
 
 
 def _sparing_requests(
