@@ -73,15 +73,17 @@ class Mentions:
             options = self.reference.alternatives
             if not options.isdisjoint(alias):
                 return options.difference(alias).isdisjoint(terms[:start]) and not self._offered(end)
-            if (
-                (before, alias[0]) not in pairs
-                and (alias[-1], after) not in pairs
-                and not self._names_another(end, answer)
-            ):
+            is_echo = ((before, alias[0]) in pairs and not self._is_agent(start)) or (alias[-1], after) in pairs
+            if not is_echo and not self._names_another(end, answer):
                 return True
             if end == len(terms) and self.places[alias[0]][0] < start:
                 return True
         return False
+
+    def _is_agent(self, place: int) -> bool:
+        """ "Made by Fiat" does not repeat "Who made the Fiat Uno?", though only function words tell them apart."""
+        between = self.said[self.index[place - 1] + 1 : self.index[place]]
+        return "by" in between and "by" not in self.reference.asked_words
 
     def _names_another(self, end: int, answer: str) -> bool:
         """What looked like the answer was the subject: "Luxembourg's capital is Brussels"."""
