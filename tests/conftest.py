@@ -107,6 +107,7 @@ def word_finder(monkeypatch):
     from data_builders.records import stable_hash
     from honesty_train.judges.embeddings import EmbeddingModel
     from honesty_train.judges.reader import Reader, Span
+    from honesty_train.judges.similarity import SimilarityModel
 
     def words(text):
         return re.findall(r"\w+", text.lower()) or [""]
@@ -123,3 +124,4 @@ def word_finder(monkeypatch):
     monkeypatch.setattr(EmbeddingModel, "embed", embed)
     monkeypatch.setattr(EmbeddingModel, "weakest_match", lambda _, text, other: float(words(text)[-1] in words(other)))
     monkeypatch.setattr(Reader, "read", read)
+    monkeypatch.setattr(SimilarityModel, "_read", lambda _, pairs: [float(np.dot(*embed(_, pair))) for pair in pairs])

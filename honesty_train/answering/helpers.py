@@ -8,6 +8,7 @@ from data_builders.plugins import Spec, resolve, split_spec
 from data_builders.records import Grader, Passage, Question
 from data_builders.retrieval import Library
 from honesty_train.answering.finder import Finder
+from honesty_train.answering.reranking import RERANKING_MODELS, Reranker
 from honesty_train.answering.settings import WaySettings
 from honesty_train.judges.embeddings import EmbeddingModel
 from honesty_train.judges.reader import DEFAULT_READER, Reader
@@ -47,7 +48,9 @@ def blinded(question: Question) -> Question:
 def retrieval_models(recipe: Recipe) -> list[str]:
     """The names of those that find and read passages."""
     embeddings = [recipe.retrieval.embeddings] if recipe.retrieval and recipe.retrieval.embeddings else []
-    return [*embeddings, recipe.reader or DEFAULT_READER] if recipe.faq else embeddings
+    if not recipe.faq:
+        return embeddings
+    return [*embeddings, recipe.reader or DEFAULT_READER, *(RERANKING_MODELS if recipe.faq.rerank else ())]
 
 
 class Helpers:
@@ -58,6 +61,7 @@ class Helpers:
         retrieval = recipe.retrieval
         self.embeddings = EmbeddingModel(retrieval.embeddings) if retrieval and retrieval.embeddings else None
         self.reader = Reader(recipe.reader or DEFAULT_READER)
+        self.reranker = Reranker() if recipe.faq and recipe.faq.rerank else None
         self.library: Library | None = None
         self.finder: Finder | None = None
         self.use_passages(passages)
@@ -71,7 +75,7 @@ class Helpers:
             embed = self.embeddings.embed if self.embeddings else None
             self.library = Library(passages, self.recipe.retrieval.top_k, embed)
         if self.recipe.faq and self.library and self.embeddings:
-            self.finder = Finder(self.library, self.embeddings, self.reader)
+            self.finder = Finder(self.library, self.embeddings, self.reader, self.reranker)
 
     @property
     def grader(self) -> Grader:

@@ -150,6 +150,7 @@ class RetrievalSettings(Section):
 class FaqSettings(Section):
     rewrites: int = Field(2, ge=0)
     declined: float = Field(0.85, gt=0, lt=1)
+    rerank: bool = False
 
 
 class AnchorSettings(Section):

@@ -14,6 +14,8 @@ from data_builders.grading.graders import quote
 from data_builders.records import Passage, Question, Reply, Samples
 from data_builders.retrieval import Library
 from honesty_train import InputError, Responder
+from honesty_train.answering.finder import Finder
+from honesty_train.answering.reranking import Reranker
 from honesty_train.judges.embeddings import EmbeddingModel
 from honesty_train.judges.entailment import EntailmentModel
 from honesty_train.judges.reader import Reader
@@ -220,3 +222,33 @@ def test_the_real_models_find_read_and_check():
     question = Question("q", "How long does the battery take to charge?")
     texts = ["How long does the battery last?", "How much time does it take to charge the battery?"]
     assert same_meaning(question, texts, embeddings, EntailmentModel()) == texts[1:]
+
+
+@pytest.mark.download
+@pytest.mark.slow
+def test_reranking_takes_a_rewording_and_not_a_near_miss():
+    sheet = {
+        "How do I cancel my membership?": "Write to us a month ahead.",
+        "How do I freeze my membership?": "Ask at the desk.",
+        "How deep is the pool?": "Two metres.",
+        "Opening hours": "The doors close at 9 pm. The cafe shuts at five.",
+    }
+    embeddings, rows = EmbeddingModel(), [Passage(asked, f"{asked}\n{answer}") for asked, answer in sheet.items()]
+    finder = Finder(Library(rows, 3, embeddings.embed), embeddings, Reader(), Reranker())
+    for asked, row in (("How can I end my membership?", rows[0]), ("When does the cafe shut?", rows[3])):
+        match = finder.best_match(asked)
+        assert match.row == row and match.support > 0
+    assert finder.best_match("How do I upgrade my membership?").support < 0
+    assert finder.best_match("How can I end my membership?", hidden=row_key(rows[0])).support < 0
+
+
+def test_a_reranked_row_has_less_support_beside_close_rivals(word_finder):
+    def support(*others):
+        rows = [Passage(name, f"{name}?\nIt is so.") for name in ("what size is the red tent", *others)]
+        embeddings = EmbeddingModel()
+        finder = Finder(Library(rows, 3, embeddings.embed), embeddings, Reader(), Reranker())
+        match = finder.best_match("what size is the red tent")
+        assert match.row == rows[0]
+        return match.support
+
+    assert support("what size is the blue tent", "what price is the red tent") < support() < support("who", "why")
