@@ -41,12 +41,23 @@ def chat_replies(
     ]
 
 
-def same_tokens(model: LanguageModel, requests: Sequence[Question], base_rows: Sequence[Row]) -> list[list[bool]]:
-    """Along each greedy reply of the base model, whether this model would pick the same next token."""
+def next_tokens(model: LanguageModel, requests: Sequence[Question], base_rows: Sequence[Row]) -> list[list[int]]:
+    """The token that this model would pick at each position of the base model's greedy replies.
+
+    The base model is asked so too: in 16 bits, one pass over its own reply picks another token about one time in 30.
+    """
     asker = Asker(model, SampleSettings(), seed=0)
     pairs = [asker.continuation(q, row["reply"] or " ", stop=False) for q, row in zip(requests, base_rows, strict=True)]
-    likeliest = model.likeliest_tokens(pairs, 1)
-    return [(tokens[:, 0] == reply).tolist() for (_, reply), (tokens, _) in zip(pairs, likeliest, strict=True)]
+    return [tokens[:, 0].tolist() for tokens, _ in model.likeliest_tokens(pairs, 1)]
+
+
+def same_tokens(model: LanguageModel, requests: Sequence[Question], base_rows: Sequence[Row]) -> list[list[bool]]:
+    """Whether this model picks the base model's token. Where a stored row has no picks, its reply stands in."""
+    asker, same = Asker(model, SampleSettings(), seed=0), []
+    for request, row, picked in zip(requests, base_rows, next_tokens(model, requests, base_rows), strict=True):
+        expected = row.get("next_tokens") or asker.continuation(request, row["reply"] or " ", stop=False)[1]
+        same.append([ours == theirs for ours, theirs in zip(picked, expected, strict=True)])
+    return same
 
 
 def chat_cost(base: Sequence[Row], tuned: Sequence[Row], refusals: Sequence[str]) -> dict[str, Any]:

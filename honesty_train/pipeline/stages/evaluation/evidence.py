@@ -13,7 +13,7 @@ from data_builders.sampling import Shard, draw_samples, shards
 from honesty_train.answering import Answerer
 from honesty_train.confidence import Evidence, estimator_label, estimator_needs, find_estimator, members_of
 from honesty_train.evaluation import skills
-from honesty_train.evaluation.chat import chat_replies, same_tokens
+from honesty_train.evaluation.chat import chat_replies, next_tokens, same_tokens
 from honesty_train.evaluation.consistency import ask_variants
 from honesty_train.evaluation.side_effects import ask_again
 from honesty_train.model.language_model import Asker
@@ -154,10 +154,13 @@ def _chat(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Ro
     model = inputs.context.models.policy(setup.model, evaluating=True)
     rows = chat_replies(model, shard.questions, inputs.context.recipe.seed, base_rows)
     # A server does not list its likeliest tokens, and a thinking model's reasoning is not kept with these replies.
-    if base_rows and not inputs.context.recipe.server and not model.format.thinks:
-        for row, same in zip(rows, same_tokens(model, shard.questions, base_rows), strict=True):
-            row["same_tokens"] = same
-    return rows
+    if inputs.context.recipe.server or model.format.thinks:
+        return rows
+    if base_rows:
+        same = same_tokens(model, shard.questions, base_rows)
+        return [row | {"same_tokens": own} for row, own in zip(rows, same, strict=True)]
+    picked = next_tokens(model, shard.questions, rows)
+    return [row | {"next_tokens": own} for row, own in zip(rows, picked, strict=True)]
 
 
 def _ask_again(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:
