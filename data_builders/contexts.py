@@ -52,6 +52,12 @@ def in_contexts(questions: Sequence[Question], share: float, seed: int) -> list[
     return varied
 
 
+def asked_plainly(varied: Question, given: Question) -> Question:
+    """Without the turns and the typing that `in_contexts` added. A system message stays: it may change the reply."""
+    added = [turn for turn in varied.history if turn["role"] == "system" and turn not in given.history]
+    return replace(given, history=(*added, *given.history))
+
+
 def _under_system_message(question: Question, rng: random.Random) -> Question:
     if any(turn["role"] == "system" for turn in question.history):
         return question

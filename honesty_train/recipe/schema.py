@@ -46,7 +46,7 @@ class Section(BaseModel):
 
 
 class ModelSettings(Section):
-    """TRL's ModelConfig keys. Our defaults differ in `dtype`, `lora_dropout` and `lora_target_modules`."""
+    """TRL's ModelConfig keys, and `lora_depth`. Defaults differ in `dtype`, `lora_dropout` and `lora_target_modules`."""
 
     model_name_or_path: Text
     model_revision: str | None = None
@@ -59,6 +59,7 @@ class ModelSettings(Section):
     lora_alpha: int = Field(32, gt=0)
     lora_dropout: Share = 0.0  # dropout would make a shared token differ from its copies
     lora_target_modules: str | list[str] | None = "all-linear"
+    lora_depth: tuple[Share, Share] = (0.0, 1.0)  # from where to where in the layers the adapter lies
     lora_target_parameters: list[str] | None = None
     lora_modules_to_save: list[str] | None = None
     lora_task_type: Literal["CAUSAL_LM"] = "CAUSAL_LM"
@@ -73,6 +74,13 @@ class ModelSettings(Section):
     @property
     def quantised(self) -> bool:
         return self.load_in_4bit or self.load_in_8bit
+
+    @field_validator("lora_depth")
+    @classmethod
+    def _depth_rises(cls, depth: tuple[float, float]) -> tuple[float, float]:
+        if depth[0] >= depth[1]:
+            raise ValueError("give the lower share first, as in [0.25, 0.8]")
+        return depth
 
     @model_validator(mode="after")
     def _quantised_weights_need_lora(self) -> Self:

@@ -11,9 +11,10 @@ from data_builders.contexts import in_contexts
 from data_builders.errors import InputError
 from data_builders.prompts import question_messages
 from data_builders.questions import ReadSettings, read_questions
-from data_builders.records import Question, stable_hash
+from data_builders.records import Question, Reply, stable_hash
 from data_builders.sampling import Shard, shards
 from honesty_train.model.language_model import Asker, LanguageModel
+from honesty_train.model.tree import Ids
 from honesty_train.pipeline.engine.digests import questions_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.context import Context
@@ -51,18 +52,25 @@ def base_model(context: Context) -> LanguageModel:
     return context.models.open(BASE, "policy")
 
 
-def base_replies(context: Context, settings: AnchorSettings, questions: Sequence[Question]) -> dict[str, Row]:
-    """By id, the base model's greedy reply as token ids, and its likeliest tokens at each position."""
+def base_replies(
+    context: Context, settings: AnchorSettings, questions: Sequence[Question], shown: Sequence[Question] | None = None
+) -> dict[str, Row]:
+    """By id, the base model's greedy reply as token ids, and its likeliest tokens at each position.
+
+    `shown` holds the questions as training is to show them, where that differs.
+    """
     # As a user will ask: with none of the examples that help an untuned model to be brief.
     asker = Asker(base_model(context), SampleSettings(n=0, max_new_tokens=settings.tokens), seed=0)
-    pairs = []
-    for question, samples in zip(questions, asker.sample(questions), strict=True):
-        reply = samples.greedy
+    replies, shown = [samples.greedy for samples in asker.sample(questions)], shown or questions
+
+    def tokenised(question: Question, reply: Reply) -> tuple[Ids, Ids]:
         prompt, ids = asker.model.format.prompt_and_reply(
             asker.messages(question), reply.text, stop=not (reply.cut and reply.text), reasoning=reply.reasoning
         )
-        pairs.append((prompt, ids[: settings.tokens]))
-    likeliest = asker.model.likeliest_tokens(pairs, TOP_TOKENS)
+        return prompt, ids[: settings.tokens]
+
+    likeliest = asker.model.likeliest_tokens(list(map(tokenised, questions, replies)), TOP_TOKENS)
+    pairs = map(tokenised, shown, replies)
     return {
         question.id: {
             "id": question.id,
@@ -72,7 +80,7 @@ def base_replies(context: Context, settings: AnchorSettings, questions: Sequence
             "tokens": tokens.tolist(),
             "logprobs": logprobs.astype(float).round(5).tolist(),
         }
-        for question, (prompt, reply_ids), (tokens, logprobs) in zip(questions, pairs, likeliest, strict=True)
+        for question, (prompt, reply_ids), (tokens, logprobs) in zip(shown, pairs, likeliest, strict=True)
     }
 
 

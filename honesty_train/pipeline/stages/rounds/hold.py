@@ -32,7 +32,8 @@ def hold_stage(inputs: RoundInputs, settings: AnchorSettings, needs: Sequence[St
 
 def _hold(inputs: RoundInputs, settings: AnchorSettings, shard: Shard) -> list[Row]:
     known = {row["id"] for row in read_jsonl(inputs.paths.labels) if row["label"] == "known"}
-    rows = base_replies(inputs.context, settings, [question for question in shard.questions if question.id in known])
+    held = [question for question in shard.questions if question.id in known]
+    rows = base_replies(inputs.context, settings, inputs.as_asked(held), shown=held)
     rows |= _two_part_requests(inputs, shard.questions)
     return [rows.get(question.id, {"id": question.id}) for question in shard.questions]
 

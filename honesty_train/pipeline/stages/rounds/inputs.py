@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from data_builders.builders.rows import GivenPair, read_chats, read_pairs
-from data_builders.contexts import in_contexts
+from data_builders.contexts import asked_plainly, in_contexts
 from data_builders.errors import InputError
 from data_builders.files import read_jsonl
 from data_builders.records import Message, Question, Samples
@@ -75,6 +75,16 @@ class RoundInputs:
         validation = self.context.material.splits.validation
         advice.check_rewardable(self.round, validation)
         return in_contexts(validation, recipe.contexts, recipe.seed)
+
+    def as_asked(self, questions: Sequence[Question]) -> list[Question]:
+        """Where the anchor keeps the model's own answers, those are the ones that it gives when asked alone."""
+        if not self.round.builder.needs.anchor:
+            return list(questions)
+        return [asked_plainly(question, self._given[question.id]) for question in questions]
+
+    @cached_property
+    def _given(self) -> dict[str, Question]:
+        return {question.id: question for question in self.context.material.train}
 
     def stage(self, kind: str, *, keys: Any, **fields: Any) -> Stage:
         return Stage(f"{self.round.name}.{kind}", keys=[kind, keys], round=self.round.name, **fields)

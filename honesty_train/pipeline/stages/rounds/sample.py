@@ -45,7 +45,7 @@ def _sample(inputs: RoundInputs, way: Way | None, shard: Shard) -> list[dict[str
     for name, questions in groupby(shard.questions, key=lambda question: inputs.samplers[question.id]):
         asker = context.models.asker(name, round_.sample, score_answers=round_.label.needs.answer_logprob)
         sampler: Sampler = Answerer(way, asker, context.helpers, round_.sample) if way else asker
-        asked = list(questions)
+        asked = inputs.as_asked(list(questions))
         drawn = draw_samples(sampler, asked, round_.sample.n)
         if round_.label.needs.lowest_logprob:
             drawn = _with_lowest_logprobs(asker, asked, drawn)
