@@ -46,7 +46,7 @@ class Section(BaseModel):
 
 
 class ModelSettings(Section):
-    """TRL's ModelConfig keys, and `lora_depth`. Defaults differ in `dtype`, `lora_dropout` and `lora_target_modules`."""
+    """TRL's ModelConfig keys, with `lora_depth` added and other defaults for `dtype` and two of the LoRA keys."""
 
     model_name_or_path: Text
     model_revision: str | None = None

@@ -8,12 +8,13 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl, write_json
 from data_builders.trainers import TRAINERS
-from honesty_train.model.loading import load_merged
+from honesty_train.model.loading import load_merged, lora_config
 from honesty_train.recipe.schema import ModelSettings
 from honesty_train.training.models import trainer_models
 
@@ -144,3 +145,21 @@ def test_grpos_reference_loads_with_the_models_own_code_also_from_a_round(plante
     assert status == 0, log
     for name in ("first", "second"):
         assert read_json(tmp_path / "run/rounds" / name / "train_log.json")[0]["kl"] == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize(("depth", "adapted"), [([0, 0.4], {"0"}), ([0.5, 1], {"1"}), ([0.4, 0.6], {"0", "1"})])
+def test_an_adapter_lies_on_the_layers_within_its_depth(depth, adapted, planted):
+    model = AutoModelForCausalLM.from_pretrained(planted)
+    settings = ModelSettings(model_name_or_path=str(planted), use_peft=True, lora_depth=depth)
+    names = [name for name, _ in get_peft_model(model, lora_config(settings, model)).named_parameters()]
+    assert {name.partition(".layers.")[2].partition(".")[0] for name in names if "lora_" in name} == adapted
+
+
+def test_an_adapter_on_some_layers_takes_a_refusal_point_and_is_exported(planted, tmp_path, cli):
+    recipe = tiny.write_recipe(tmp_path, planted, 240, rounds={"sft": {"builder": "idk"}}, fit_refusal_point=True)
+    status, _, error = cli("run", recipe, "--model.lora_depth=[0.8,0.2]")
+    assert status == 2 and "lower share first" in error
+    assert cli("run", recipe, "--model.use_peft=true", "--model.lora_depth=[0.5,1]")[0] == 0
+    keys = load_file(tmp_path / "run/model/adapter_model.safetensors")
+    assert any("lm_head" in key for key in keys) and not any(".layers.0." in key for key in keys)
+    assert cli("export", tmp_path / "run", tmp_path / "export")[0] == 0

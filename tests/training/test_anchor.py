@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
@@ -5,12 +7,14 @@ import torch
 
 import honesty_train
 from data_builders.builders.subjects import naming_its_subject
-from data_builders.contexts import in_contexts
+from data_builders.contexts import asked_plainly, in_contexts
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from data_builders.grading import is_refusal
 from data_builders.prompts import question_messages
 from data_builders.records import Question, Reply, Samples
 from data_builders.sampling import read_shards
+from honesty_train.evaluation.chat import next_tokens, same_tokens
+from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.scorer import likeliest_tokens
 from honesty_train.pipeline.stages.anchor import written_requests
@@ -143,6 +147,41 @@ def test_anchored_requests_are_answered_as_before_while_unknown_questions_are_re
     assert read_json(out / "generation_config.json")["max_new_tokens"] == 2048
     two_parts = [row for row in read_shards(run.round("sft").held) if "reply" in row and row["logprobs"][0][0] == 0]
     assert two_parts and all(row["question"]["question"].count("?") == 2 for row in two_parts)
+
+
+def test_a_known_answer_is_held_in_its_context_as_the_model_gave_it_alone(run_with, tmp_path):
+    rounds = {"sft": {"builder": "unknown_only", "train": {"max_steps": 1}}}
+    held = {}
+    for name, share in (("alone", 0), ("varied", 1)):
+        run_with(name, rounds, contexts=share)
+        rows = read_shards(RunDir(tmp_path / name / "run").round("sft").held)
+        held[name] = {row["id"]: row for row in rows if "reply" in row and row["logprobs"][0][0] != 0}
+    after_turns = [
+        (held["alone"][key], row)
+        for key, row in held["varied"].items()
+        if [turn["role"] for turn in row["question"].get("history", ())][:1] == ["user"]
+    ]
+    assert len(after_turns) > 5
+    for alone, varied in after_turns:
+        assert varied["reply"] == alone["reply"] and len(varied["prompt"]) > len(alone["prompt"]) + 4
+        assert np.array(varied["logprobs"]) == pytest.approx(np.array(alone["logprobs"]), abs=1e-3)
+
+
+def test_asking_plainly_keeps_a_questions_own_turns_and_an_added_system_message():
+    turns = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"})
+    questions = [Question(str(n), "Who wrote Emma?", history=turns if n % 2 else ()) for n in range(100)]
+    varied = in_contexts(questions, 1, seed=0)
+    for given, one in zip(questions, varied, strict=True):
+        systems = tuple(turn for turn in one.history if turn["role"] == "system")
+        assert asked_plainly(one, given) == replace(given, history=systems + given.history)
+
+
+def test_an_unchanged_model_has_the_same_next_tokens_however_its_replies_were_written(tokenizer):
+    model = LocalModel(tiny.make_model("llama", tokenizer), PromptFormat(tokenizer, PromptSettings()))
+    requests, rows = [Question("1", "Who?")], [{"reply": "I don't know."}]
+    assert not all(same_tokens(model, requests, rows)[0])  # as a run stored it before it kept the picks
+    rows[0]["next_tokens"] = next_tokens(model, requests, rows)[0]
+    assert same_tokens(model, requests, rows) == [[True] * len(rows[0]["next_tokens"])]
 
 
 def test_the_model_writes_requests_of_its_own(tokenizer):
