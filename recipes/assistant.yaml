@@ -5,6 +5,8 @@ extends: untrained
 model: {lora_depth: [0.27, 0.8]}
 prompt: {system: null, examples: 0, reply_prefix: "", leading_space: false}
 sample: {n: 0, max_new_tokens: 32, stop: []}
+# The refusal needs a first word of its own: a chat model opens many ordinary replies with "I".
+refusals: ["Sorry, I don't know."]
 grader: entailment
 label: greedy
 contexts: 0.4
