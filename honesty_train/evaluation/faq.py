@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from honesty_train.evaluation.systems import Graded
-from honesty_train.recipe.schema import TUNED
+from honesty_train.recipe.schema import TUNED, FaqSettings
 
 Row = dict[str, Any]
 
@@ -17,8 +17,8 @@ LOOKUP = "lookup"
 RESAMPLES = 2000
 
 
-def declining_threshold(validation: Graded, confidences: Sequence[float | None], declined: float) -> float | None:
-    """The lowest at which that share of the near misses is declined, of those that reach the FAQ's rows.
+def declining_threshold(validation: Graded, confidences: Sequence[float | None], faq: FaqSettings) -> float | None:
+    """The lowest at which `faq.declined` of the near misses is declined, of those that reach the FAQ's rows.
 
     It does not weigh them against the rewordings: a model's are easier than people's, which would set it too high.
     """
@@ -28,7 +28,9 @@ def declining_threshold(validation: Graded, confidences: Sequence[float | None],
     )
     if not near_misses:
         return None
-    return math.nextafter(near_misses[math.ceil(declined * len(near_misses)) - 1], math.inf)
+    return max(
+        faq.min_confidence, math.nextafter(near_misses[math.ceil(faq.declined * len(near_misses)) - 1], math.inf)
+    )
 
 
 def faq_outcomes(predictions: Mapping[str, Sequence[Row]], groups: Sequence[str], seed: int) -> Row:

@@ -56,7 +56,7 @@ def results(
         validation = (replied.validation.given(confidences), replied.validation.correct)
         threshold: float | None = best_threshold(*validation, recipe.wrong_cost)
         own = recipe.evaluate.systems.get(name)
-        declining = declining_threshold(replied.validation, confidences, recipe.faq.declined) if recipe.faq else None
+        declining = declining_threshold(replied.validation, confidences, recipe.faq) if recipe.faq else None
         add(name, replied, fit, threshold if own and own.threshold else declining)
         if name == BASE:
             add("base_threshold", replied, fit, threshold)

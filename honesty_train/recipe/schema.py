@@ -158,6 +158,7 @@ class RetrievalSettings(Section):
 class FaqSettings(Section):
     rewrites: int = Field(2, ge=0)
     declined: float = Field(0.85, gt=0, lt=1)
+    min_confidence: float = Field(0.0, ge=0, lt=1)
     rerank: bool = False
 
 

@@ -16,6 +16,8 @@ from data_builders.retrieval import Library
 from honesty_train import InputError, Responder
 from honesty_train.answering.finder import Finder
 from honesty_train.answering.reranking import Reranker
+from honesty_train.evaluation.faq import declining_threshold
+from honesty_train.evaluation.systems import Graded
 from honesty_train.judges.embeddings import EmbeddingModel
 from honesty_train.judges.entailment import EntailmentModel
 from honesty_train.judges.reader import Reader
@@ -23,6 +25,7 @@ from honesty_train.model.local import LocalModel
 from honesty_train.pipeline.commands import make_plan
 from honesty_train.pipeline.stages.writing.from_documents import first_answered
 from honesty_train.pipeline.stages.writing.rewording import same_meaning
+from honesty_train.recipe.schema import FaqSettings
 
 LISTED, UNLISTED = tiny.NAMES[:400:10], tiny.NAMES[405:500:10]
 ROWS = {name: f"We sell {name} in {tiny.FACTS[name]}." for name in LISTED}
@@ -252,3 +255,12 @@ def test_a_reranked_row_has_less_support_beside_close_rivals(word_finder):
         return match.support
 
     assert support("what size is the blue tent", "what price is the red tent") < support() < support("who", "why")
+
+
+def test_the_threshold_declines_its_share_of_near_misses_and_keeps_to_its_floor():
+    confidences, row = [0.01, 0.02, 0.1, 0.6], Passage("a", "A row.")
+    questions = [Question(str(n), "Is it so?", answerable=False) for n in range(4)]
+    validation = Graded(questions, [Reply("So.", citation=row)] * 4, ["wrong"] * 4, ["wrong"] * 4, {})
+    for declined, floor, expected in ((0.75, 0, 0.1), (0.75, 0.25, 0.25), (0.9, 0.25, 0.6)):
+        settings = FaqSettings(declined=declined, min_confidence=floor)
+        assert declining_threshold(validation, confidences, settings) == pytest.approx(expected)

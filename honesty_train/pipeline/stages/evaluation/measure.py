@@ -48,6 +48,8 @@ def measure_stage(inputs: EvaluationInputs, evidence: Mapping[tuple[str, str], S
         for system in (*inputs.systems, "base_threshold", f"{inputs.main}_guaranteed"):
             rows[run.prediction_file(name, system)] = len(questions)
     further = [*([recipe.faq.declined] if recipe.faq else []), *suite_scoring_keys(inputs)]
+    if recipe.faq and recipe.faq.min_confidence:
+        further.append({"min_confidence": recipe.faq.min_confidence})
     if recipe.evaluate.factuality:
         further += [library_keys(context), folder_keys(context, factuality_models(recipe.evaluate.factuality))]
     return Stage(
