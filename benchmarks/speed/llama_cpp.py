@@ -1,4 +1,4 @@
-"""llama.cpp's server as a peer, with the real model in bfloat16. Build it for this CPU, and put it on PATH."""
+"""llama.cpp's server as a peer, with the real model's weights in our dtype. Put a build for this CPU on PATH."""
 
 import contextlib
 import socket
@@ -7,6 +7,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import torch
@@ -15,6 +16,7 @@ from huggingface_hub import snapshot_download
 from benchmarks.speed.workload import NEW_TOKENS, REAL_MODEL, SAMPLES
 from data_builders.errors import InputError
 from honesty_train.export.gguf import programs
+from honesty_train.model.loading import fast_dtype
 from honesty_train.model.server.llama_cpp import find_program
 
 SETTINGS = [
@@ -24,6 +26,7 @@ SETTINGS = [
     {"slots": 33, "flash_attention": "off", "unified_cache": True},
 ]
 SLOT_TOKENS = 512
+FILE_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 def is_installed():
@@ -42,7 +45,8 @@ class Sampler:
         self.folder, self.server = tempfile.TemporaryDirectory(), contextlib.ExitStack()
         self.file = Path(self.folder.name, "model.gguf")
         source = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-        programs.convert(Path(source), self.file, "BF16", "peer")
+        with mock.patch.object(programs, "UNQUANTISED", tuple(FILE_TYPES.values())):  # `export` does not offer F32
+            programs.convert(Path(source), self.file, FILE_TYPES[fast_dtype()], "peer")
 
     def prepare(self, **setting):
         if setting != self.setting:
