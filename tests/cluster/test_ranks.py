@@ -292,13 +292,17 @@ def test_ranks_divide_a_judges_work_and_reach_the_verdicts_of_one_process(launch
         rows = read_jsonl(run / "rounds/sft/verdicts.jsonl")
         return [(row["id"], [(reply["text"], reply["verdict"]) for reply in row["replies"]]) for row in rows]
 
+    def batches(run):
+        return [set(read_json(file)) for file in run.rglob("judge-*/*.json")]
+
     assert launched.statuses("judged") == [0, 0], launched.log("judged")
     assert run_here(Command(judged(recipe, tmp_path / "alone"))).status == 0
     assert verdicts(launched.folder / "judged") == verdicts(tmp_path / "alone")
     assert not list((launched.folder / "judged/rounds/sft").glob(".verdicts*"))
     # Each rank saves the verdicts that it reached in a file of its own.
-    batches = [len(list(run.rglob("judge-*/*.json"))) for run in (launched.folder / "judged", tmp_path / "alone")]
-    assert batches[0] > batches[1]
+    whole = max(batches(tmp_path / "alone"), key=len)  # the round's
+    first, second = (batch for batch in batches(launched.folder / "judged") if batch & whole)
+    assert first | second == whole and not first & second
 
 
 @launches("precomputed")

@@ -159,7 +159,7 @@ def test_an_adapter_on_some_layers_takes_a_refusal_point_and_is_exported(planted
     recipe = tiny.write_recipe(tmp_path, planted, 240, rounds={"sft": {"builder": "idk"}}, fit_refusal_point=True)
     status, _, error = cli("run", recipe, "--model.lora_depth=[0.8,0.2]")
     assert status == 2 and "lower share first" in error
-    assert cli("run", recipe, "--model.use_peft=true", "--model.lora_depth=[0.5,1]")[0] == 0
+    assert cli("run", recipe, "--model.use_peft=true", "--model.lora_depth=[0.5,1]", "--data.validation=80")[0] == 0
     keys = load_file(tmp_path / "run/model/adapter_model.safetensors")
     assert any("lm_head" in key for key in keys) and not any(".layers.0." in key for key in keys)
     assert cli("export", tmp_path / "run", tmp_path / "export")[0] == 0

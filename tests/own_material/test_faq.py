@@ -104,7 +104,7 @@ def test_rows_keep_to_one_split_and_a_repeated_row_is_no_near_miss(keys, tmp_pat
 def test_the_threshold_declines_the_share_of_near_misses_that_is_asked_for(keys, tmp_path):
     thresholds = []
     for declined in (0.3, 0.95):
-        honesty_train.run("faq_lookup", keys | {"faq": {"declined": declined}})
+        honesty_train.run("faq_lookup", keys | {"faq": {"declined": declined, "min_confidence": 0}})
         thresholds.append(read_json(tmp_path / "run/responder.json")["threshold"])
     assert thresholds[0] < thresholds[1]
 
