@@ -114,6 +114,7 @@ def _stock_reward(completion_ids, **_):
 def _our_rewards(workload):
     class ByLength:
         objective = Objective("three_way", None, None, MultiplierSettings())
+        disagreements = ()
 
         def __call__(self, drawn):
             return [("correct", float(reply.tokens % 3), 0.0) for _, reply in drawn]
