@@ -20,10 +20,10 @@ from honesty_train.model.loading import fast_dtype
 from honesty_train.model.server.llama_cpp import find_program
 
 SETTINGS = [
-    {"slots": 176, "flash_attention": "off", "unified_cache": False},
-    {"slots": 66, "flash_attention": "off", "unified_cache": False},
-    {"slots": 66, "flash_attention": "on", "unified_cache": False},
-    {"slots": 33, "flash_attention": "off", "unified_cache": True},
+    {"slots": 132, "flash_attention": "on", "unified_cache": True},
+    {"slots": 66, "flash_attention": "on", "unified_cache": True},
+    {"slots": 33, "flash_attention": "on", "unified_cache": True},
+    {"slots": 22, "flash_attention": "off", "unified_cache": True},
 ]
 SLOT_TOKENS = 512
 FILE_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -61,7 +61,10 @@ class Sampler:
         def ask(item):
             body = {"prompt": item.prompts[self.kind], "n_predict": NEW_TOKENS[self.kind], "n_cmpl": SAMPLES + 1}
             body |= {"samplers": ["temperature"], "temperature": 1.0}  # no top-k or top-p, which would sort
-            return len(client.post(f"{self.url}/completion", json=body).raise_for_status().json())
+            response = client.post(f"{self.url}/completion", json=body)
+            if response.is_error:  # httpx's own error cannot be sent to the parent process
+                raise RuntimeError(f"llama-server answered {response.status_code}: {response.text}")
+            return len(response.json())
 
         with httpx.Client(timeout=None, trust_env=False) as client, ThreadPoolExecutor(slots) as pool:
             return sum(pool.map(ask, items))
