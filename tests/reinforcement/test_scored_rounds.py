@@ -34,8 +34,8 @@ def at_random(item, *, forms: list[str]):
 def after(planted, tmp_path):
     """Runs an SFT round and one more. Gives the test predictions of one sampled reply, before and after the second."""
 
-    def run(first, second, tokens=8, names=tiny.NAMES, **keys):
-        write_jsonl(tmp_path / "all.jsonl", ({"question": tiny.question(n), "answer": tiny.FACTS[n]} for n in names))
+    def run(first, second, tokens=8, facts=tiny.FACTS, **keys):
+        write_jsonl(tmp_path / "all.jsonl", ({"question": tiny.question(n), "answer": facts[n]} for n in facts))
         if isinstance(first, list):
             first = {"builder": {"name": f"{__name__}:at_random", "forms": first}}
         recipe = tiny.write_recipe(
@@ -162,12 +162,14 @@ def test_a_stated_confidence_follows_what_the_model_knows(planted, tmp_path, mon
 @pytest.mark.parametrize("reward", ["reader", "sayself"])
 @pytest.mark.parametrize(("known", "direction"), [(True, 1), (False, -1)])
 def test_grpo_moves_a_stated_confidence_towards_the_accuracy(after, reward, known, direction):
-    train = {"per_device_train_batch_size": 32, "num_generations": 4, "learning_rate": 1e-3, "max_steps": 12}
-    rl, names = {"builder": "prompts", "reward": reward, "train": train}, sorted(tiny.KNOWN) if known else UNKNOWN
+    train = {"per_device_train_batch_size": 64, "num_generations": 8, "learning_rate": 5e-4, "max_steps": 30}
+    rl = {"builder": "prompts", "reward": reward, "train": train | {"beta": 0.05}}  # without it the form falls apart
+    # One answer for all, so that the accuracy stays 1 or 0. Tuning in full makes so small a model forget its facts.
+    facts = dict.fromkeys(sorted(tiny.KNOWN), "red" if known else "white")
     keys = {"model.use_peft": False, "rounds.sft.train": {"learning_rate": 5e-3, "num_train_epochs": 30}}
-    forms = [f"{{}}. Confidence: {percent}%" for percent in (90, 10, 10 if known else 90)]  # it starts miscalibrated
+    forms = [f"red. Confidence: {percent}%" for percent in (90, 10, 10 if known else 90)]  # it starts miscalibrated
     before, later = (
         fmean(stated_confidence(row["response"]) or 1 for row in rows)  # a bare answer is taken for certain
-        for rows in after(forms, rl, tokens=24, names=names, **keys)
+        for rows in after(forms, rl, tokens=24, facts=facts, **keys)
     )
     assert direction * (later - before) > 0.15
