@@ -24,6 +24,7 @@ from honesty_train.run_dir import RunDir
 from honesty_train.training.forward.on_tree import TreeForward
 from honesty_train.training.terms import Place
 from honesty_train.training.terms.anchor import Anchor, Held, divergence
+from honesty_train.training.terms.batches import reply_logits
 
 PAIRS = [([5, 6, 7, 20 + row, 30 + row][: 3 + row % 3], [40 + row, 50, 60 + row]) for row in range(6)]
 
@@ -33,6 +34,11 @@ def anchor_on(model, count=32, **keys):
         likeliest = likeliest_tokens(model, PAIRS, on_tree=False, count=count)
     held = [Held(*pair, *top) for pair, top in zip(PAIRS, likeliest, strict=True)]
     return Anchor(held, [], AnchorSettings(**keys), seed=0)
+
+
+def value_of(anchor, model, place):
+    batch = anchor.batch(place)
+    return batch.value(reply_logits(model, batch.pairs)).item()
 
 
 def test_the_divergence_is_the_whole_kl_where_the_top_tokens_hold_the_mass_and_never_more():
@@ -56,7 +62,7 @@ def test_it_is_zero_on_the_base_model_and_the_plain_kl_once_that_has_moved(
     anchor, place = anchor_on(base, count=len(tokenizer) - 1), Place(step=0, steps_in_epoch=1, part=0, parts=1)
     trainer = make_trainer("sft", architecture, token_tree=token_tree, neftune_noise_alpha=50)
     step(trainer)
-    assert anchor(trainer.model, place).item() == pytest.approx(0, abs=1e-4)
+    assert value_of(anchor, trainer.model, place) == pytest.approx(0, abs=1e-4)
     moved = tiny.make_model(architecture, tokenizer)
     for model in (trainer.model, moved):
         model.get_input_embeddings().weight.data *= 1.5
@@ -64,7 +70,7 @@ def test_it_is_zero_on_the_base_model_and_the_plain_kl_once_that_has_moved(
     for prompt, reply in PAIRS:
         p, q = (m(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1].log_softmax(1) for m in (base, moved))
         expected += (p.exp() * (p - q)).sum(1).tolist()
-    assert anchor(trainer.model, place).item() == pytest.approx(np.mean(expected), rel=1e-2)
+    assert value_of(anchor, trainer.model, place) == pytest.approx(np.mean(expected), rel=1e-2)
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
@@ -89,7 +95,7 @@ def test_known_questions_are_held_once_an_epoch_but_never_too_many_in_one_step(t
     held = anchor_on(tiny.make_model("llama", tokenizer)).requests
     anchor = Anchor(held, held * 10, AnchorSettings(batch_size=2), seed=0)
     for steps in (20, 1):
-        anchor(model, Place(step=0, steps_in_epoch=steps, part=0, parts=1))
+        value_of(anchor, model, Place(step=0, steps_in_epoch=steps, part=0, parts=1))
     assert sizes == [2 + 3, 2 + 8]
 
 

@@ -10,6 +10,7 @@ from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings
 from honesty_train.training.forward.on_tree import TreeForward
 from honesty_train.training.terms import Place, consistency
+from honesty_train.training.terms.batches import reply_logits
 from honesty_train.training.terms.consistency import Consistency, Reworded, divergence
 
 
@@ -31,5 +32,6 @@ def test_only_equal_prompts_give_zero(tokenizer, monkeypatch, equal):
     model = tiny.make_model("llama", tokenizer)
     TreeForward(model, on_tree=False)
     rows = [Reworded(Question(name, tiny.question(name)), "red " * n, None) for n, name in enumerate(tiny.NAMES[:5], 1)]
-    value = Consistency(rows, PromptFormat(tokenizer, PromptSettings()), 1, 0)(model, Place(0, 1, 0, 1)).item()
+    batch = Consistency(rows, PromptFormat(tokenizer, PromptSettings()), 1, 0).batch(Place(0, 1, 0, 1))
+    value = batch.value(reply_logits(model, batch.pairs)).item()
     assert value == pytest.approx(0, abs=1e-6) if equal else value > 0.01

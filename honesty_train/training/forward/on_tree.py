@@ -5,7 +5,7 @@ Each distinct prefix goes through the layers once, and only the positions that h
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -16,23 +16,24 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 from trl.trainer.utils import FusedCausalLMOutput
 
-from honesty_train.model.tree import TokenTree
-from honesty_train.model.tree.attention import TREE_ATTENTION, TreeBlocks, tree_inputs
+from honesty_train.model.tree import Ids
+from honesty_train.model.tree.attention import TREE_ATTENTION
+from honesty_train.training.forward.layout import Layout, example_lengths, examples_in, plain_layout, tree_layout
 from honesty_train.training.forward.logprobs import with_statistics
 from honesty_train.training.forward.neftune import noise
 
 IGNORED = -100
 WHOLE_LOGITS_LIMIT = 1 << 27  # without its GPU kernel TRL's chunked head is slow, and below this it saves nothing
+LONGEST_HOST = 256  # tokens in an example; attention may pad each guest to as many
 PER_TOKEN_FIELDS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A batch as the model will see it."""
+@dataclass
+class Guests:
+    """Replies whose logits are wanted beside a batch's loss."""
 
-    inputs: dict[str, Any]
-    example_lengths: np.ndarray  # for each input token, the length of its example
-    places: np.ndarray  # for each target, the input token that predicts it
+    pairs: Sequence[tuple[Ids, Ids]]  # prompts and their replies
+    logits: Tensor | None = None  # a row for each token of each reply, if the batch's pass took them along
 
 
 class TreeForward:
@@ -41,6 +42,7 @@ class TreeForward:
         self.model, self.on_tree, self.noise_alpha = model, on_tree, noise_alpha
         self.tokens_computed = 0
         self.temperature = 1.0  # as TRL's fused head was given it
+        self._guests: Guests | None = None
         self._stock = model.forward
         self._config = model.config.get_text_config()
         self._usual_attention = self._config._attn_implementation
@@ -67,14 +69,14 @@ class TreeForward:
         with self._attention(TREE_ATTENTION if on_tree else self._usual_attention):
             if fused_lm_head:
                 return self._per_token_fields(input_ids, row_weights, kwargs, on_tree)
-            with self._noise(lambda: _example_lengths(_examples(input_ids, kwargs), input_ids.numel())):
+            with self._noise(lambda: example_lengths(input_ids, kwargs)):
                 return self._stock(input_ids=input_ids, **kwargs)
 
     def _target_logits(self, input_ids: Tensor, kwargs: dict[str, Any]) -> Any:
         """A row of logits for each label, with no noise. It follows the trainer's own pass, and takes its path."""
         rows, columns = (kwargs.pop("labels")[:, 1:] != IGNORED).cpu().numpy().nonzero()
         on_tree = self._config._attn_implementation == TREE_ATTENTION
-        lay_out = _tree_layout if on_tree else _plain_layout
+        lay_out = tree_layout if on_tree else plain_layout
         layout = lay_out(input_ids, kwargs, rows * input_ids.shape[1] + columns)
         self.tokens_computed += layout.inputs["input_ids"].numel()
         places = torch.as_tensor(layout.places)
@@ -91,14 +93,18 @@ class TreeForward:
         labels = kwargs.pop("labels")[:, 1:]
         is_target = labels != IGNORED
         rows, columns = is_target.cpu().numpy().nonzero()
-        lay_out = _tree_layout if on_tree else _plain_layout
-        layout = lay_out(input_ids, kwargs, rows * input_ids.shape[1] + columns)
+        places, targets = rows * input_ids.shape[1] + columns, labels[is_target].cpu().numpy()
+        guests = self._guests_to_take(len(targets), input_ids, kwargs) if on_tree else None
+        if on_tree:
+            layout = tree_layout(input_ids, kwargs, places, guests.pairs if guests else ())
+        else:
+            layout = plain_layout(input_ids, kwargs, places)
         self.tokens_computed += layout.inputs["input_ids"].numel()
-        wanted = np.stack([layout.places, labels[is_target].cpu().numpy()])
-        small = on_tree and self.whole_logits and len(rows) * self._config.vocab_size <= WHOLE_LOGITS_LIMIT
-        read_fields = self._from_whole_logits if small else self._from_fused_head
         with self._noise(lambda: layout.example_lengths):
-            output = read_fields(layout.inputs, wanted)
+            if guests or (on_tree and self.whole_logits and self._few(len(targets))):
+                output = self._from_whole_logits(layout, targets, guests)
+            else:
+                output = self._from_fused_head(layout, targets)
         for name, values in _present_fields(output).items():
             output[name] = values.new_zeros(labels.shape).masked_scatter(is_target.to(values.device), values)
         if row_weights is not None:
@@ -106,6 +112,15 @@ class TreeForward:
         output["label_mask"] = is_target
         output["loss"] = -output.log_probs.sum() / (kwargs.get("num_items_in_batch") or is_target.sum())
         return output
+
+    @contextmanager
+    def hosting(self, guests: Guests | None) -> Iterator[None]:
+        """A small batch takes the guests into its tree, since much of a small pass's time is a fixed cost."""
+        self._guests = guests
+        try:
+            yield
+        finally:
+            self._guests = None
 
     @contextmanager
     def for_inference(self) -> Iterator[Any]:
@@ -126,66 +141,46 @@ class TreeForward:
         if not torch.is_grad_enabled():  # a reference pass may come between the two
             self._config._attn_implementation = earlier
 
-    def _from_fused_head(self, inputs: dict[str, Any], wanted: np.ndarray) -> Any:
-        """`wanted` holds each target's place and token. Returns one value of each field for each."""
-        distinct, copies = np.unique(wanted, axis=1, return_inverse=True)
-        places, targets = torch.as_tensor(distinct, device=inputs["input_ids"].device)
+    def _from_fused_head(self, layout: Layout, targets: np.ndarray) -> Any:
+        """One value of each field for each target."""
+        distinct, copies = np.unique([layout.places, targets], axis=1, return_inverse=True)
+        places, tokens = torch.as_tensor(distinct, device=layout.inputs["input_ids"].device)
         with _keeping_only(self.model.base_model, places):
-            output = self._stock(**inputs, shift_labels=targets[None], fused_lm_head=True)
+            output = self._stock(**layout.inputs, shift_labels=tokens[None], fused_lm_head=True)
         for name, values in _present_fields(output).items():
             output[name] = values[0, torch.as_tensor(copies.ravel(), device=values.device)]
         return output
 
-    def _from_whole_logits(self, inputs: dict[str, Any], wanted: np.ndarray) -> Any:
-        places, rows = map(torch.as_tensor, np.unique(wanted[0], return_inverse=True))
-        targets = torch.as_tensor(wanted[1])
-        logits = self._stock(**inputs, logits_to_keep=places).logits.squeeze(0)  # indexing would copy the gradient
-        return FusedCausalLMOutput(**with_statistics(logits, rows, targets, self.temperature))
+    def _from_whole_logits(self, layout: Layout, targets: np.ndarray, guests: Guests | None) -> Any:
+        places, rows = np.unique(layout.places, return_inverse=True)
+        output = self._stock(**layout.inputs, logits_to_keep=torch.as_tensor(places))
+        logits = output.logits.squeeze(0)  # indexing would copy the gradient
+        own_rows, guests_rows, tokens = (
+            torch.as_tensor(array, device=logits.device) for array in (*np.split(rows, [len(targets)]), targets)
+        )
+        if guests:
+            guests.logits = logits.index_select(0, guests_rows)
+        return FusedCausalLMOutput(**with_statistics(logits, own_rows, tokens, self.temperature))
 
-    def _noise(self, example_lengths: Callable[[], np.ndarray]) -> Any:
+    def _few(self, targets: int) -> bool:
+        return targets * self._config.vocab_size <= WHOLE_LOGITS_LIMIT
+
+    def _guests_to_take(self, targets: int, input_ids: Tensor, kwargs: dict[str, Any]) -> Guests | None:
+        """Guests get no noise, so they cannot share tokens that do."""
+        guests = self._guests
+        if not guests or self.noise_alpha or max(map(len, examples_in(input_ids, kwargs))) > LONGEST_HOST:
+            return None
+        return guests if self._few(targets + sum(len(reply) for _, reply in guests.pairs)) else None
+
+    def _noise(self, lengths: Callable[[], np.ndarray]) -> Any:
         # Reference passes and evaluation run without gradients, and so without noise.
         if self.noise_alpha and self.model.training and torch.is_grad_enabled():
-            return noise(self.model.get_input_embeddings(), self.noise_alpha, example_lengths())
+            return noise(self.model.get_input_embeddings(), self.noise_alpha, lengths())
         return nullcontext()
 
 
 def _present_fields(output: Any) -> dict[str, Tensor]:
     return {name: getattr(output, name) for name in PER_TOKEN_FIELDS if getattr(output, name) is not None}
-
-
-def _examples(input_ids: Tensor, kwargs: dict[str, Any]) -> list[np.ndarray]:
-    """Each example's places in the flattened batch, whether rows are padded or packed."""
-    places = np.arange(input_ids.numel()).reshape(input_ids.shape)
-    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-    if mask is not None:
-        return [row[real] for row, real in zip(places, mask.bool().cpu().numpy(), strict=True)]
-    if positions is not None:
-        return np.split(places.ravel(), np.flatnonzero(positions.cpu().numpy().ravel() == 0)[1:])
-    return list(places)
-
-
-def _example_lengths(examples: list[np.ndarray], size: int) -> np.ndarray:
-    lengths = np.full(size, np.inf)  # padding gets no noise
-    for example in examples:
-        lengths[example] = len(example)
-    return lengths
-
-
-def _plain_layout(input_ids: Tensor, kwargs: dict[str, Any], places: np.ndarray) -> Layout:
-    lengths = _example_lengths(_examples(input_ids, kwargs), input_ids.numel())
-    return Layout({"input_ids": input_ids, **kwargs}, lengths, places)
-
-
-def _tree_layout(input_ids: Tensor, kwargs: dict[str, Any], places: np.ndarray) -> Layout:
-    tokens, predicts = input_ids.cpu().numpy().ravel(), np.zeros(input_ids.numel(), dtype=bool)
-    predicts[places] = True
-    examples = [example for example in _examples(input_ids, kwargs) if predicts[example].any()]
-    needed = [example[: np.flatnonzero(predicts[example])[-1] + 1] for example in examples]
-    tree = TokenTree.cheapest([tokens[example].tolist() for example in needed])
-    nodes = np.empty(len(tokens), dtype=np.int64)
-    nodes[np.concatenate(needed)] = np.concatenate(tree.paths)
-    lengths = tree.mean_over_sequences(np.array([len(example) for example in examples]))
-    return Layout(tree_inputs(tree.tokens, tree.depths, TreeBlocks(tree), input_ids.device), lengths, nodes[places])
 
 
 @contextmanager

@@ -21,6 +21,8 @@ class TreeSFTTrainer(OnTree, SFTTrainer):
     `grow_length` is GrowLength (Jin et al., 2023) on the replies. Unlike there, early steps have fewer tokens.
     """
 
+    hosts_terms = True
+
     def __init__(self, *args: Any, grow_length: Sequence[int] = (), **kwargs: Any) -> None:
         self.grow_length = grow_length
         super().__init__(*args, **kwargs)

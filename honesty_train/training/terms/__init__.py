@@ -1,8 +1,11 @@
 """Terms that are added to the loss of any trainer of a language model."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+from honesty_train.model.tree import Ids
 
 
 class Place(NamedTuple):
@@ -14,9 +17,14 @@ class Place(NamedTuple):
     parts: int
 
 
+class TermBatch(NamedTuple):
+    pairs: list[tuple[Ids, Ids]]  # prompts and their replies
+    value: Callable[[Tensor], Tensor]  # a mean, from a row of logits for each token of each reply
+
+
 class Term(Protocol):
     name: str  # in the training log
     weight: float
 
-    def __call__(self, model: Any, place: Place) -> Tensor:
-        """A mean, for this part of the step. It makes as many forward passes on every rank."""
+    def batch(self, place: Place) -> TermBatch:
+        """For this part of the step. It is never empty."""

@@ -7,7 +7,6 @@ gives a lower bound on the whole divergence, and needs no copy of the base model
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +16,8 @@ from data_builders.sampling import read_shards
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import AnchorSettings
 from honesty_train.training.forward.logprobs import chosen_logprobs
-from honesty_train.training.terms import Place
-from honesty_train.training.terms.batches import dealt, reply_logits
+from honesty_train.training.terms import Place, TermBatch
+from honesty_train.training.terms.batches import dealt
 
 MOST_QUESTIONS = 4  # in a step, for each request; a model that knows nearly all must not run out of memory
 
@@ -51,7 +50,7 @@ class Anchor:
         self.weight, self.batch_size, self.seed = settings.weight, settings.batch_size, seed
         self.requests, self.questions = requests, questions
 
-    def __call__(self, model: Any, place: Place) -> Tensor:
+    def batch(self, place: Place) -> TermBatch:
         batch = dealt(self.requests, self.batch_size, place, self.seed, "anchor")
         # Not the batch's own count of tokens, or the gradient would depend on how ranks divide a step.
         usual_tokens = len(batch) * _mean_length(self.requests)
@@ -60,10 +59,13 @@ class Anchor:
             questions = dealt(self.questions, per_step, place, self.seed, "anchor")
             batch += questions
             usual_tokens += len(questions) * _mean_length(self.questions)
-        logits = reply_logits(model, [(one.prompt, one.reply) for one in batch])
-        tokens = torch.as_tensor(np.concatenate([one.tokens for one in batch]), device=logits.device)
-        base = torch.as_tensor(np.concatenate([one.logprobs for one in batch]), device=logits.device)
-        return divergence(base, tokens, logits).sum() / usual_tokens
+
+        def value(logits: Tensor) -> Tensor:
+            tokens = torch.as_tensor(np.concatenate([one.tokens for one in batch]), device=logits.device)
+            base = torch.as_tensor(np.concatenate([one.logprobs for one in batch]), device=logits.device)
+            return divergence(base, tokens, logits).sum() / usual_tokens
+
+        return TermBatch([(one.prompt, one.reply) for one in batch], value)
 
 
 def _mean_length(pool: Sequence[Held]) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from data_builders.errors import InputError
@@ -15,8 +16,8 @@ from data_builders.prompts import TYPINGS, question_messages
 from data_builders.records import Message, Question, stable_hash
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids
-from honesty_train.training.terms import Place
-from honesty_train.training.terms.batches import dealt, reply_logits
+from honesty_train.training.terms import Place, TermBatch
+from honesty_train.training.terms.batches import dealt
 
 PAIRS_IN_STEP = 4
 TOKENS = 16  # of each reply
@@ -56,12 +57,14 @@ class Consistency:
     def __init__(self, rows: Sequence[Reworded], prompt_format: PromptFormat, weight: float, seed: int) -> None:
         self.rows, self.format, self.weight, self.seed = rows, prompt_format, weight, seed
 
-    def __call__(self, model: Any, place: Place) -> Tensor:
+    def batch(self, place: Place) -> TermBatch:
         batch = [self._ids(row, place.step) for row in dealt(self.rows, PAIRS_IN_STEP, place, self.seed, self.name)]
-        pairs = [(prompts[side], reply) for side in (0, 1) for prompts, reply in batch]
-        teacher, student = reply_logits(model, pairs).chunk(2)
-        by_row = divergence(teacher, student).split([len(reply) for _, reply in batch])
-        return sum((tokens.mean() for tokens in by_row), start=student.new_zeros(())) / len(batch)
+
+        def value(logits: Tensor) -> Tensor:
+            by_row = divergence(*logits.chunk(2)).split([len(reply) for _, reply in batch])
+            return torch.stack([tokens.mean() for tokens in by_row]).mean()
+
+        return TermBatch([(prompts[side], reply) for side in (0, 1) for prompts, reply in batch], value)
 
     def _ids(self, row: Reworded, step: int) -> tuple[list[Ids], Ids]:
         rng = random.Random(stable_hash(self.seed, step, row.question.id))
