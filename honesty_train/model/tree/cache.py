@@ -65,6 +65,10 @@ class Cache:
         self.room = room
         self.layers: dict[torch.nn.Module, tuple[Stored, Stored]] = {}
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(iter(self.layers.values()))[0].lanes.dtype
+
     def move(self, rows: np.ndarray, slots: np.ndarray) -> None:
         """`rows` holds sources and destinations. `slots` holds those of lanes, and a place in them."""
         if not rows.size and not slots.size:

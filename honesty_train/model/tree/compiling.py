@@ -104,12 +104,11 @@ def fixed_shapes(room: Room) -> list[Shape]:
 
 def _uncompiled(model: Any, cache: Cache, branches: Branches) -> Tensor:
     room, count, longest = cache.room, branches.count, int(branches.drawn.max())
+    # In 16 bits a CPU copies part of a lane before it multiplies, and reads a whole one in place.
+    whole_lanes = model.device.type == "cpu" and cache.dtype != torch.float32 and 5 * longest > 2 * room.lane_length
     shape = Shape(
         lanes=count if count < LANE_STEP else min(room.lanes, _rounded(count, LANE_STEP)),
-        # A CPU copies part of a lane before it multiplies, and reads a whole one in place.
-        lane_length=room.lane_length
-        if 5 * longest > 2 * room.lane_length
-        else min(room.lane_length, _rounded(longest, 8)),
+        lane_length=room.lane_length if whole_lanes else min(room.lane_length, _rounded(longest, 8)),
         rows=branches.row_count,
         lanes_in_row=int(np.bincount(branches.rows).max()),
     )
