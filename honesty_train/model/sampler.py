@@ -16,6 +16,7 @@ from honesty_train.model.tree.attention import tree_pass, using_tree_attention
 from honesty_train.model.tree.branches import Branches
 from honesty_train.model.tree.cache import Cache, PromptBlocks, Room
 from honesty_train.model.tree.compiling import stepper
+from honesty_train.model.tree.products import sliced_products
 from honesty_train.recipe.schema import SampleSettings
 
 Request = tuple[Ids, list[int]]  # a prompt, and a key for each of its samples
@@ -113,18 +114,19 @@ def sample_on_tree(
     sizes = np.array([len(keys) for _, keys in requests])
     stream = make_stream(model, [prompt for prompt, _ in requests], state, at_once or len(requests))
     branches, firsts, begun = stream.branches, np.cumsum([0, *sizes]), 0
-    while begun < len(requests) or branches.count:
-        count = branches.room_for(sizes[begun:])
-        if count:
-            samples, first_lane = np.arange(firsts[begun], firsts[begun + count]), branches.count
-            logits, rows = stream.admit(begun, count, samples), state.request[samples] - begun
-            begun += count
-        else:
-            logits, samples, rows, first_lane = stream.step(), branches.samples, branches.lanes, 0
-        drawn = branches.drawn[first_lane + rows]
-        tokens = stream.draw(samples, logits, rows, drawn)
-        del logits  # or two steps' logits would be held at once
-        stream.advance(tokens, going=~state.ended[samples] & (drawn + 1 < state.settings.max_new_tokens))
+    with sliced_products(model):
+        while begun < len(requests) or branches.count:
+            count = branches.room_for(sizes[begun:])
+            if count:
+                samples, first_lane = np.arange(firsts[begun], firsts[begun + count]), branches.count
+                logits, rows = stream.admit(begun, count, samples), state.request[samples] - begun
+                begun += count
+            else:
+                logits, samples, rows, first_lane = stream.step(), branches.samples, branches.lanes, 0
+            drawn = branches.drawn[first_lane + rows]
+            tokens = stream.draw(samples, logits, rows, drawn)
+            del logits  # or two steps' logits would be held at once
+            stream.advance(tokens, going=~state.ended[samples] & (drawn + 1 < state.settings.max_new_tokens))
 
 
 def sample_plainly(model: Any, requests: Sequence[Request], state: DecodeState) -> None:
