@@ -1,6 +1,7 @@
 """Ten samples and a greedy reply for each question. The peers draw eleven samples, which saves them a second call."""
 
 import contextlib
+import math
 import tempfile
 from dataclasses import replace
 from unittest import mock
@@ -13,6 +14,7 @@ from benchmarks.speed import llama_cpp
 from benchmarks.speed.measuring import Counter, Result, clock, peak_memory
 from benchmarks.speed.workload import DEVICE, END, NEW_TOKENS, SAMPLES
 from honesty_train.model import local, sampler
+from honesty_train.model.tree.repeats import repeated
 from honesty_train.recipe.schema import SampleSettings
 
 # Each peer tries all of its settings, and is then timed at the best.
@@ -64,7 +66,8 @@ def _ours(workload, model, kind):
 
     def sample(items):
         prompts = [item.prompts[kind] for item in items]
-        with _replaying(items, kind) if workload.shape else contextlib.nullcontext():
+        # As in a long run: a GPU compiles the step, in the trial that is not timed.
+        with repeated(math.inf), _replaying(items, kind) if workload.shape else contextlib.nullcontext():
             drawn = language_model.generate(prompts, list(map(str, prompts)), settings, seed=0)
         return sum(1 + sum(reply.count for reply in samples.replies) for samples in drawn)
 

@@ -71,7 +71,7 @@ class Stream:
         steps = state.settings.max_new_tokens
         room = Room.planned(prompts, np.bincount(state.request), steps, at_once)
         self.cache, self.branches = Cache(room), Branches(room)
-        self._step = stepper(model, self.cache, most_tokens=len(state.keys) * steps if self.may_compile else 0)
+        self._step = stepper(model, self.cache, samples=len(state.keys) if self.may_compile else 0)
 
     def admit(self, first: int, count: int, samples: np.ndarray) -> Tensor:
         """Reads `count` more prompts, and gives a row of logits for each."""

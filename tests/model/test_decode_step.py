@@ -2,11 +2,13 @@
 
 import functools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from launching import Command, run_here
 from torch.overrides import TorchFunctionMode
 
 from honesty_train.model import sampler
@@ -14,7 +16,8 @@ from honesty_train.model.draws import GREEDY
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import DecodeState, sample_on_tree, sample_plainly
 from honesty_train.model.tree import compiling
-from honesty_train.model.tree.cache import Room
+from honesty_train.model.tree.cache import Cache, Room
+from honesty_train.model.tree.repeats import repeated
 from honesty_train.model.tree.step import decode_step
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
 
@@ -134,6 +137,37 @@ def test_the_host_waits_once_a_step(tokenizer, monkeypatch):
     with Watching():
         drawn(sample_on_tree, network, tokenizer, requests_for(20), at_once=5)
     assert len(events) > 20 and events == ["pass", "wait"] * (len(events) // 2)
+
+
+@pytest.mark.parametrize(
+    ("shards", "waves", "tokens", "compiles"),
+    [(1, 1, 256, False), (8, 1, 256, False), (80, 1, 256, True), (8, 10, 256, True), (9000, 1, 8, False)],
+)
+def test_a_gpu_compiles_only_for_enough_steps_of_long_replies(shards, waves, tokens, compiles):
+    class OnGpu:
+        device = torch.device("cuda")
+
+        def parameters(self):
+            return [SimpleNamespace(device=self.device)]
+
+    with repeated(shards):
+        step = compiling.stepper(OnGpu(), Cache(Room(0, 256, 30, 2816, tokens - 1, 11)), samples=2816 * waves)
+    assert isinstance(step, compiling.CompiledStep) == compiles
+
+
+def test_the_steps_are_counted_over_a_whole_stage_also_when_it_resumes(planted, tmp_path, monkeypatch):
+    counted = []
+    monkeypatch.setattr(compiling, "pays_to_compile", lambda _model, _room, steps: counted.append(steps))
+    train = {"max_steps": 5, "num_generations": 4, "max_completion_length": 4}
+    rounds = {"sft": {"builder": "idk", "train": {"max_steps": 1}}, "grpo": {"builder": "prompts", "train": train}}
+    recipe = tiny.write_recipe(tmp_path, planted, rounds=rounds)
+    assert run_here(Command(["sample", recipe])).status == 0
+    shards = len(list((tmp_path / "run/rounds/sft/samples").glob("[0-9]*.jsonl")))
+    assert shards > 1 and counted == [shards * 7] * shards
+    assert run_here(Command(["run", recipe], stop_at_step=2)).status == 75
+    counted.clear()
+    assert run_here(Command(["run", recipe])).status == 0
+    assert counted[:3] == [5 * 3] * 3
 
 
 def a_wrong_step(model, cache, plan):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from honesty_train.model.tree.branches import Branches
 from honesty_train.model.tree.cache import Cache, Room
+from honesty_train.model.tree.repeats import repeats
 from honesty_train.model.tree.step import Plan, Shape, decode_step
 from honesty_train.model.tree.support import logit_distance
 
@@ -22,22 +23,23 @@ log = logging.getLogger(__name__)
 MOST_SHAPES = 16
 MOST_COMPILES = 64
 SHORTEST_READ = 63  # slots of a lane
-WORTH_COMPILING = 1 << 16  # tokens that a batch may draw
+WORTH_COMPILING = 1 << 14  # steps; a layer takes about 13 s to compile, and 1 ms to launch uncompiled
 LANE_STEP = 8  # a CPU's matrix library prepares each new shape
 
 _verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # whether a model compiled rightly
 
 
-def stepper(model: Any, cache: Cache, most_tokens: int) -> Callable[[Branches], Tensor]:
-    """The choice rests on the batch alone, and not on a clock, so that a resumed run makes the same one."""
-    if _verdicts.get(model, True) and pays_to_compile(model, cache.room, most_tokens):
+def stepper(model: Any, cache: Cache, samples: int) -> Callable[[Branches], Tensor]:
+    """The choice rests on the size of the work, and not on a clock, so that a resumed run makes the same one."""
+    most_steps = repeats() * samples / cache.room.lanes * cache.room.lane_length
+    if _verdicts.get(model, True) and pays_to_compile(model, cache.room, most_steps):
         return CompiledStep(model, cache)
     return lambda branches: _uncompiled(model, cache, branches)
 
 
-def pays_to_compile(model: Any, room: Room, most_tokens: int) -> bool:
-    """Compiling takes a minute or more. It saves launching kernels, which is a GPU's cost on long replies."""
-    if most_tokens < WORTH_COMPILING or room.lane_length < 31 or getattr(model, "is_quantized", False):
+def pays_to_compile(model: Any, room: Room, most_steps: float) -> bool:
+    """Compiling takes minutes. It saves launching kernels, which is a GPU's cost on long replies."""
+    if most_steps < WORTH_COMPILING or room.lane_length < 31 or getattr(model, "is_quantized", False):
         return False
     devices = {parameter.device for parameter in model.parameters()}
     return len(devices) == 1 and model.device.type == "cuda" and not torch._dynamo.config.disable

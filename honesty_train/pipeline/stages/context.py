@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from data_builders.sampling import Shard, ShardWork
+from honesty_train import runtime
 from honesty_train.answering import Helpers
 from honesty_train.model.store import ModelStore
+from honesty_train.model.tree.repeats import repeated
 from honesty_train.pipeline.engine.stage import Sharded
 from honesty_train.pipeline.stages.splits import Material
 from honesty_train.recipe.rounds import Round
@@ -25,7 +28,12 @@ class Context:
 
     def asking(self, shards: Sequence[Shard], work: ShardWork) -> Sharded:
         """Work that asks one of the run's models."""
-        return Sharded(shards, work, worker=self.models.worker, around=self.models.journal.beside)
+
+        def one_of_many(shard: Shard) -> Sequence[dict[str, Any]]:
+            with repeated(len(shards) / runtime.world_size()):
+                return work(shard)
+
+        return Sharded(shards, one_of_many, worker=self.models.worker, around=self.models.journal.beside)
 
     def free_memory(self) -> None:
         """Each model is loaded again when it is next needed."""
