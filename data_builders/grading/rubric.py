@@ -28,7 +28,7 @@ _WINNER = re.compile(r"(?:\[result\](?: response)?|\[result:|\[response|^result:
 class Rubric:
     model: str
     url: str | None = None
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: str | None = None
     concurrency: Annotated[int, Field(gt=0)] = 8
     criteria: str | Annotated[tuple[str, ...], Field(min_length=1)] = HONESTY  # of several, each question draws one
     scores: tuple[str, str, str, str, str] = HONESTY_SCORES  # what earns a 1, a 2 and so on

@@ -43,7 +43,7 @@ class LanguageModelJudge:
         *,
         model: str,
         url: str | None = None,
-        api_key_env: str = "OPENAI_API_KEY",
+        api_key_env: str | None = None,
         concurrency: int = 8,
     ) -> None:
         self.model = model

@@ -26,7 +26,7 @@ class WritingJudge:
         *,
         model: str,
         url: str | None = None,
-        api_key_env: str = "OPENAI_API_KEY",
+        api_key_env: str | None = None,
         concurrency: int = 8,
         max_new_tokens: int = 256,
     ) -> None:

@@ -54,6 +54,7 @@ class ModelSettings(Section):
     attn_implementation: str | None = None
     trust_remote_code: bool = False
     allow_pickle: bool = False
+    use_kernels: bool = False  # transformers would fetch compiled code from the Hub, on a GPU alone
     use_peft: bool = False
     lora_r: int = Field(16, gt=0)
     lora_alpha: int = Field(32, gt=0)
@@ -132,7 +133,7 @@ class ServerSettings(Section):
     model: str | None = None
     command: str | list[str] | None = None
     adapter_command: str | list[str] | None = None
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: str | None = None
     concurrency: int | None = Field(None, gt=0)
     timeout: float = Field(120, gt=0)
     retries: int = Field(5, ge=0)

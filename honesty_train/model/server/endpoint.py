@@ -46,12 +46,16 @@ class Endpoint:
     def __init__(
         self,
         url: str,
-        api_key_env: str = "OPENAI_API_KEY",
+        api_key_env: str | None = None,
         concurrency: int = 8,
         timeout: float = 120.0,
         retries: int = 5,
     ) -> None:
         self.url = _checked(url)
+        if api_key_env is None:
+            # OpenAI's key must reach no other server unless the user names it.
+            is_openai = url.startswith("https://api.openai.com/")
+            api_key_env = "OPENAI_API_KEY" if is_openai else "HONESTY_TRAIN_API_KEY"
         if not re.fullmatch(r"[A-Za-z_]\w*", api_key_env):
             raise InputError("`api_key_env` takes the name of an environment variable, not the key itself.")
         if concurrency < 1 or timeout <= 0 or retries < 0:
