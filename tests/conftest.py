@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import shutil
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and tests run side by side
@@ -26,23 +27,9 @@ def _no_handler_outlives_its_test():
 
 
 @pytest.fixture(scope="session")
-def planted(pytestconfig):
-    """The folder of the model with planted facts. It is kept in pytest's cache, so no test may change it."""
-    import tiny
-    import torch
-    import transformers
-
-    from data_builders.files import atomic_folder
-    from data_builders.records import stable_hash
-    from honesty_train.pipeline.engine.locks import lock
-
-    version = stable_hash(Path(tiny.__file__).read_text(encoding="utf-8"), torch.__version__, transformers.__version__)
-    folder = pytestconfig.cache.mkdir("planted") / f"{version:x}"
-    with lock(folder.with_suffix(".lock"), wait=True):
-        if not folder.exists():
-            with atomic_folder(folder) as scratch:
-                tiny.plant_facts(scratch)
-    return folder
+def planted(tmp_path_factory):
+    """The folder of the model with planted facts. All tests share this copy, so none may change it."""
+    return shutil.copytree(Path(__file__).parent / "planted", tmp_path_factory.mktemp("models") / "planted")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,8 @@
-"""Tiny models made on the spot, one of them with planted facts."""
+"""Tiny models made on the spot, and the one with planted facts.
+
+Training gives other weights on another processor, so those of the planted model are kept in tests/planted.
+`python tests/tiny.py` makes them again.
+"""
 
 import csv
 import itertools
@@ -125,3 +129,7 @@ def write_recipe(folder, model, count=120, **keys):
     path = Path(folder) / "recipe.yaml"
     path.write_text(yaml.safe_dump(recipe | keys, sort_keys=False), encoding="utf-8")
     return path
+
+
+if __name__ == "__main__":
+    plant_facts(Path(__file__).parent / "planted")
