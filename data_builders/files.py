@@ -1,4 +1,4 @@
-"""Atomic writes and streamed reads of the files that we write ourselves."""
+"""Atomic writes, streamed reads and digests of the files that we write ourselves."""
 
 import functools
 import hashlib
@@ -6,13 +6,13 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError
 
-WHOLE_WEIGHTS_LIMIT = 1 << 28  # larger weight files are read in a thousand places, not from end to end
+LARGE_FILE = 1 << 28  # bytes; the digest of a larger file is remembered between commands
 
 
 class DamagedFile(InputError, ValueError):
@@ -99,21 +99,37 @@ def _has_keys(content: Any, keys: Sequence[str]) -> bool:
     return all(isinstance(content, dict) and key in content for key in keys)
 
 
+def digest(value: Any) -> str:
+    """The SHA-256 of a value as JSON."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def path_digest(path: Path, *, nested: bool = True) -> str:
+    """The digest of a file or a folder. It is of content alone, so that a folder can be moved or copied."""
+    if path.is_file():
+        return file_digest(path)
+    entries = (entry for entry in path.iterdir() if not entry.name.startswith(".") and entry.name != "README.md")
+    return digest({entry.name: path_digest(entry) for entry in entries if nested or entry.is_file()})
+
+
 def file_digest(path: Path) -> str:
+    """The SHA-256 of a whole file. It is read again only when the file system says that it has changed."""
     stat = path.stat()
-    return _file_digest(path, stat.st_size, (stat.st_mtime_ns, stat.st_ino))
+    return _file_digest(path.resolve(), stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
 
 
 @functools.cache
-def _file_digest(path: Path, size: int, _version: tuple[int, int]) -> str:
+def _file_digest(path: Path, size: int, version: tuple[int, ...]) -> str:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "honesty-train" / "digests"
+    remembered = cache / digest([path, size, version])
+    with suppress(OSError):
+        return remembered.read_text(encoding="utf-8")
     with path.open("rb") as file:
-        if size <= WHOLE_WEIGHTS_LIMIT or path.suffix == ".jsonl":
-            return hashlib.file_digest(file, "sha256").hexdigest()
-        hasher = hashlib.sha256(str(size).encode())
-        for offset in range(0, size, size // 1000):
-            file.seek(offset)
-            hasher.update(file.read(1 << 14))
-        return hasher.hexdigest()
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if size > LARGE_FILE:
+        with suppress(OSError):  # a compute node's home may be read-only
+            write_text(remembered, found)
+    return found
 
 
 def sync_folder(folder: Path) -> None:

@@ -278,6 +278,7 @@ class Recipe(GradingSettings):
     label: Spec = "share_correct"
     train: Annotated[dict[str, Any], NullIsEmpty] = {}
     rounds: Annotated[dict[Name, RoundSettings], WithoutNulls] = {}
+    min_steps: int = Field(40, ge=0)  # of a round that trains by epochs
     wrong_cost: float = Field(1.0, gt=0)
     max_wrong_share: float | None = Field(None, gt=0, lt=1)
     min_known_share: Share = 0.05
