@@ -41,6 +41,11 @@ class Decoder(Protocol):
         """As its model's `generate`, from changed scores. `bare` holds each prompt without its passage."""
 
 
+def context_length(config: Any) -> int | None:
+    """The most tokens that a prompt and its reply can have together. None if the model's config sets no limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
 def collect_samples(id_: str, greedy: Reply, sampled: Sequence[Reply]) -> Samples:
     """Equal replies become one with a count, the commonest first. It keeps the first one's reasoning."""
     keys = [(reply.text, reply.cut, reply.draft and reply.draft.text) for reply in sampled]

@@ -1,25 +1,25 @@
 """A model in this process: batches sized to the memory at hand, for sampling and scoring."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
-from transformers import GenerationConfig
 
 from data_builders.errors import InputError
 from data_builders.records import Reply, Samples, stable_hash
 from honesty_train.model import scorer
 from honesty_train.model.batching import Batcher, batch_bytes
 from honesty_train.model.draws import GREEDY
-from honesty_train.model.language_model import collect_samples
+from honesty_train.model.language_model import collect_samples, context_length
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import DecodeState, Request, Stream, sample_on_tree, sample_plainly
 from honesty_train.model.tree import Ids
 from honesty_train.model.tree.attention import without_cudnn_attention
-from honesty_train.model.tree.support import takes_tree
-from honesty_train.recipe.schema import SampleSettings
+from honesty_train.model.tree.support import in_eval_mode, takes_tree
+from honesty_train.recipe.schema import PromptSettings, SampleSettings
 
 Result = TypeVar("Result")
 
@@ -29,17 +29,46 @@ SENTENCE, CPU_SAMPLES = 32, 288  # in replies of so many tokens, more samples at
 
 
 class LocalModel:
+    """Samples and scores with a transformers model. Between calls the model is as its owner left it."""
+
     def __init__(self, model: Any, prompt_format: PromptFormat, token_tree: bool = True) -> None:
-        self.model, self.format = model.eval(), prompt_format
-        model.generation_config = GenerationConfig()  # the checkpoint's sampling options must not shift the labels
+        self.model, self.format = model, prompt_format
         self.on_tree = token_tree and takes_tree(model)
         self.tokens_computed = 0
         config = model.config.get_text_config()
-        self.positions = getattr(config, "max_position_embeddings", None)
+        self.positions = context_length(config)
         self._slot_bytes = 2 * sum(map(_key_width, config.per_layer_config)) * model.dtype.itemsize
         self._token_bytes = 16 * config.hidden_size * model.dtype.itemsize
         self._logit_bytes = 2 * config.vocab_size * model.dtype.itemsize
         self._batcher = Batcher(batch_bytes(model))
+
+    @classmethod
+    def wrap(
+        cls, model: Any, tokenizer: Any, *, system: str | None = None, template_kwargs: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Wraps a model that its caller has loaded, with or without an adapter. Neither it nor the tokenizer changes.
+
+        `system` is the system message of chats that have none, and `template_kwargs` go to the chat template.
+        """
+        adapted = hasattr(model, "get_base_model")
+        if adapted:
+            if model.active_peft_config.is_prompt_learning:
+                raise InputError(
+                    "An adapter of virtual tokens is not supported. Use one that changes weights, as LoRA."
+                )
+            model = model.get_base_model()  # the adapter's layers are inside it
+        if not (hasattr(model, "can_generate") and model.can_generate()):
+            raise InputError(
+                f"A {type(model).__name__} cannot write replies. Load the model with `AutoModelForCausalLM`."
+            )
+        eos_ids = []
+        for config in (model.config.get_text_config(), model.generation_config):
+            declared = getattr(config, "eos_token_id", None)
+            if declared is not None:
+                eos_ids += declared if isinstance(declared, list) else [declared]
+        settings = PromptSettings(system=system, template_kwargs=dict(template_kwargs or {}))
+        tokenizer = copy.deepcopy(getattr(tokenizer, "tokenizer", tokenizer))  # a processor holds one
+        return cls(model, PromptFormat(tokenizer, settings, eos_ids, lora=adapted))
 
     @cached_property
     def parameter_count(self) -> int:
@@ -143,7 +172,10 @@ class LocalModel:
         """Items begin with their prompt."""
         # Like lengths waste little padding, and like beginnings share the most.
         order = sorted(range(len(items)), key=lambda index: (len(items[index][0]).bit_length(), items[index][0]))
-        with without_cudnn_attention():  # the plain path's shapes change as often as the tree's
+        with (
+            in_eval_mode(self.model),
+            without_cudnn_attention(),
+        ):  # the plain path's shapes change as often as the tree's
             results = self._batcher.map(work, [items[index] for index in order], cost, waves)
         return [results[place] for place in np.argsort(order)]
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -138,15 +139,17 @@ def sample_plainly(model: Any, requests: Sequence[Request], state: DecodeState) 
     for length, members in by_length.items():
         samples = np.array(members)
         prompts = torch.tensor([requests[request][0] for request in state.request[samples]], device=model.device)
-        output = model.generate(
-            input_ids=prompts,
-            attention_mask=torch.ones_like(prompts),
-            generation_config=config,
-            logits_processor=[_forcing_our_draws(state, samples, length)],
-            stopping_criteria=[
-                lambda ids, *_, samples=samples, **__: torch.as_tensor(state.ended[samples], device=ids.device)
-            ],
-        )
+        # `generate` fills in what its config leaves unset from the model's, whose penalties would shift the labels.
+        with patch.object(model, "generation_config", GenerationConfig()):
+            output = model.generate(
+                input_ids=prompts,
+                attention_mask=torch.ones_like(prompts),
+                generation_config=config,
+                logits_processor=[_forcing_our_draws(state, samples, length)],
+                stopping_criteria=[
+                    lambda ids, *_, samples=samples, **__: torch.as_tensor(state.ended[samples], device=ids.device)
+                ],
+            )
         state.tokens_computed += output.numel() - len(output)
 
 

@@ -14,6 +14,11 @@ from honesty_train.model.prompt import PromptFormat
 from honesty_train.training.kinds.kind import Item, Kind, Row
 
 
+def taught_rows(path: Path) -> Iterator[Row]:
+    """The rows of train.jsonl that a trainer learns. Those marked `keep` are held in place by the anchor instead."""
+    return (row for row in read_jsonl(path) if not row.get("keep"))
+
+
 @dataclass
 class Tokeniser:
     kind: Kind
@@ -24,12 +29,16 @@ class Tokeniser:
 
     def dataset(self, rows: Path) -> Dataset:
         """In memory, so that ranks have no cache file to race on."""
-        items = self._tokenised(read_jsonl(rows))
-        if any("weight" in row for row in read_jsonl(rows)):
+        items = self._tokenised(taught_rows(rows))
+        if any("weight" in row for row in taught_rows(rows)):
             items = self.kind.weighted(items)
         tables = []
         while chunk := list(islice(items, 10_000)):
             tables.append(pa.Table.from_pylist(chunk))
+        if not self.longest:
+            raise InputError(
+                "There is nothing to teach: the model answers every question rightly. Give it harder ones."
+            )
         if not tables:
             raise InputError(
                 f"Every row is over `train.max_length` ({self.max_length}); the longest has {self.longest} tokens."

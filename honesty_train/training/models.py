@@ -22,7 +22,11 @@ def trainer_models(settings: ModelSettings, kind: TrainerKind, start: Path | Non
     model = load_weights(settings, start, dtype, wrapped_next=True, classifier=kind.is_rater, **options)
     if is_adapter(start):
         upcast = launched_sharding() != "zero3"  # as TRL makes a new adapter: ZeRO-3 cannot gather mixed precisions
-        return {"model": PeftModel.from_pretrained(model, start, is_trainable=True, autocast_adapter_dtype=upcast)}
+        # Unless told, peft reads the adapter onto the first GPU, on every rank.
+        adapted = PeftModel.from_pretrained(
+            model, start, is_trainable=True, autocast_adapter_dtype=upcast, torch_device="cpu"
+        )
+        return {"model": adapted}
     if settings.use_peft:
         return {
             "model": model,

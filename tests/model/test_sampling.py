@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
 
 from data_builders.errors import InputError
@@ -209,3 +210,26 @@ def test_hidden_states_are_those_of_a_plain_pass(architecture, depth, tokenizer)
         with torch.no_grad():
             plain = model.model(torch.tensor([[*prompt, 7, 8]]), output_hidden_states=True).hidden_states
         assert np.allclose(states, plain[round(2 * depth)][0, -3:], atol=1e-3)
+
+
+@pytest.mark.parametrize(("architecture", "adapted"), [("gpt2", False), ("llama", True), ("bloom", False)])
+def test_a_callers_model_is_asked_without_dropout_and_left_as_it_was(architecture, adapted, tokenizer):
+    network = tiny.make_model(architecture, tokenizer, **({"resid_pdrop": 0.5} if architecture == "gpt2" else {}))
+    if adapted:
+        network = get_peft_model(network, LoraConfig(init_lora_weights=False, lora_dropout=0.5)).eval()
+    with torch.no_grad():
+        expected = network(torch.tensor([[*PROMPTS[3], 7]])).logits[0, -2].log_softmax(0)[7].item()
+    network.train().get_input_embeddings().eval()
+    network.generation_config.update(do_sample=True, top_k=3)
+    tokenizer.pad_token = None
+
+    def state():
+        modes = [module.training for module in network.modules()]
+        configs = network.generation_config.to_dict(), network.config._attn_implementation
+        return modes, configs, tokenizer.chat_template, tokenizer.pad_token
+
+    before, model = state(), LocalModel.wrap(network, tokenizer, system="Be brief.")
+    assert "Be brief." in model.format.decode(model.format.prompts([[{"role": "user", "content": "Hi"}]])[0])
+    model.generate(PROMPTS, IDS, SampleSettings(n=2, max_new_tokens=3), 0)
+    assert model.logprobs([(PROMPTS[3], [7])])[0] == pytest.approx(expected, abs=1e-4)
+    assert state() == before

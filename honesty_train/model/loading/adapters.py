@@ -16,7 +16,7 @@ def lora_config(settings: ModelSettings, model: Any, task_type: str = "CAUSAL_LM
     from trl import ModelConfig, get_peft_config
 
     keys = {key: value for key, value in settings if key.startswith(("lora_", "use_"))}
-    del keys["lora_depth"]  # ours, not TRL's
+    del keys["lora_depth"], keys["use_kernels"]  # ours, not TRL's
     config = get_peft_config(ModelConfig(**keys | {"lora_task_type": task_type}))
     config.revision = settings.model_revision
     excluded = [rf"{re.escape(name)}\..*" for name in _layers_outside(settings.lora_depth, model)]

@@ -45,6 +45,7 @@ def load_weights(
         name, source = settings.model_name_or_path, architecture.hub_options(settings)
         config = architecture.load_config(settings)
     options |= _quantisation_options(settings, config, dtype) | _attention_options(settings, config)
+    options["use_kernels"] = settings.use_kernels
     unpacking = architecture.is_quantised(settings) and not quantise
     if unpacking:
         options["device_map"] = {"": "cpu"}  # whoever quantises has a GPU too small for the unpacked weights
@@ -56,8 +57,10 @@ def load_weights(
             model = auto_class.from_pretrained(
                 name, dtype=dtype, use_safetensors=None if settings.allow_pickle else True, **source, **options
             )
-    except (OSError, ImportError) as error:
+    except (OSError, ImportError, ValueError) as error:
         hint = ""
+        if settings.use_kernels and "kernel" in str(error).lower():
+            hint = " `model.use_kernels` needs the Hub, or its kernels in the cache. Drop the key."
         if "safetensors" in str(error):
             hint = " If its weights are pickled (.bin) and you trust them, set `model.allow_pickle: true`."
         raise InputError(f"Cannot load the weights of {name}: {error}{hint}") from error

@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,25 @@ log = logging.getLogger(__name__)
 
 # Only torch's own GPU allocator raises OutOfMemoryError. The host's, the driver and cuBLAS say it in words.
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED")
+
+
+@contextmanager
+def in_eval_mode(model: Any) -> Iterator[None]:
+    """Turns dropout off, and then gives each module its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    if not training:
+        yield
+        return
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)  # transformers also switches kernels here
+        for module in model.modules():
+            module.training = False
+        for module in training:
+            module.training = True
 
 
 def takes_tree(model: Any, compare: bool = True) -> bool:
@@ -66,13 +87,9 @@ def _unfit_by_comparison(model: Any) -> str | None:
         with using_tree_attention(model):
             return tree_pass(model, tree.tokens, tree.depths, blocks, tree.paths[1]).logits[0], blocks.layers_served
 
-    training = model.training
-    model.eval()
-    try:
+    with in_eval_mode(model):
         plain = model(input_ids=torch.tensor([sequence], device=model.device), use_cache=False).logits[0]
         (logits, layers), (beside_another, _) = on_tree(1), on_tree(2)
-    finally:
-        model.train(training)
     if layers != config.num_hidden_layers or logits.shape != plain.shape:
         return "not all of its layers use attention"
     exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)

@@ -213,8 +213,9 @@ class OnPolicy(Kind):
         arguments, settings = keywords["args"], setup.recipe.model
         if arguments.beta and not settings.use_peft:  # TRL loads this reference itself, by the model's name
             arguments.trust_remote_code = settings.trust_remote_code
+            arguments.model_init_kwargs = {"use_kernels": settings.use_kernels}
             if setup.start is None and settings.model_revision:
-                arguments.model_init_kwargs = {"revision": settings.model_revision}
+                arguments.model_init_kwargs["revision"] = settings.model_revision
         rows = (
             {"prompt": question_messages(question, setup.recipe.prompt.passages), "question": question.to_json()}
             for question in setup.held_out

@@ -44,7 +44,7 @@ def reworded_rows(rows: Iterable[dict[str, Any]], questions: Sequence[Question],
     by_id, found = {question.id: question for question in questions}, []
     for row in rows:
         question = by_id.get(row["id"])
-        if question and row["prompt"][-1] == question_messages(question, passages)[-1]:
+        if question and not row.get("keep") and row["prompt"][-1] == question_messages(question, passages)[-1]:
             found.append(Reworded(question, row["completion"][0]["content"], row.get("reasoning")))
     if not found:
         raise InputError("`consistency` rewords the round's questions, and its builder asks none of them as they are.")

@@ -45,7 +45,8 @@ def _two_part_requests(inputs: RoundInputs, questions: Sequence[Question]) -> di
     requests = [row for row in held if len(question_messages(Question.from_json(row["question"]))) == 1]
     if prompt_format.thinks or not requests:
         return {}
-    refusals = {row["id"]: row["completion"][0]["content"] for row in read_jsonl(inputs.paths.rows)}
+    taught = (row for row in read_jsonl(inputs.paths.rows) if not row.get("keep"))
+    refusals = {row["id"]: row["completion"][0]["content"] for row in taught}
     rows = {}
     for question in questions:
         place, remainder = divmod(stable_hash("two parts", question.id), TWO_PARTS_ONE_IN)
