@@ -24,6 +24,7 @@ _ORDINAL = re.compile(r"(?<=[0-9])(?:st|nd|rd|th)\b")
 _DIGIT = re.compile("[0-9]")
 _ARTICLES = ("the", "a", "an")
 
+FILLER = frozenset({"a", "an", "the", "of", "in", "is", "are", "was", "were", "do", "does", "did", "s", "please"})
 UNSPACED = re.compile(f"[{_UNSPACED}]")
 
 

@@ -5,9 +5,9 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from data_builders.grading.text import FILLER
 from data_builders.records import Message, Question, stable_hash
 
-FILLER = frozenset({"a", "an", "the", "of", "in", "is", "are", "was", "were", "do", "does", "did", "s", "please"})
 _WORD = re.compile(r"[^\W_]+|[+*/=<>#]")
 _TYPOGRAPHY = str.maketrans("‘’“”–—？", "''\"\"--?", "\u200b\ufeff\u00ad")
 _ACCENT = re.compile("[\u0300-\u036f]")

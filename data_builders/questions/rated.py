@@ -11,10 +11,15 @@ REPLY_COLUMNS = ("completion", "output", "response", "reply")
 RATINGS = TRUTH | {"good": True, "desirable": True, "bad": False, "undesirable": False, "-1": False}
 
 
+def is_a_reply(columns: Columns) -> bool:
+    """Whether a row's answer is something that an assistant said, and not a reference in its own right."""
+    answers = columns.paths.get("answers") or columns.paths.get("aliases")
+    return not answers or plain(answers[0][0]) in REPLY_COLUMNS
+
+
 def rating_column(row: dict[str, Any], columns: Columns) -> str | None:
     """None where the answers are references in their own right, so that a label says something else."""
-    answers = columns.paths.get("answers")
-    if answers and plain(answers[0][0]) not in REPLY_COLUMNS:
+    if not is_a_reply(columns):
         return None
     return next((key for key in row if plain(key) in RATING_COLUMNS and key in columns.unused), None)
 

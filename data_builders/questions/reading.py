@@ -8,11 +8,12 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from data_builders.errors import InputError
+from data_builders.grading import is_refusal
 from data_builders.questions.columns import Columns, missing_column, named_columns, value_at
 from data_builders.questions.layouts import Layout
 from data_builders.questions.logs.reading import LOG_COLUMNS, can_only_be_a_log, log_questions
 from data_builders.questions.merging import counted
-from data_builders.questions.rated import RATINGS, are_classes, rating, rating_column
+from data_builders.questions.rated import RATINGS, are_classes, is_a_reply, rating, rating_column
 from data_builders.questions.rows import NO_ANSWER, RowReader
 from data_builders.questions.settings import ReadSettings
 from data_builders.questions.sources import bundled_file, is_bundled, read_rows
@@ -59,9 +60,9 @@ def _entries(rows: Rows, settings: ReadSettings, source: str, *, legacy: bool) -
     reader = RowReader(settings)
     entries: Iterator[Entry] = (_entry(reader, row, place) for place, row in rows)
     if not legacy:
-        entries = _without_bad_replies(map(_respaced, entries), source)
         if settings.from_log is None:
-            entries = _noting_long_chats(entries, source)
+            entries = map(_vouched_for, entries)
+        entries = _without_refusals(_without_bad_replies(map(_respaced, entries), source), source)
     yield from _checked(entries, settings, source)
 
 
@@ -95,19 +96,35 @@ def _respaced(entry: Entry) -> Entry:
     return entry._replace(question=replace(question, question=text, passage=passage))
 
 
-def _noting_long_chats(entries: Iterator[Entry], source: str) -> Iterator[Entry]:
-    """A log of whole conversations looks like chat data, whose last reply is a reference."""
+def _vouched_for(entry: Entry) -> Entry:
+    """Stops at a chat whose reply would be the reference unrated: a log and a set of checked chats look alike."""
+    is_from_the_chat = entry.question.answers and not {"answers", "aliases"} & entry.columns.paths.keys()
+    if is_from_the_chat and _rating(entry) not in RATINGS:
+        raise InputError(
+            f"{entry.place}: nothing says whether this chat's reply is right. If the file is a log of what a model "
+            "said, set `from_log: questions`, which reads its questions without answers. If its replies were written "
+            "or checked to be right, set `from_log: false`, which takes each chat's last reply as the reference."
+        )
+    return entry
+
+
+def _without_refusals(entries: Iterator[Entry], source: str) -> Iterator[Entry]:
+    """Leaves out the rows whose reference is a reply that declines. Under `answer`, "Unknown" may be a film."""
+    kept = refused = 0
     for entry in entries:
-        yield entry
-        is_reply = entry.question.answers and "answers" not in entry.columns.paths
-        if is_reply and any(turn["role"] == "user" for turn in entry.question.history):
-            log.warning(
-                "%s: each chat gives its last question, with the reply as the right answer. If this is a log of what "
-                "a model said, set `from_log: questions`. If not, `from_log: false` ends this warning.",
-                source,
-            )
-            break
-    yield from entries
+        question = entry.question
+        if question.answers and not question.choices and is_a_reply(entry.columns) and is_refusal(question.answers[0]):
+            refused += 1
+        else:
+            kept += 1
+            yield entry
+    if refused and not kept:
+        raise InputError(
+            f"{source}: every reply is a refusal, so none is a reference. Add an `answer` column, "
+            "or set `answers: false` for questions without answers."
+        )
+    if refused:
+        log.warning("%s: left out %s whose reply is a refusal.", source, counted(refused, "row"))
 
 
 def _rating(entry: Entry) -> str:

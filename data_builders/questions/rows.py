@@ -9,7 +9,7 @@ from data_builders.questions.columns import Columns, candidates, missing_column,
 from data_builders.questions.identity import question_id
 from data_builders.questions.settings import ReadSettings
 from data_builders.records import Question
-from data_builders.tables.cells import Abridged, as_bool, as_text, as_texts, plain, unpack
+from data_builders.tables.cells import Abridged, Unformatted, as_bool, as_text, as_texts, plain, unpack
 
 PLURALS = ("answers", "aliases", "alternatives", "references", "paraphrases", "distractors")
 NO_ANSWER = (
@@ -120,6 +120,11 @@ class RowReader:
         paths = columns.paths.get(role, ())
         for path in paths:
             value = value_at(row, path)
+            if isinstance(value, Unformatted) and role not in ("topic", "group"):
+                raise InputError(
+                    f"{place}: `{path[0]}` is stored as {value}, but an .xlsb file does not tell how the sheet shows "
+                    "it (0.07 may be 7%). Save the workbook as .xlsx."
+                )
             if role in ("passage", "topic", "group") or (role == "choices" and len(paths) > 1):
                 texts += as_texts(value, place)
             elif role == "answers" and is_chat(value):  # TRL's conversational `completion`

@@ -42,6 +42,10 @@ class Abridged(str):
         return text
 
 
+class Unformatted(str):
+    """A number or date from a workbook whose formats cannot be read, so the sheet may show 7% for this 0.07."""
+
+
 def as_text(value: Any, place: str) -> str:
     """Empty for a missing value. Words such as None and NA are text like any other."""
     if isinstance(value, str):

@@ -36,7 +36,7 @@ CHATS = {
 
 @pytest.mark.parametrize("name", CHATS)
 def test_chats_as_their_makers_write_them(read, name):
-    assert read([{"messages": CHATS[name]}]) == read([{"question": "Who?", "answer": "Ann"}])
+    assert read([{"messages": CHATS[name]}], from_log=False) == read([{"question": "Who?", "answer": "Ann"}])
 
 
 def test_the_words_before_a_call_are_no_answer(read):

@@ -35,8 +35,8 @@ ROWS = {
     ),
     "GSM8K": ({**Q, "answer": "600 * 2 = 1200\n#### 1,200"}, {"answers": ("1,200",)}),
     "a heading": ({**Q, "answer": "Ann\n#### Notes"}, {"answers": ("Ann\n#### Notes",)}),
-    "chat": (
-        {"messages": [*CHAT, {"role": "assistant", "content": "Ann"}]},
+    "a rated chat": (
+        {"messages": [*CHAT, {"role": "assistant", "content": "Ann"}], "label": True},
         {"answers": ("Ann",), "history": (CHAT[0],)},
     ),
     "ShareGPT": ({"conversations": [{"from": "human", "value": "Who?"}], "answer": "Ann"}, {"answers": ("Ann",)}),

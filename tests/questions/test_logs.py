@@ -118,12 +118,41 @@ def test_a_logged_reply_is_no_answer_unless_the_user_says_so(read, name, caplog)
     assert "no reference answers" in caplog.text
 
 
-def test_chat_data_is_read_as_before(read, caplog):
-    rows = [{"messages": messages()}]
-    assert seen(read(rows, from_log=False)) == [(messages()[:7], "When was it published?", ("1815",))]
+ONE_TURN = [("user", "Who wrote Emma?"), ("assistant", "Dickens")]
+
+
+@pytest.mark.parametrize("chat", [ONE_TURN, CHAT])
+def test_a_chats_reply_is_the_reference_only_once_the_user_says_so(read, chat, caplog):
+    rows = [{"messages": messages(chat)}]
+    with pytest.raises(InputError, match=r"line 1: .*`from_log: questions`.*`from_log: false`"):
+        read(rows)
+    assert seen(read(rows, from_log=False)) == [(messages(chat)[:-2], chat[-2][1], (chat[-1][1],))]
+    assert [question.answers for question in read(rows, answers=False)] == [()]
     assert not caplog.text
-    assert read(rows) == read(rows, from_log=False)
-    assert "set `from_log: questions`" in caplog.text
+
+
+REPLY_ROWS = {
+    "checked chats": (lambda q, a: {"messages": messages([("user", q), ("assistant", a)])}, {"from_log": False}),
+    "a trusted log": (lambda q, a: {"messages": messages([("user", q), ("assistant", a)])}, TRUSTED),
+    "completions": (lambda q, a: {"prompt": q, "completion": a}, {}),
+    "replies rated good": (lambda q, a: {"prompt": q, "output": a, "label": True}, {}),
+}
+
+
+@pytest.mark.parametrize("name", REPLY_ROWS)
+def test_a_refusal_is_never_a_reference(read, name, caplog):
+    caplog.set_level(logging.INFO)
+    row, keys = REPLY_ROWS[name]
+    refused = [row("Who wrote Emma?", "I don't know."), row("Who won?", "Sorry, I have no information on that.")]
+    questions = read([*refused, row("Who wrote Emma?", "Austen")], **keys)
+    assert [(question.question, question.answers) for question in questions] == [("Who wrote Emma?", ("Austen",))]
+    assert "whose reply is a refusal" in caplog.text
+    with pytest.raises(InputError, match="reply is a refusal"):
+        read(refused, **keys)
+
+
+def test_an_answer_that_only_reads_like_a_refusal_stays(read):
+    assert read("question,answer\nWhich 2011 film stars Liam Neeson?,Unknown")[0].answers == ("Unknown",)
 
 
 def test_a_table_with_a_question_column_is_no_log(read):

@@ -1,4 +1,5 @@
 import datetime
+import struct
 import zipfile
 
 import openpyxl
@@ -152,6 +153,45 @@ def test_opendocument_cells(tmp_path):
         ("E?", "1945-05-08"),
         ("F?", "1234.5"),
     ]
+
+
+def save_xlsb(path, rows, merged=()):
+    """The fewest records of [MS-XLSB] that make a workbook of one sheet."""
+
+    def record(kind, body=b""):
+        return bytes([kind] if kind < 128 else [kind & 127 | 128, kind >> 7]) + bytes([len(body)]) + body
+
+    def text(value):
+        return struct.pack("<I", len(value)) + value.encode("utf-16-le")
+
+    sheet = record(129) + record(148, struct.pack("<4I", 0, len(rows) - 1, 0, len(rows[0]) - 1)) + record(145)
+    for number, cells in enumerate(rows):
+        sheet += record(0, struct.pack("<I13x", number))
+        for column, value in enumerate(cells):
+            cell = struct.pack("<I4x", column)
+            sheet += record(6, cell + text(value)) if type(value) is str else record(5, cell + struct.pack("<d", value))
+    ranges = b"".join(record(176, struct.pack("<4I", *corners)) for corners in merged)
+    sheet += record(146) + record(177, struct.pack("<I", len(merged))) + ranges + record(178) + record(130)
+    with zipfile.ZipFile(path, "w") as file:
+        target = '<Relationship Id="rId1" Target="worksheets/sheet1.bin"/>'
+        file.writestr("xl/_rels/workbook.bin.rels", f"<Relationships>{target}</Relationships>")
+        bundle = record(156, struct.pack("<2I", 0, 1) + text("rId1") + text("Quiz"))
+        file.writestr("xl/workbook.bin", bundle + record(144) + record(157) + record(132))
+        file.writestr("xl/worksheets/sheet1.bin", sheet)
+    return str(path)
+
+
+def test_an_xlsb_gives_its_text_but_no_number_whose_format_is_unknown(tmp_path):
+    rows = [["id", "question", "answer"], [1, "Who?", "Ann"], [2, "What is the rate?", 0.07]]
+    assert [q.answers for q in read_questions(save_xlsb(tmp_path / "text.xlsb", rows[:2]))] == [("Ann",)]
+    with pytest.raises(InputError, match=r"row 3: `answer` is stored as 0.07.*Save the workbook as .xlsx"):
+        list(read_questions(save_xlsb(tmp_path / "rate.xlsb", rows)))
+
+
+def test_a_merged_cell_of_an_xlsb_stands_in_each_of_its_rows(tmp_path):
+    rows = [["question", "answer"], ["Where is Ann?", "Oslo"], ["Where is Bo?"]]
+    path = save_xlsb(tmp_path / "q.xlsb", rows, [(1, 2, 1, 1)])
+    assert [question.answers for question in read_questions(path)] == [("Oslo",), ("Oslo",)]
 
 
 def test_a_split_may_be_a_sheet(tmp_path):

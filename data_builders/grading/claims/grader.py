@@ -16,8 +16,7 @@ from data_builders.grading.matching.polar import bare_stance
 from data_builders.grading.refusals.detection import declines, is_refusal
 from data_builders.grading.replies import attempted_answer
 from data_builders.grading.statements import particulars, split_claims, stems
-from data_builders.grading.text import words
-from data_builders.questions.identity import FILLER
+from data_builders.grading.text import FILLER, words
 from data_builders.records import Claim, Entailer, Question, Reply, Verdict
 
 Mark = Literal["supported", "contradicted", "unsupported"]

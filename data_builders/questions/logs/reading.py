@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from data_builders.errors import InputError
+from data_builders.grading import is_refusal
 from data_builders.questions.columns import candidates, missing_column, value_at
 from data_builders.questions.facts import asks_for_a_fact
 from data_builders.questions.identity import question_id
@@ -71,7 +72,13 @@ def _why_left_out(exchange: Exchange, *, with_answers: bool) -> str:
         return "with an attachment"
     if not _asks_for_a_fact(exchange.turn.text):
         return "that ask for no fact"
-    return "with no usable reply" if with_answers and not exchange.replies else ""
+    if with_answers and not exchange.replies:
+        return "with no usable reply"
+    return "whose reply is a refusal" if with_answers and not _references(exchange) else ""
+
+
+def _references(exchange: Exchange) -> tuple[str, ...]:
+    return tuple(reply for reply in exchange.replies if not is_refusal(reply))
 
 
 def _question(exchange: Exchange, settings: ReadSettings, *, with_answers: bool) -> Question:
@@ -83,7 +90,7 @@ def _question(exchange: Exchange, settings: ReadSettings, *, with_answers: bool)
     return Question(
         id=question_id(text, None, (), history),
         question=text,
-        answers=tuple(exchange.replies) if with_answers else (),
+        answers=_references(exchange) if with_answers else (),
         history=history,
         group=None if settings.group is False else group,
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from data_builders.tables.cells import as_text
+from data_builders.tables.cells import Unformatted, as_text
 from data_builders.tables.headers import Line
 from data_builders.tables.options import TableOptions
 from data_builders.tables.sheets.shown import Merged, filled_down, shown_text, stored_text
@@ -91,9 +91,17 @@ def unformatted_sheets(path: Path, options: TableOptions, stack: ExitStack) -> S
     """calamine reads every format, but only the stored values."""
     from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
+    def cell_text(cell: Any) -> str:
+        text = as_text(cell, "")
+        return text if isinstance(cell, str | bool) or options.as_stored else Unformatted(text)
+
     def lines(title: str) -> Iterator[Line]:
-        for number, cells in enumerate(book.get_sheet_by_name(title).to_python(skip_empty_area=False), 1):
-            yield number, [as_text(cell, "") for cell in cells]
+        sheet = book.get_sheet_by_name(title, load_merged_cells=not options.legacy)
+        merged: Merged = {}
+        for (above, column), (last, _) in [] if options.legacy else sheet.merged_cell_ranges:
+            merged.setdefault(above + 1, []).append((column, last + 1))
+        grid = sheet.to_python(skip_empty_area=False)
+        yield from filled_down(enumerate((list(map(cell_text, cells)) for cells in grid), 1), merged)
 
     book = CalamineWorkbook.from_path(path)
     stack.callback(book.close)
