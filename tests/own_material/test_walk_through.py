@@ -1,4 +1,4 @@
-"""The commands of docs/walk-through.md, as they stand there, with the tiny model."""
+"""The walk-through in docs/own-material.md: its commands as they stand there, with the tiny model."""
 
 import csv
 import json
@@ -14,7 +14,8 @@ from serving.scripted import free_port
 
 pytestmark = [pytest.mark.cluster, pytest.mark.download, pytest.mark.slow]
 
-PAGE = Path(__file__).parents[2] / "docs/walk-through.md"
+PAGE = Path(__file__).parents[2] / "docs/own-material.md"
+HEADING = "## From a spreadsheet to a served assistant"
 
 
 def test_from_a_spreadsheet_to_a_served_model(planted, tmp_path):
@@ -24,7 +25,8 @@ def test_from_a_spreadsheet_to_a_served_model(planted, tmp_path):
     for row in (["Support answers"], [], ["Question", "Answer"], *rows[18:]):
         book.active.append(row)
     book.save(tmp_path / "support.xlsx")
-    _settings, *commands = re.findall(r"```sh\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.S)
+    section = PAGE.read_text(encoding="utf-8").partition(HEADING)[2].partition("\n## ")[0]
+    _settings, *commands = re.findall(r"```sh\n(.*?)```", section, re.S)
     script = "".join(["trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n", *commands])
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     variables = {
