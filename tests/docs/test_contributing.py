@@ -23,11 +23,11 @@ def test_the_pages_method_passes_the_pages_test(planted, tmp_path, monkeypatch, 
 
     monkeypatch.setattr(loading, "shipped", lambda folder: checkout / folder)
     monkeypatch.setattr(builders, "__path__", [*builders.__path__, str(checkout / "data_builders/builders")])
-    ((name, function),) = runpy.run_path(checkout / "data_builders/builders/__init__.py")["BUILDERS"].items()
+    ((name, function),) = runpy.run_path(f"{checkout}/data_builders/builders/__init__.py")["BUILDERS"].items()
     monkeypatch.setitem(builders.BUILDERS, name, function)
 
     summary = blocks[f"recipes/{name}.yaml"].splitlines()[1].removeprefix("# ")
     assert summary in cli("recipes")[1]
-    defined = runpy.run_path(checkout / f"tests/builders/test_{name}.py")
+    defined = runpy.run_path(f"{checkout}/tests/builders/test_{name}.py")
     (test,) = (value for key, value in defined.items() if key.startswith("test_"))
     test(planted, tmp_path)
