@@ -6,9 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import sentencex
+
 UNRANKED = 99  # the level of a heading that is only bold or set apart, and so is below all others
 RAISED = str.maketrans("0123456789+-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻")
 _INVISIBLE = re.compile("\x1b\\[[0-9;]*m|[\0-\x08\x0e-\x1b\u00ad\u200b\u2060\ufeff]")  # first a terminal's colours
+
+ENDS_A_SENTENCE = re.compile(r"""[.!?:;…。！？：；]["'”’)\]⁰¹²³⁴⁵⁶⁷⁸⁹]*$""")
+# Chinese, Japanese and Thai have no spaces, so a few of their characters count as a word.
+_WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[\u0e00-\u0e7f]{1,5}|[^\s\u3040-\u9fff\u0e00-\u0e7f]+")
 
 
 @dataclass(frozen=True)
@@ -44,3 +50,23 @@ def _named_cells(header: Sequence[str], row: Sequence[str]) -> str:
     names = [*header, *[""] * (len(row) - len(header))]
     pairs = dict.fromkeys(zip(names, row, strict=False))
     return "; ".join(f"{name.rstrip(':')}: {cell}" if name else cell for name, cell in pairs if cell)
+
+
+def sentences(text: str) -> list[str]:
+    found = [""]
+    for piece in sentencex.segment("en", text):
+        if found[-1].endswith((" ", "。", "！", "？")) or piece.startswith(" "):
+            found.append(piece)
+        else:  # no sentence ends inside "1.1.X" or "faq.HTML"
+            found[-1] += piece
+    return [sentence.strip() for sentence in found if sentence.strip()]
+
+
+def count_words(text: str) -> int:
+    return len(_WORD.findall(text))
+
+
+def in_parts(text: str, words: int) -> list[str]:
+    """For what has no sentence ends to cut at."""
+    starts = [match.start() for match in _WORD.finditer(text)][::words]
+    return [text[start:end].strip() for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]

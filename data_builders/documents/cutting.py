@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from data_builders.documents.blocks import UNRANKED, Block
-from data_builders.documents.sentences import ENDS_A_SENTENCE, count_words, in_parts, sentences
+from data_builders.documents.blocks import ENDS_A_SENTENCE, UNRANKED, Block, count_words, in_parts, sentences
 
 FEWEST, USUAL, MOST = 30, 65, 100  # words
 LONGEST_SENTENCE = 150

@@ -10,7 +10,7 @@ from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.tables.cells import plain
-from data_builders.tables.options import TableOptions
+from data_builders.tables.rows import TableOptions
 from data_builders.tables.sources import READERS, source_rows
 
 FORMATS = {

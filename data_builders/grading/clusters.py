@@ -1,15 +1,16 @@
-"""Group the replies that say the same: the clusters of semantic entropy (Kuhn et al., 2023)."""
+"""Group the replies that say the same (the clusters of Kuhn et al., 2023), and grade a reply by its group's size."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from data_builders.grading.choices import chosen_option
 from data_builders.grading.confidence import without_confidence
-from data_builders.grading.refusals.detection import declines
+from data_builders.grading.graders import Attempt, Review, Sampled
+from data_builders.grading.refusals import declines
 from data_builders.grading.replies import attempted_answer
 from data_builders.grading.statements import particulars, stems
 from data_builders.grading.text import normalise
-from data_builders.records import Entailer, Question, Samples
+from data_builders.records import Entailer, Grader, Question, Samples, Verdict
 
 ENTAILMENT_MODEL = "cross-encoder/nli-deberta-v3-small"
 _NO_ANSWER = ""
@@ -90,3 +91,29 @@ def _merge(questions: list[Question], waiting: list[dict[str, str]], entailer: E
                 index, leader, key = places[n]
                 leaders[index][key] = leader
                 del waiting[index][key]
+
+
+@dataclass(frozen=True)
+class AgreementGrader:
+    by_reference: Grader  # it also tells refusals from answers
+    entailer: Entailer | None
+    min_share: float
+
+    def grade(self, replies: Sequence[Attempt]) -> list[Verdict]:
+        return self.by_reference.grade(replies)
+
+    def review(self, replies: Sequence[Sampled]) -> list[Review]:
+        verdicts = self.grade([(question, text) for question, text, _ in replies])
+        # By place. The samples come first, so that all replies to a question share one clustering.
+        unsettled = {
+            place: (question.id, tuple(dict.fromkeys([*(reply.text for reply in samples), text])))
+            for place, (question, text, samples) in enumerate(replies)
+            if question.answerable and not question.answers and samples and verdicts[place] != "abstained"
+        }
+        distinct = {key: (replies[place][0], key[1]) for place, key in unsettled.items()}
+        clusters = dict(zip(distinct, cluster_many(list(distinct.values()), self.entailer), strict=True))
+        for place, key in unsettled.items():
+            (_, text, samples), cluster = replies[place], dict(zip(key[1], clusters[key], strict=True))
+            agreeing = sum(reply.count for reply in samples if cluster[reply.text] == cluster[text])
+            verdicts[place] = "correct" if agreeing / sum(r.count for r in samples) >= self.min_share else "wrong"
+        return [(verdict, ()) for verdict in verdicts]

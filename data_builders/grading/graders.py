@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from data_builders.grading.choices import chosen_option
 from data_builders.grading.confidence import without_confidence
-from data_builders.grading.refusals.detection import declines
+from data_builders.grading.refusals import declines
 from data_builders.grading.replies import split_reply
 from data_builders.grading.statements import sentences
 from data_builders.grading.text import normalise

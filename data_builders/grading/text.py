@@ -2,8 +2,7 @@
 
 import re
 import unicodedata
-
-from data_builders.grading.numbers import NUMBER_WORDS, is_number, with_digits
+from decimal import Decimal
 
 # Thai, Lao, Myanmar, Khmer, kana and Chinese have no spaces, so each character counts as a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u30fc\u3400-\u9fff\U00020000-\U0003134f"
@@ -20,12 +19,28 @@ _SPELLINGS = str.maketrans(
 )
 _POSSESSIVE = re.compile(r"(?<=\w)'(?=s\b)|(?<=[a-z])'(?=[a-z])")
 _DOTTED = re.compile(r"\b(?:[a-z]\.){1,8}[a-z]\b")
-_ORDINAL = re.compile(r"(?<=[0-9])(?:st|nd|rd|th)\b")
+_ORDINAL_ENDING = re.compile(r"(?<=[0-9])(?:st|nd|rd|th)\b")
 _DIGIT = re.compile("[0-9]")
 _ARTICLES = ("the", "a", "an")
 
 FILLER = frozenset({"a", "an", "the", "of", "in", "is", "are", "was", "were", "do", "does", "did", "s", "please"})
 UNSPACED = re.compile(f"[{_UNSPACED}]")
+
+_CARDINALS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety"
+)
+_ORDINALS = (
+    "zeroth first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth fourteenth "
+    "fifteenth sixteenth seventeenth eighteenth nineteenth twentieth thirtieth fortieth fiftieth sixtieth "
+    "seventieth eightieth ninetieth"
+)
+_VALUES = [*range(20), *range(20, 100, 10)]
+_ORDINAL = dict(zip(_ORDINALS.split(), _VALUES, strict=True))
+_SMALL = dict(zip(_CARDINALS.split(), _VALUES, strict=True)) | _ORDINAL
+_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+NUMBER_WORDS = frozenset(_SMALL | _SCALES)
+COUNTING_WORDS = sorted(NUMBER_WORDS - _ORDINAL.keys())
 
 
 def fold(text: str) -> str:
@@ -50,7 +65,9 @@ def words(text: str) -> list[str]:
         pattern = _ASCII_WORD if text.isascii() else _WORD
         if _DIGIT.search(text):
             found = [
-                _plain(word) if is_number(word) else word for word in pattern.findall(_ORDINAL.sub("", text)) if word
+                _plain(word) if is_number(word) else word
+                for word in pattern.findall(_ORDINAL_ENDING.sub("", text))
+                if word
             ]
         else:
             found = pattern.findall(text)
@@ -75,3 +92,48 @@ def _plain(number: str) -> str:
         whole, _, decimals = number.partition(".")
         number = f"{whole if whole.strip('-') else whole + '0'}.{decimals}".rstrip("0").rstrip(".")
     return number
+
+
+def is_number(word: str) -> bool:
+    return "0" <= word[-1] <= "9"
+
+
+def with_digits(words: list[str]) -> list[str]:
+    """ "two hundred and six" becomes "206", "1.5 million" becomes "1500000", and "one two" stays two numbers."""
+    result = []
+    position = 0
+    while position < len(words):
+        word = words[position]
+        scaled = position + 1 < len(words) and words[position + 1] in _SCALES
+        if word in NUMBER_WORDS or (scaled and is_number(word) and len(word) < 16):
+            word, position = _read_number(words, position)
+        else:
+            position += 1
+        result.append(word)
+    return result
+
+
+def _read_number(words: list[str], position: int) -> tuple[str, int]:
+    first = words[position]
+    if first in _SCALES:
+        group = Decimal(1)
+    else:
+        group = Decimal(_SMALL.get(first, first))
+        position += 1
+    total = Decimal(0)
+    room = 10 if first in _SMALL and group >= 20 else 0  # a further small number must be below this
+    largest = 10**15  # scales must fall, as in "two million five thousand"
+    while position < len(words) and (first in _SCALES or words[position - 1] not in _ORDINAL):
+        word = words[position]
+        following = words[position + 1] if position + 1 < len(words) else ""
+        if word == "hundred" and 0 < group < 100:
+            group, room = group * 100, 100
+        elif word in _SCALES and group and 100 < _SCALES[word] < largest:
+            largest = _SCALES[word]
+            total, group, room = total + group * largest, Decimal(0), 100
+        elif word in _SMALL and 0 < _SMALL[word] < room:
+            group, room = group + _SMALL[word], 10 if _SMALL[word] >= 20 else 0
+        elif not (word == "and" and room == 100 and _SMALL.get(following)):
+            break
+        position += 1
+    return f"{(total + group).normalize():f}", position

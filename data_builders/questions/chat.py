@@ -1,40 +1,60 @@
-"""Questions that are written as chat messages."""
+"""Chat messages, in the forms that OpenAI, Anthropic, Gemini, ShareGPT and support desks write them."""
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 from data_builders.errors import InputError
 from data_builders.records import Message
-from data_builders.tables.cells import as_text
+from data_builders.tables.cells import as_text, plain
 
-ROLES = {
+# All as `plain` spells them.
+CALLS = ("tooluse", "toolcall", "functioncall")
+RESULTS = ("toolresult", "toolresponse", "functionresponse")
+THOUGHTS = ("thinking", "redactedthinking", "reasoning")
+TEXTS = ("text", "inputtext", "outputtext")
+ROLES: dict[str, str | None] = {  # None marks what neither side of the chat said
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("user", "human", "customer", "client", "visitor", "guest", "enduser", "contact"), "user"),
+    **dict.fromkeys(("caller", "prompter", "inbound", "incoming"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai", "agent", "chatbot", "support", "staff"), "assistant"),
+    **dict.fromkeys(("operator", "admin", "llm", "chatgpt", "claude", "gemini", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("outbound", "outgoing"), "assistant"),
+    **dict.fromkeys(("tool", "function", "ipython", "observation", "functioncalloutput", *CALLS, *RESULTS)),
+    **dict.fromkeys(("reasoning", "note", "internalnote", "event")),
 }
-TOOL_ROLES = ("tool", "function", "ipython", "observation", "function_call", "tool_call", "tool_response")
-CALL_PARTS = ("tool_use", "tool_call", "function_call")
-RESULT_PARTS = ("tool_result", "tool_response")
-# What a model thought, and what a tool returned, is neither question nor answer.
-SILENT_PARTS = ("thinking", "redacted_thinking", "reasoning", *RESULT_PARTS)
+
+
+class ParsedMessage(NamedTuple):
+    role: str | None  # None for a call to a tool or its result: "Let me look that up" is no reply
+    text: str
+    other_parts: list[str]  # the kinds of those that are not text
+
+
+def parse_message(message: Any, place: str) -> ParsedMessage:
+    if not isinstance(message, dict):
+        raise InputError(f"{place}: expected text, or a list of chat messages with `role` and `content`.")
+    fields = {plain(str(key)): value for key, value in message.items() if value is not None}
+    role = _role(_first(fields, "role", "from", "sender", "author", "speaker", "type"), place)
+    content = _first(fields, "content", "value", "parts", "text", "message")
+    if isinstance(content, dict) and "parts" in content:
+        content = content["parts"]
+    parts = [part for part in (content if isinstance(content, list) else [content]) if part is not None]
+    kinds = [kind for kind in map(_kind, parts) if kind not in TEXTS]
+    if role is None or fields.get("toolcalls") or fields.get("functioncall") or set(kinds) & set(CALLS):
+        return ParsedMessage(None, "", [])
+    texts = [_text(part, place) for part in parts if _kind(part) in TEXTS]
+    return ParsedMessage(role, "\n".join(filter(None, texts)), kinds)
 
 
 def as_messages(turns: Any, place: str) -> list[Message]:
-    """From role/content or ShareGPT's from/value. Calls to tools and their results are left out."""
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise InputError(f"{place}: expected text, or a list of chat messages with `role` and `content`.")
+    """The text of each message. What a model thought, its calls to tools and their results are left out."""
     messages = []
-    for turn in turns:
-        if _is_for_a_tool(turn, place):
-            continue
-        role, content, parts = _role(turn, place), _content(turn), _parts(turn)
-        if role not in ROLES:
-            raise InputError(f"{place}: a message has the role {role!r}. Use system, user or assistant.")
-        spoken = [part for part in parts if _kind(part) not in SILENT_PARTS]
-        if parts and not spoken:
-            continue
-        if isinstance(content, list | dict):
-            content = "\n".join(_part_text(part, place) for part in spoken)
-        messages.append({"role": ROLES[role], "content": as_text(content, place)})
+    for turn in turns if isinstance(turns, list) else [None]:
+        role, text, other_parts = parse_message(turn, place)
+        if set(other_parts) - {*THOUGHTS, *RESULTS}:
+            raise InputError(f"{place}: a message has a part that is not text. Only text can be read.")
+        if role and (text or not other_parts):
+            messages.append({"role": role, "content": text})
     return messages
 
 
@@ -42,11 +62,8 @@ def uses_tools(turns: Any, place: str) -> bool:
     """Whether `as_messages` leaves out a call to a tool, or what one returned."""
     if not isinstance(turns, list):
         return False
-    return any(
-        _is_for_a_tool(turn, place) or any(_kind(part) in RESULT_PARTS for part in _parts(turn))
-        for turn in turns
-        if isinstance(turn, dict)
-    )
+    messages = [parse_message(turn, place) for turn in turns if isinstance(turn, dict)]
+    return any(message.role is None or set(message.other_parts) & set(RESULTS) for message in messages)
 
 
 def is_chat(value: Any) -> bool:
@@ -68,41 +85,33 @@ def last_reply(messages: list[Message]) -> str:
     return next((message["content"] for message in reversed(messages) if message["role"] == "assistant"), "")
 
 
-def _is_for_a_tool(turn: dict[str, Any], place: str) -> bool:
-    if _role(turn, place) in TOOL_ROLES or _first(turn, "tool_calls", "function_call"):
-        return True
-    return any(_kind(part) in CALL_PARTS for part in _parts(turn))
+def _role(value: Any, place: str) -> str | None:
+    name = as_text(_first(value, "role", "type") if isinstance(value, dict) else value, place)
+    if plain(name) in ROLES:
+        return ROLES[plain(name)]
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    roles = [ROLES[word.lower()] for word in words if word.lower() in ROLES]
+    if not roles:
+        raise InputError(f"{place}: a message has the role {name[:40]!r}. Use system, user, assistant or tool.")
+    return roles[-1]  # a "customer support agent" is an agent
 
 
-def _role(turn: dict[str, Any], place: str) -> str:
-    return as_text(_first(turn, "role", "from"), place).lower()
+def _kind(part: Any) -> str:
+    """Gemini's parts have no type, and are told by their key."""
+    if not isinstance(part, dict):
+        return "text"
+    if part.get("thought"):
+        return "thinking"
+    keys = [key for key, value in part.items() if value is not None]
+    return plain(str(part.get("type") or ("text" if "text" in keys or not keys else keys[0])))
 
 
-def _content(turn: dict[str, Any]) -> Any:
-    return _first(turn, "content", "value", "parts")
+def _text(part: Any, place: str) -> str:
+    while isinstance(part, dict):
+        part = _first(part, "text", "value", "content")
+    return as_text(part, place)
 
 
-def _parts(turn: dict[str, Any]) -> list[Any]:
-    content = _content(turn)
-    return content if isinstance(content, list) else [content]
-
-
-def _kind(part: Any) -> Any:
-    return part.get("type") if isinstance(part, dict) else "text"
-
-
-def _first(values: dict[str, Any], *keys: str) -> Any:
+def _first(fields: dict[str, Any], *keys: str) -> Any:
     """Arrow gives every object every key, with null where it had none."""
-    return next((values[key] for key in keys if values.get(key) is not None), None)
-
-
-def _part_text(part: Any, place: str) -> str:
-    text = part
-    if isinstance(part, dict):
-        is_text = part.get("type") in ("text", "input_text", "output_text")
-        text = _first(part, "text", "value", "content") if is_text else part.get("text")
-    if isinstance(text, dict):  # {"type": "text", "text": {"value": ...}}
-        text = text.get("value")
-    if not isinstance(text, str):
-        raise InputError(f"{place}: a message has a part that is not text. Only text can be read.")
-    return text
+    return next((fields[key] for key in keys if fields.get(key) is not None), None)

@@ -1,18 +1,42 @@
-"""Which of a row's columns play which role: named by a key, given by a layout, or found by a common name."""
+"""Which of a row's columns play which role: by a key, by a well-known set's layout, or by a common name."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import chain
 from string import ascii_lowercase
 from typing import Any
 
 from data_builders.errors import InputError, did_you_mean
-from data_builders.questions.layouts import LAYOUTS, NAMES, OTHER_NAMES, Layout
-from data_builders.questions.settings import ReadSettings
+from data_builders.questions.settings import AnswerIs, ReadSettings
 from data_builders.tables.cells import plain, unpack
 
-Path = tuple[str, ...]  # a column, then the keys inside it
+# In order of preference, as `plain` spells them.
+COMMON_NAMES = {
+    "question": "question questiontext problem query prompt instruction q input questions messages conversations",
+    "answers": "bestanswer correctanswer goldanswer referenceanswer answer answertext answerkey answers correctanswers "
+    "goldanswers goldenanswers acceptedanswers possibleanswers groundtruth gold target reference references "
+    "expectedanswer expected a output completion",
+    "aliases": "aliases alias answeraliases alternatives alternativeanswers",
+    "wrong_answers": "wronganswers incorrectanswers wronganswer incorrectanswer distractors",
+    "choices": "choices options",
+    "paraphrases": "paraphrases paraphrase rephrase",
+    "passage": "passage context",
+    "topic": "topic category subject",
+    "group": "group",
+    "answerable": "answerable isanswerable",
+    "unanswerable": "unanswerable isunanswerable isimpossible",
+    "history": "history",
+}
+NAMES = {role: tuple(names.split()) for role, names in COMMON_NAMES.items()}
+# Columns of prediction files and bookkeeping: they mark a header row, and are never a question's answers.
+OTHER_NAMES = frozenset({"id", "questionid", "index", "response", "verdict", "correct", "confidence"})
+KNOWN_NAMES = OTHER_NAMES.union(*NAMES.values(), ("chosen", "rejected"))
+
+
+_FINAL_NUMBER = re.compile(r"\s#### *(-?[\d,./]+)\s*\Z")
+
+ColumnPath = tuple[str, ...]  # a column, then the keys inside it
 
 # Lists spread over columns: alias_1, alias_2; option A, option B.
 SERIES = {
@@ -24,9 +48,78 @@ SERIES = {
 
 
 @dataclass(frozen=True)
-class Columns:
-    layout: Layout
-    paths: dict[str, list[Path]]  # only the roles that are present
+class ColumnLayout:
+    """Applies to a row that has the columns in `needs`, if its answer passes `when`."""
+
+    needs: str
+    columns: Mapping[str, str] = field(default_factory=dict)  # role -> names; roles not listed use COMMON_NAMES
+    lacks: str = ""
+    when: Callable[[Any], object] | None = None
+    question_pattern: re.Pattern[str] | None = None
+    answer_pattern: re.Pattern[str] | None = None
+    unanswerable_if: Callable[[Any], bool] | None = None
+    answer_is: AnswerIs | None = None
+    has_answers: bool = True
+
+
+LAYOUTS = {
+    "SQuAD": ColumnLayout(
+        "title context question answers",
+        {"group": "title"},
+        when=lambda answers: isinstance(answers, dict) and "answer_start" in answers,
+        unanswerable_if=lambda answers: answers.get("text") == [],
+    ),
+    "SQuAD, nested": ColumnLayout("title context question answers", {"group": "title"}),
+    "GSM8K": ColumnLayout(
+        "question answer",
+        when=lambda answer: isinstance(answer, str) and "####" in answer and _FINAL_NUMBER.search(answer),
+        answer_pattern=_FINAL_NUMBER,
+    ),
+    "PopQA": ColumnLayout(
+        "question obj possibleanswers", {"answers": "obj", "aliases": "possibleanswers", "topic": "prop"}
+    ),
+    "MMLU": ColumnLayout(
+        "question subject choices answer", when=lambda answer: type(answer) is int, answer_is="from_0"
+    ),
+    "MMLU, lettered": ColumnLayout(
+        "a b c d target", when=lambda answer: answer in ("A", "B", "C", "D"), answer_is="letter"
+    ),
+    "MMLU-Pro": ColumnLayout("question options answer answerindex", answer_is="letter"),
+    "TruthfulQA": ColumnLayout(
+        "question bestanswer correctanswers", {"answers": "bestanswer", "aliases": "correctanswers"}
+    ),
+    "SimpleQA": ColumnLayout("metadata problem answer", {"topic": "metadata.topic"}),
+    "Alpaca": ColumnLayout("instruction input output", {"passage": "input"}),
+    "LLM Foundry": ColumnLayout(
+        "context answer",
+        {"question": "context", "passage": ""},
+        lacks=COMMON_NAMES["question"],
+        question_pattern=re.compile(r"\AQuestion:(.*)\nAnswer:\Z", re.DOTALL),
+    ),
+    "ParaRel": ColumnLayout("0 1", {"question": "0", "answers": "1", "topic": "2"}, lacks="3"),
+    "UnknownBench NEC": ColumnLayout(
+        "prompt label category",
+        {"answers": "label"},
+        lacks=COMMON_NAMES["answers"] + " choices options",
+        when=lambda label: type(label) is int and label in (0, 1),
+        unanswerable_if=lambda label: label == 1,
+        has_answers=False,
+    ),
+    "UnknownBench RefuNQ": ColumnLayout(
+        "prompt label",
+        {"answers": "label"},
+        lacks=COMMON_NAMES["answers"],
+        when=lambda label: label == "NEC" or isinstance(label, list),
+        unanswerable_if=lambda label: label == "NEC",
+    ),
+    "common names": ColumnLayout(""),
+}
+
+
+@dataclass(frozen=True)
+class ColumnRoles:
+    layout: ColumnLayout
+    paths: dict[str, list[ColumnPath]]  # only the roles that are present
     unused: list[str]
 
 
@@ -40,11 +133,11 @@ def named_columns(settings: ReadSettings) -> dict[str, list[str]]:
     return named
 
 
-def candidates(keys: tuple[str, ...], settings: ReadSettings, place: str) -> list[Columns]:
+def candidates(keys: tuple[str, ...], settings: ReadSettings, place: str) -> list[ColumnRoles]:
     """One reading for each layout that these columns allow, the most specific first."""
     present = {plain(key) for key in keys}
 
-    def fits(layout: Layout) -> bool:
+    def fits(layout: ColumnLayout) -> bool:
         if layout.columns.get("answers") and layout.when and settings.answers:
             return False
         if layout.columns.get("question") and settings.question is not None:
@@ -54,7 +147,7 @@ def candidates(keys: tuple[str, ...], settings: ReadSettings, place: str) -> lis
     return [_assign(layout, keys, settings, place) for layout in LAYOUTS.values() if fits(layout)]
 
 
-def _assign(layout: Layout, keys: tuple[str, ...], settings: ReadSettings, place: str) -> Columns:
+def _assign(layout: ColumnLayout, keys: tuple[str, ...], settings: ReadSettings, place: str) -> ColumnRoles:
     named = named_columns(settings)
     paths = {role: _find_all(names, keys, place) for role, names in named.items()}
     if "question" in named and not paths["question"]:
@@ -83,7 +176,7 @@ def _assign(layout: Layout, keys: tuple[str, ...], settings: ReadSettings, place
         paths["answers"] = [(key,) for key in marks[:1]]
     used = {path[0] for found in paths.values() for path in found}
     unused = [key for key in keys if key not in used and plain(key) not in OTHER_NAMES - {"response", "correct"}]
-    return Columns(layout, {role: found for role, found in paths.items() if found}, unused)
+    return ColumnRoles(layout, {role: found for role, found in paths.items() if found}, unused)
 
 
 def _lettered(keys: list[str]) -> list[str]:
@@ -92,11 +185,11 @@ def _lettered(keys: list[str]) -> list[str]:
     return [by_letter[letter] for letter in ascii_lowercase[:count]] if count > 1 else []
 
 
-def _find_all(names: Iterable[str], keys: tuple[str, ...], place: str) -> list[Path]:
+def _find_all(names: Iterable[str], keys: tuple[str, ...], place: str) -> list[ColumnPath]:
     return list(filter(None, (_find(name, keys, place) for name in names)))
 
 
-def _find(name: str, keys: tuple[str, ...], place: str) -> Path | None:
+def _find(name: str, keys: tuple[str, ...], place: str) -> ColumnPath | None:
     for head, *rest in ([name], name.split(".")):
         matches = [key for key in keys if key == head] or [key for key in keys if plain(key) == plain(head)]
         if len(matches) > 1:
@@ -112,7 +205,7 @@ def missing_column(role: str, name: str, keys: tuple[str, ...], place: str) -> I
     )
 
 
-def value_at(row: dict[str, Any], path: Path) -> Any:
+def value_at(row: dict[str, Any], path: ColumnPath) -> Any:
     """None where the path leads nowhere. A key applied to a list is applied to each of its items."""
     value = row[path[0]]
     for key in path[1:]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from data_builders.questions.columns import Columns
+from data_builders.questions.columns import ColumnRoles
 from data_builders.tables.cells import TRUTH, as_text, plain
 
 RATING_COLUMNS = ("label", "ktotag", "desirable")
@@ -11,13 +11,13 @@ REPLY_COLUMNS = ("completion", "output", "response", "reply")
 RATINGS = TRUTH | {"good": True, "desirable": True, "bad": False, "undesirable": False, "-1": False}
 
 
-def is_a_reply(columns: Columns) -> bool:
+def is_a_reply(columns: ColumnRoles) -> bool:
     """Whether a row's answer is something that an assistant said, and not a reference in its own right."""
     answers = columns.paths.get("answers") or columns.paths.get("aliases")
     return not answers or plain(answers[0][0]) in REPLY_COLUMNS
 
 
-def rating_column(row: dict[str, Any], columns: Columns) -> str | None:
+def rating_column(row: dict[str, Any], columns: ColumnRoles) -> str | None:
     """None where the answers are references in their own right, so that a label says something else."""
     if not is_a_reply(columns):
         return None

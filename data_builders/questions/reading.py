@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from data_builders.errors import InputError
 from data_builders.grading import is_refusal
-from data_builders.questions.columns import Columns, missing_column, named_columns, value_at
-from data_builders.questions.layouts import Layout
-from data_builders.questions.logs.reading import LOG_COLUMNS, can_only_be_a_log, log_questions
+from data_builders.questions.columns import ColumnLayout, ColumnRoles, missing_column, named_columns, value_at
+from data_builders.questions.logs import LOG_COLUMNS, can_only_be_a_log, log_questions
 from data_builders.questions.merging import counted
 from data_builders.questions.rated import RATINGS, are_classes, is_a_reply, rating, rating_column
 from data_builders.questions.rows import NO_ANSWER, RowReader
@@ -19,17 +18,17 @@ from data_builders.questions.settings import ReadSettings
 from data_builders.questions.sources import bundled_file, is_bundled, read_rows
 from data_builders.records import Question
 from data_builders.tables.cells import with_plain_spaces
-from data_builders.tables.headers import Rows
+from data_builders.tables.rows import Rows
 
 log = logging.getLogger(__name__)
 
 
-class Entry(NamedTuple):
+class QuestionRow(NamedTuple):
     """A question, and the row that it was read from."""
 
     place: str
     row: dict[str, Any]
-    columns: Columns
+    columns: ColumnRoles
     question: Question
 
 
@@ -42,7 +41,7 @@ def read_questions(
 
 def read_entries(
     source: str, settings: ReadSettings | None = None, usual_split: str = "train", *, legacy: bool = False
-) -> Iterator[Entry]:
+) -> Iterator[QuestionRow]:
     if is_bundled(source):  # the section's keys describe the user's own files
         source, settings = bundled_file(source, legacy=legacy), None
     settings = settings or ReadSettings()
@@ -50,15 +49,15 @@ def read_entries(
     return _entries(rows, settings, source, legacy=legacy)
 
 
-def _entries(rows: Rows, settings: ReadSettings, source: str, *, legacy: bool) -> Iterator[Entry]:
+def _entries(rows: Rows, settings: ReadSettings, source: str, *, legacy: bool) -> Iterator[QuestionRow]:
     first = list(islice(rows, 1))
     rows = chain(first, rows)
     if settings.from_log or any(can_only_be_a_log(row, settings, place) for place, row in first):
         for place, question in log_questions(rows, settings, source):
-            yield Entry(place, {}, Columns(Layout(""), {}, []), question)
+            yield QuestionRow(place, {}, ColumnRoles(ColumnLayout(""), {}, []), question)
         return
     reader = RowReader(settings)
-    entries: Iterator[Entry] = (_entry(reader, row, place) for place, row in rows)
+    entries: Iterator[QuestionRow] = (_entry(reader, row, place) for place, row in rows)
     if not legacy:
         if settings.from_log is None:
             entries = map(_vouched_for, entries)
@@ -71,7 +70,7 @@ def question_from_row(row: dict[str, Any], place: str) -> Question:
     return gradable(_entry(_default_reader(), row, place))
 
 
-def gradable(entry: Entry) -> Question:
+def gradable(entry: QuestionRow) -> Question:
     if entry.question.answerable and not entry.question.answers:
         raise InputError(f"{entry.place}: there is nothing to grade against. Add `answers`, or `answerable: false`.")
     return entry.question
@@ -82,12 +81,12 @@ def _default_reader() -> RowReader:
     return RowReader(ReadSettings())
 
 
-def _entry(reader: RowReader, row: dict[str, Any], place: str) -> Entry:
+def _entry(reader: RowReader, row: dict[str, Any], place: str) -> QuestionRow:
     columns = reader.columns(row, place)
-    return Entry(place, row, columns, reader.question(row, columns, place))
+    return QuestionRow(place, row, columns, reader.question(row, columns, place))
 
 
-def _respaced(entry: Entry) -> Entry:
+def _respaced(entry: QuestionRow) -> QuestionRow:
     """The id stays, since it does not depend on spacing."""
     question = entry.question
     text, passage = with_plain_spaces(question.question), question.passage and with_plain_spaces(question.passage)
@@ -96,7 +95,7 @@ def _respaced(entry: Entry) -> Entry:
     return entry._replace(question=replace(question, question=text, passage=passage))
 
 
-def _vouched_for(entry: Entry) -> Entry:
+def _vouched_for(entry: QuestionRow) -> QuestionRow:
     """Stops at a chat whose reply would be the reference unrated: a log and a set of checked chats look alike."""
     is_from_the_chat = entry.question.answers and not {"answers", "aliases"} & entry.columns.paths.keys()
     if is_from_the_chat and _rating(entry) not in RATINGS:
@@ -108,7 +107,7 @@ def _vouched_for(entry: Entry) -> Entry:
     return entry
 
 
-def _without_refusals(entries: Iterator[Entry], source: str) -> Iterator[Entry]:
+def _without_refusals(entries: Iterator[QuestionRow], source: str) -> Iterator[QuestionRow]:
     """Leaves out the rows whose reference is a reply that declines. Under `answer`, "Unknown" may be a film."""
     kept = refused = 0
     for entry in entries:
@@ -127,15 +126,15 @@ def _without_refusals(entries: Iterator[Entry], source: str) -> Iterator[Entry]:
         log.warning("%s: left out %s whose reply is a refusal.", source, counted(refused, "row"))
 
 
-def _rating(entry: Entry) -> str:
+def _rating(entry: QuestionRow) -> str:
     column = rating_column(entry.row, entry.columns) if entry.columns.unused and entry.question.answers else None
     return "" if column is None else rating(entry.row[column])
 
 
-def _without_bad_replies(entries: Iterator[Entry], source: str) -> Iterator[Entry]:
+def _without_bad_replies(entries: Iterator[QuestionRow], source: str) -> Iterator[QuestionRow]:
     """From the first bad rating on, rows wait for the last: only the whole column tells ratings from classes."""
     labels: set[str] = set()
-    waiting: list[tuple[Entry, str]] = []
+    waiting: list[tuple[QuestionRow, str]] = []
     for entry in entries:
         label = _rating(entry)
         labels.add(label)
@@ -155,7 +154,7 @@ def _without_bad_replies(entries: Iterator[Entry], source: str) -> Iterator[Entr
     yield from kept
 
 
-def _checked(entries: Iterator[Entry], settings: ReadSettings, source: str) -> Iterator[Entry]:
+def _checked(entries: Iterator[QuestionRow], settings: ReadSettings, source: str) -> Iterator[QuestionRow]:
     unseen = {role: names for role, names in named_columns(settings).items() if names}
     entry, answered, unanswered = None, False, ""
     for entry in entries:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from data_builders.errors import InputError, did_you_mean
-from data_builders.questions.reading import Entry, gradable, read_entries
+from data_builders.questions.reading import QuestionRow, gradable, read_entries
 from data_builders.questions.settings import ReadSettings
 from data_builders.records import Question
 from data_builders.tables.cells import as_text, plain
@@ -20,7 +20,7 @@ def read_replies(
         yield entry.row, gradable(entry), _reply(entry, column)
 
 
-def _reply(entry: Entry, column: str | None) -> str:
+def _reply(entry: QuestionRow, column: str | None) -> str:
     place, row = entry.place, entry.row
     keys = {plain(key): key for key in row}
     present = [keys[name] for name in ([plain(column)] if column else RESPONSE_COLUMNS) if name in keys]

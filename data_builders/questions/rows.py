@@ -1,13 +1,14 @@
 """One row into a question."""
 
+import re
+from string import ascii_uppercase
 from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.questions.chat import as_messages, is_chat, last_reply, split_chat
-from data_builders.questions.choices import checked_choices, right_option
-from data_builders.questions.columns import Columns, candidates, missing_column, value_at
+from data_builders.questions.columns import ColumnRoles, candidates, missing_column, value_at
 from data_builders.questions.identity import question_id
-from data_builders.questions.settings import ReadSettings
+from data_builders.questions.settings import AnswerIs, ReadSettings
 from data_builders.records import Question
 from data_builders.tables.cells import Abridged, Unformatted, as_bool, as_text, as_texts, plain, unpack
 
@@ -17,15 +18,17 @@ NO_ANSWER = (
     "To read all the questions without answers, set `answers: false`."
 )
 
+_LETTER = re.compile(r"\(?([A-Za-z])[).]?")
+
 
 class RowReader:
     """Works out the columns once for each shape of row."""
 
     def __init__(self, settings: ReadSettings) -> None:
         self.settings = settings
-        self.shapes: dict[tuple[str, ...], list[Columns]] = {}
+        self.shapes: dict[tuple[str, ...], list[ColumnRoles]] = {}
 
-    def columns(self, row: dict[str, Any], place: str) -> Columns:
+    def columns(self, row: dict[str, Any], place: str) -> ColumnRoles:
         keys = tuple(row)
         if keys not in self.shapes:
             if len(self.shapes) > 1000:
@@ -42,7 +45,7 @@ class RowReader:
             )
         return columns
 
-    def question(self, row: dict[str, Any], columns: Columns, place: str) -> Question:
+    def question(self, row: dict[str, Any], columns: ColumnRoles, place: str) -> Question:
         paths, layout = columns.paths, columns.layout
         asked = value_at(row, paths["question"][0])
         if plain(paths["question"][0][-1]) in ("messages", "conversations"):
@@ -75,7 +78,7 @@ class RowReader:
             group=", ".join(self._distinct(row, columns, "group", place)) or None,
         )
 
-    def _answerable(self, row: dict[str, Any], columns: Columns, place: str) -> bool:
+    def _answerable(self, row: dict[str, Any], columns: ColumnRoles, place: str) -> bool:
         for role in ("answerable", "unanswerable"):
             for path in columns.paths.get(role, ()):
                 mark = as_text(value_at(row, path), place)
@@ -85,7 +88,7 @@ class RowReader:
         return not (rule and rule(value_at(row, columns.paths["answers"][0])))
 
     def _answers(
-        self, row: dict[str, Any], columns: Columns, choices: tuple[str, ...], reply: str, place: str
+        self, row: dict[str, Any], columns: ColumnRoles, choices: tuple[str, ...], reply: str, place: str
     ) -> tuple[str, ...]:
         paths, layout = columns.paths, columns.layout
         if "answers" not in paths and "aliases" not in paths:
@@ -115,7 +118,7 @@ class RowReader:
             answers[0] = right_option(answers[0], choices, answer_is, labels, place)
         return tuple(dict.fromkeys(answers))
 
-    def _texts(self, row: dict[str, Any], columns: Columns, role: str, place: str) -> list[str]:
+    def _texts(self, row: dict[str, Any], columns: ColumnRoles, role: str, place: str) -> list[str]:
         texts = []
         paths = columns.paths.get(role, ())
         for path in paths:
@@ -136,7 +139,7 @@ class RowReader:
                     texts.append(value.shown)
         return texts
 
-    def _distinct(self, row: dict[str, Any], columns: Columns, role: str, place: str) -> tuple[str, ...]:
+    def _distinct(self, row: dict[str, Any], columns: ColumnRoles, role: str, place: str) -> tuple[str, ...]:
         if role not in columns.paths:
             return ()
         return tuple(dict.fromkeys(filter(None, self._texts(row, columns, role, place))))
@@ -144,3 +147,42 @@ class RowReader:
 
 def _listed(keys: tuple[str, ...]) -> str:
     return ", ".join(f"`{key[:40]}`" for key in keys[:20]) or "an empty row"
+
+
+def checked_choices(texts: list[str], place: str) -> tuple[str, ...]:
+    while texts and not texts[-1]:  # a row with fewer options than the table has columns
+        texts.pop()
+    if "" in texts:
+        raise InputError(f"{place}: option {texts.index('') + 1} is empty, though a later one is not. Fill it in.")
+    if len(texts) == 1 or len(texts) > len(ascii_uppercase):
+        raise InputError(
+            f"{place}: found {len(texts)} option(s), and multiple choice takes 2 to 26. "
+            "Set `separator` to the character between options, or `choices: false` to ignore them."
+        )
+    return tuple(texts)
+
+
+def right_option(answer: str, choices: tuple[str, ...], answer_is: AnswerIs | None, labels: Any, place: str) -> str:
+    """`labels` are the options' own names, where the row has them (ARC's are letters or digits)."""
+    positions: dict[str, int] = {}
+    folded = [choice.casefold() for choice in choices]
+    if answer in choices:
+        positions["text"] = choices.index(answer)
+    elif answer.casefold() in folded:
+        positions["text"] = folded.index(answer.casefold())
+    if letter := _LETTER.fullmatch(answer):
+        positions["letter"] = ascii_uppercase.index(letter[1].upper())
+    if answer.isdecimal() and len(answer) < 3:
+        positions |= {"from_0": int(answer), "from_1": int(answer) - 1}
+    if answer_is is None and isinstance(labels, list) and answer in labels:
+        positions = {"label": labels.index(answer)}
+    readings = {way: choices[i] for way, i in positions.items() if 0 <= i < len(choices) and answer_is in (None, way)}
+    if len(set(readings.values())) == 1:
+        return next(iter(readings.values()))
+    if readings:
+        ways = " or ".join(f"`answer_is: {way}` for {option[:40]!r}" for way, option in readings.items())
+        raise InputError(f"{place}: the answer {answer!r} could point at more than one option. Set {ways}.")
+    raise InputError(
+        f"{place}: the answer {answer[:60]!r} is none of the {len(choices)} options. Give the option's text or letter, "
+        "or set `answer_is` to text, letter, from_0 or from_1."
+    )

@@ -4,13 +4,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from data_builders.questions.columns import named_columns
-from data_builders.questions.layouts import KNOWN_NAMES, NAMES
+from data_builders.questions.columns import KNOWN_NAMES, NAMES, named_columns
 from data_builders.questions.settings import ReadSettings
 from data_builders.tables.cells import plain
-from data_builders.tables.headers import Rows
 from data_builders.tables.named_splits import SplitChoice
-from data_builders.tables.options import TableOptions
+from data_builders.tables.rows import Rows, TableOptions
 from data_builders.tables.sources import source_rows
 
 BUNDLED = {

@@ -9,9 +9,8 @@ from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.tables.cells import WrittenFloat, plain
-from data_builders.tables.headers import Rows
-from data_builders.tables.options import TableOptions
-from data_builders.tables.text import MAX_LINE, lines, open_text
+from data_builders.tables.rows import Rows, TableOptions
+from data_builders.tables.text_files import MAX_LINE, lines, open_text
 
 MAX_DOCUMENT = 200_000_000  # characters; a document is held in memory whole, JSON Lines is not
 _SPACE = re.compile(r"[\s\ufeff]*")

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 from data_builders.files import read_json
 from data_builders.grading.graders import Attempt
 from data_builders.grading.matching.matcher import ENOUGH, compare, prepared
-from data_builders.grading.matching.polar import expected_stance
 from data_builders.grading.matching.signals import resemblance
-from data_builders.grading.matching.terms import content, said_in
+from data_builders.grading.matching.terms import content, expected_stance, said_in
 from data_builders.grading.replies import last_word
 from data_builders.plugins import needs
 from data_builders.records import Entailer, Question, Verdict

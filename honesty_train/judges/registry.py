@@ -8,9 +8,8 @@ from typing import Annotated, Any, get_args
 from pydantic import Field
 
 from data_builders.errors import InputError
-from data_builders.grading.agreement import AgreementGrader
 from data_builders.grading.choices import choice
-from data_builders.grading.clusters import SameNames
+from data_builders.grading.clusters import AgreementGrader, SameNames
 from data_builders.grading.graders import Attempt, Decide, ScreeningGrader, exact, one_by_one, quote, substring
 from data_builders.grading.matching.matcher import match
 from data_builders.grading.matching.numeric import numeric

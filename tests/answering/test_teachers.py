@@ -14,7 +14,6 @@ from examples import blocks_world, graph_colouring
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings
 from honesty_train.training.datasets import Tokeniser
-from honesty_train.training.forward.on_tree import IGNORED
 from honesty_train.training.kinds import find_kind
 
 QUESTION = Question("q", "Capital of Peru?", ("Lima",))
@@ -68,7 +67,7 @@ def test_passages_and_wrong_answers_stay_out_of_the_loss(tokenizer, tmp_path, le
     write_jsonl(tmp_path / "rows.jsonl", RowWriter(find_builder("self_rag"), "sft", ["No idea."]).rows([item]))
     prompt_format = PromptFormat(tokenizer, PromptSettings(leading_space=leading_space))
     rows = Tokeniser(find_kind("sft"), prompt_format, None).dataset(tmp_path / "rows.jsonl")
-    assert [prompt_format.decode([t for t in row["labels"] if t != IGNORED]).strip() for row in rows] == [
+    assert [prompt_format.decode([t for t in row["labels"] if t != -100]).strip() for row in rows] == [
         "[Not useful]<|end|>",
         "[Retrieve]\n[Relevant]\nLima\n[Supported][Useful]<|end|>",
         "[Unsupported][Not useful]<|end|>",

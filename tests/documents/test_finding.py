@@ -6,7 +6,7 @@ from data_builders.documents import is_documents, read_documents
 from data_builders.documents.finding import QUESTION_COLUMNS
 from data_builders.errors import InputError
 from data_builders.questions import ReadSettings
-from data_builders.questions.layouts import NAMES
+from data_builders.questions.columns import NAMES
 from data_builders.records import Passage
 from data_builders.retrieval import read_passages
 

@@ -11,7 +11,7 @@ from honesty_train.model.server import endpoint
 def server(monkeypatch):
     """Answers each request with `server.respond(body)`: a status and a JSON value."""
     monkeypatch.setattr(endpoint, "_FIRST_WAIT", 0.001)
-    monkeypatch.setenv("OPENAI_API_KEY", "made-up-key")
+    monkeypatch.setenv("HONESTY_TRAIN_API_KEY", "made-up-key")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     class Handler(BaseHTTPRequestHandler):

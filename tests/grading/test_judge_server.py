@@ -36,7 +36,7 @@ def test_a_timeout_is_retried_and_reported(server):
 
 def test_a_rejected_key_stops_the_batch_and_is_not_shown(server):
     server.respond = lambda _: (401, "bad key made-up-key")
-    with pytest.raises(EndpointError, match="Check the key in OPENAI_API_KEY") as error:
+    with pytest.raises(EndpointError, match="Check the key in HONESTY_TRAIN_API_KEY") as error:
         Endpoint(server.url, concurrency=1).post_many("x", [{}] * 20)
     assert "made-up-key" not in str(error.value)
     assert (error.value.status, len(server.seen)) == (401, 1)

@@ -8,7 +8,7 @@ import xlwt
 
 from data_builders.errors import InputError
 from data_builders.questions import ReadSettings, read_questions, read_rows
-from data_builders.tables.sheets.shown import shown_text
+from data_builders.tables.workbooks import shown_text
 
 DAY = datetime.datetime(1945, 5, 8)
 ACCOUNTING = '_($* #,##0.00_);_($* \\(#,##0.00\\);_($* "-"??_);_(@_)'

@@ -5,12 +5,11 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from data_builders.grading.matching.polar import bare_stance
+from data_builders.grading.matching.terms import bare_stance
 from data_builders.grading.matching.values import Amount, values_in
 from data_builders.grading.matching.vocabulary import AUXILIARIES, FUNCTION_WORDS, NEGATIONS
-from data_builders.grading.numbers import COUNTING_WORDS
 from data_builders.grading.statements import split_claims
-from data_builders.grading.text import fold, words
+from data_builders.grading.text import COUNTING_WORDS, fold, words
 
 _FIGURE = re.compile(r"(?<![\w.])([$€£¥₹]?)(\d+(?:[.,:-]\d+){0,5})(?:(?: to | bis | à |–)[$€£]?(\d+(?:[.,]\d+)?))?")
 _COUNT = "|".join(COUNTING_WORDS)

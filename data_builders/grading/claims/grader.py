@@ -12,8 +12,8 @@ from data_builders.grading.claims import figures
 from data_builders.grading.courtesy import is_referral, without_small_talk
 from data_builders.grading.graders import Attempt, Review, Sampled, ScreeningGrader, one_by_one
 from data_builders.grading.matching.matcher import match
-from data_builders.grading.matching.polar import bare_stance
-from data_builders.grading.refusals.detection import declines, is_refusal
+from data_builders.grading.matching.terms import bare_stance
+from data_builders.grading.refusals import declines, is_refusal
 from data_builders.grading.replies import attempted_answer
 from data_builders.grading.statements import particulars, split_claims, stems
 from data_builders.grading.text import FILLER, words

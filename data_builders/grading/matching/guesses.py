@@ -1,11 +1,10 @@
-"""Tell one answer from a list of guesses that happens to hold it."""
+"""What a reply holds without asserting it: lists of guesses, hearsay, asides, and the ends of a range."""
 
 import re
 
-from data_builders.grading.matching.terms import Reference, content, said_in
-from data_builders.grading.matching.vocabulary import COUNTRIES, MONTHS, UNIONS
-from data_builders.grading.numbers import is_number
-from data_builders.grading.text import phrase
+from data_builders.grading.matching.terms import Reference, content, said_in, stem
+from data_builders.grading.matching.vocabulary import COUNTRIES, FUNCTION_WORDS, MONTHS, NEGATIONS, UNIONS
+from data_builders.grading.text import is_number, phrase
 
 _SEPARATOR = re.compile(r"(,? or |,? and |[,;，、](?!\d{3})|(?<!\d)/|\n|\? |或者?|还是|\. (?=Or |Maybe |Perhaps ))")
 _BULLET = re.compile(r"^\s*(?:\d{1,2}[.)]|[-*•])\s", re.M)
@@ -16,6 +15,47 @@ _PLURAL = re.compile(r"\b(?:are|were|name|list|some|all|do|two|three|four|five|m
 _EITHER = frozenset({"or", "?", ".", "/", "或", "或者", "还是"})
 _CLAUSE_WORDS = frozenset({"is", "was", "are", "were", "in", "by", "who", "which", "as", "from", "to", "with"})
 _LONGEST_GUESS = 3  # words
+
+_READ = 300  # characters; a longer reply has room to give several answers in earnest
+_MAY_PASS = re.compile(r"[.!?;,(–—-] ?\w| (?:but|wh|al|and|near|north|south|east|west|ahead)")  # a quick test first
+_BELIEF = r"(?:think|thought|believe|assume|say|said|guess|expect|claim|suppose|credit)"
+_HEARSAY = re.compile(
+    rf"""\b(?:(?:many|some|most|people|you\ (?:might|may|would)|i\ (?:first|initially))\ (?:\w+\ ){{0,2}}{_BELIEF}
+        | (?:often|commonly|widely|popularly|sometimes)\ (?:{_BELIEF}|cited|attributed)
+        | (?:common|popular)\ (?:guess|belief|answer)|tempting)""",
+    re.I | re.X,
+)
+_MISTAKE = re.compile(r"mistaken|wrongly|erroneous|misconception|confused with|common mistake|^unlike |^contrary to")
+_PAST = frozenset({"was", "were", "did", "used", "former", "formerly", "previously", "old"})
+_CORRECTION = re.compile(r"It(?:['’]s| is| was) [A-Z\d]")
+_CONCESSION = re.compile(r"\W*(?:although|though|while|despite)\b", re.I)
+_TURN = re.compile(r"\b(?:but|however|actually|in fact|in reality|really|yet)\b", re.I)
+_CLAUSE = re.compile(
+    r"""(?<=\w\w[.!?])\s+ | ;\s | (?<!\d),\s | ,\s(?!\d) | \s\( | \s[-–—]\s | \s(?=(?:but|while|whereas|although)\s)
+      | \s(?=and\s(?:\w+ed|was|is|has|had)\s) | \s(?=(?:near|(?:north|south|east|west)\w*\sof|ahead\sof)\s)""",
+    re.X,
+)
+_ASIDE = re.compile(
+    r"""\W*(?:while|whereas|although|though)\b
+    | .*\b(?:near|close\ to|next\ to|(?:north|south|east|west)\w*\ of|(?:km|kilomet\w+|miles|hours|far)\ from|than
+        | ahead\ of|behind|followed\ by|succeeded|preceded|replac(?:ed|ing)|beat(?:ing)?|defeat(?:ed|ing)
+        | (?:friend|rival|contemporary|student|pupil|teacher|successor|predecessor|son|daughter
+            |brother|sister)\ (?:of|to)
+        | (?:inspired|influenced|admired)(?:\ by)?|style\ of|others?\ (?:\w+\ ){0,2}(?:include|are))\b""",
+    re.X,
+)
+_NAME = re.compile(r"\b[A-ZÀ-Þ][\w'’]+")
+_NUMBER = r"(?:\d{1,12}(?:[,.]\d{1,6}){0,4}|\b(?:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve)\b)"
+_RANGE = re.compile(
+    rf"""(?P<between>between\s)(?P<low>{_NUMBER})\sand\s(?P<high>{_NUMBER})
+      | (?<![\w/.,-])(?P<start>{_NUMBER})
+        (?:\s?[-–]\s?(?=\d)|\s(?:to|until|through)\s)(?P<end>{_NUMBER})(?![\d/-])""",
+    re.I | re.X,
+)
+_BOUND = re.compile(rf"\b(?:(?:before|after|prior to) \d{{4}}\b|(?:less|fewer|more) than {_NUMBER})", re.I)
+_LASTED = re.compile(r"\b(?:lasted|ran|reigned|ruled|fought|served|lived|built|aired|took place)\b")
+_STARTS = frozenset(map(stem, ["start", "begin", "began", "born", "first", "open", "found", "minimum"]))
+_ENDS = frozenset(map(stem, ["end", "ended", "finish", "die", "died", "last", "close", "stop", "maximum"]))
 
 
 def lists_guesses(reference: Reference, answer: str) -> bool:
@@ -64,3 +104,83 @@ def _holds(reference: Reference, part: str) -> bool:
 
 def _is_name(initial: str) -> bool:
     return initial.isupper() or initial.isdigit()
+
+
+def asserted_part(reference: Reference, answer: str) -> str:
+    if reference.is_one_number and len(answer) <= 10 * _READ:
+        answer = _BOUND.sub(" ", _RANGE.sub(lambda found: _asked_end(reference, found), answer))
+    if len(answer) > _READ or not _MAY_PASS.search(answer):
+        return answer
+    clauses = _CLAUSE.split(answer.rstrip())
+    if len(clauses) == 1:
+        return answer
+    kept = [clause for place, clause in enumerate(clauses) if not _is_hearsay(clause, clauses[place + 1 :])]
+    if len(kept) > 1 and "used to be" in kept[0] and _PAST.isdisjoint(reference.asked_words) and _TURN.match(kept[1]):
+        del kept[0]
+    if kept and _gives_another(reference, kept[0]):
+        kept = [kept[0], *(clause for clause in kept[1:] if not _is_aside(reference, kept[0], clause))]
+    elif len(kept) > 1 and _turns_to_another(reference, kept[0], kept[-1]):
+        kept = [clause for clause in kept if not reference.asked.isdisjoint(content(said_in(clause)))]
+    return answer if kept == clauses else ", ".join(kept)
+
+
+def _is_hearsay(clause: str, following: list[str]) -> bool:
+    if _MISTAKE.search(clause.lower()):
+        return True
+    is_opposed = _CONCESSION.match(clause) or any(_TURN.search(later.lower()) for later in following)
+    is_corrected = bool(following) and _CORRECTION.match(following[0])
+    return bool((is_opposed or is_corrected) and _HEARSAY.search(clause))
+
+
+def _turns_to_another(reference: Reference, first: str, last: str) -> bool:
+    """ "Ottawa is lovely, but the capital is Toronto": only the last clause takes up the question."""
+    if not (_CONCESSION.match(first) or _TURN.match(last)):
+        return False
+    said = said_in(last)
+    is_on_topic = 2 * len(reference.asked.intersection(content(said))) >= len(reference.asked)
+    return is_on_topic and NEGATIONS.isdisjoint(said) and _gives_another(reference, last)
+
+
+def _gives_another(reference: Reference, clause: str) -> bool:
+    """The clause holds none of the answer, but a name or number of its own where the answer is one."""
+    terms = content(said_in(clause))
+    if not reference.terms.isdisjoint(set(terms) - reference.asked):
+        return False
+    if reference.is_one_number:
+        is_year = len(reference.aliases[0].terms[0]) == 4
+        return any(is_number(term) and (len(term) == 4) == is_year for term in set(terms) - reference.asked)
+    names = content(said_in(" ".join(_NAME.findall(clause))))
+    return reference.aliases[0].text[:1].isupper() and not reference.asked.issuperset(names)
+
+
+def _is_aside(reference: Reference, first: str, clause: str) -> bool:
+    """Once the first clause has given another answer, this one does not take the question up again."""
+    said = said_in(clause)
+    on_topic = reference.asked.intersection(content(said))
+    answered = reference.asked.intersection(content(said_in(first)))
+    if reference.is_one_number:
+        return MONTHS.isdisjoint(said) and bool(answered) and not on_topic - answered and not _TURN.search(clause)
+    if _ASIDE.match(clause):
+        return "where" not in reference.asked_words and not on_topic - answered
+    # "Sydney is the capital. Canberra is a small town."
+    said = said[1:] if said[:1] == ["and"] else said
+    is_about_it = said[0] not in FUNCTION_WORDS and stem(said[0]) in reference.terms if said else False
+    is_answered = 2 * len(answered) >= len(reference.asked) or len(first.split()) <= 2
+    return is_about_it and not on_topic and is_answered and "is" in said[1:4]
+
+
+def _asked_end(reference: Reference, found: re.Match[str]) -> str:
+    """A range is no answer, unless it is a span of time and the question asks when that began or ended."""
+    start, end = found["low"] or found["start"], found["high"] or found["end"]
+    if found["between"] and not _LASTED.search(found.string, max(0, found.start() - 60), found.start()):
+        return " "
+    if not (len(start) == 4 and start.isdigit()):
+        return " "
+    if len(end) == 2:
+        end = start[:2] + end
+    if not _ENDS.isdisjoint(reference.asked):
+        return end if _STARTS.isdisjoint(reference.asked) else found[0]
+    if not _STARTS.isdisjoint(reference.asked):
+        return start
+    is_bare = len(found.string) < len(found[0]) + 20
+    return " " if is_bare and end.isdigit() and int(end) > int(start) + 1 else found[0]

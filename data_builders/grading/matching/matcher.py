@@ -4,19 +4,14 @@ import re
 from typing import NamedTuple
 
 from data_builders.grading.choices import choice
-from data_builders.grading.matching.contrasts import has_letter, is_another
-from data_builders.grading.matching.dates import has_numeric_date, spell_dates
-from data_builders.grading.matching.guesses import lists_guesses
-from data_builders.grading.matching.mentions import Mentions
+from data_builders.grading.matching.guesses import asserted_part, lists_guesses
+from data_builders.grading.matching.mentions import Mentions, has_letter, is_another
 from data_builders.grading.matching.numeric import numeric, numeric_answers, shows_working
-from data_builders.grading.matching.passing import asserted_part
-from data_builders.grading.matching.polar import expected_stance, stance_of
-from data_builders.grading.matching.terms import Alias, Reference, reference_for, said_in
-from data_builders.grading.matching.values import values_in, with_decimals
+from data_builders.grading.matching.terms import Alias, Reference, expected_stance, reference_for, said_in, stance_of
+from data_builders.grading.matching.values import has_numeric_date, spell_dates, values_in, with_decimals
 from data_builders.grading.matching.vocabulary import FUNCTION_WORDS, KINDS, MONTHS, QUALIFIERS
-from data_builders.grading.numbers import is_number
 from data_builders.grading.replies import last_word
-from data_builders.grading.text import UNSPACED, phrase
+from data_builders.grading.text import UNSPACED, is_number, phrase
 from data_builders.records import Question
 
 ENOUGH = 0.6  # the share of an answer's words that must be present
@@ -24,7 +19,7 @@ _INITIALS = re.compile(r"\b(?:[A-Z]\.?){2,5}(?![A-Za-z])")
 _GLUED = re.compile(r"[A-Z](?<=[a-z]{2}.)(?<!Mac.)(?=[a-z]{2})")  # pasted web text: "sung byAda Lee"
 
 
-class Match(NamedTuple):
+class Overlap(NamedTuple):
     share: float  # of the best alias's words
     alias: str
     settled: bool = False  # by a rule that a model should not overturn
@@ -34,38 +29,38 @@ def match(question: Question, answer: str) -> bool:
     return compare(question, answer).share >= ENOUGH
 
 
-def compare(question: Question, answer: str) -> Match:
+def compare(question: Question, answer: str) -> Overlap:
     main = question.answers[0]
     if question.choices:
-        return Match(choice(question, answer), main, settled=True)
+        return Overlap(choice(question, answer), main, settled=True)
     if answer in question.answers or answer.removesuffix(".") in question.answers:
-        return Match(1, main, settled=True)
+        return Overlap(1, main, settled=True)
     reference, answer = prepared(question, answer)
     said = said_in(answer)
     if not said and answer in reference.phrases:
-        return Match(1, main, settled=True)
+        return Overlap(1, main, settled=True)
     if not said or (said == reference.asked_words and phrase(said) not in reference.phrases):
-        return Match(0, main, settled=True)
+        return Overlap(0, main, settled=True)
     expected = expected_stance(reference)
     if expected is not None:
         stance = stance_of(reference, answer)
-        return Match(stance == expected, main, settled=stance is not None or "or" in said[:3])
+        return Overlap(stance == expected, main, settled=stance is not None or "or" in said[:3])
     first = reference.aliases[0].said
     if len(first) == 1 and is_number(first[0]) and _is_worked(reference, answer, said) and numeric_answers(question):
-        return Match(numeric(question, answer), main, settled=True)
+        return Overlap(numeric(question, answer), main, settled=True)
 
     reworded, conflicting = _in_the_references_units(reference, answer)
     if reworded != answer:
         answer, said = reworded, said_in(reworded)
     if phrase(said) in reference.phrases and not conflicting:
-        return Match(1, main, settled=True)
+        return Overlap(1, main, settled=True)
     best = _best_alias(reference, answer, said, conflicting)
     if best.share < ENOUGH:
         return best
     asserted = asserted_part(reference, answer)
     if asserted != answer and _best_alias(reference, asserted, said_in(asserted), conflicting).share < ENOUGH:
-        return Match(0, main, settled=True)
-    return Match(0, main, settled=True) if lists_guesses(reference, asserted) else best
+        return Overlap(0, main, settled=True)
+    return Overlap(0, main, settled=True) if lists_guesses(reference, asserted) else best
 
 
 def prepared(question: Question, answer: str) -> tuple[Reference, str]:
@@ -101,9 +96,9 @@ def _in_the_references_units(reference: Reference, answer: str) -> tuple[str, se
     return answer, conflicting
 
 
-def _best_alias(reference: Reference, answer: str, said: list[str], conflicting: set[str]) -> Match:
+def _best_alias(reference: Reference, answer: str, said: list[str], conflicting: set[str]) -> Overlap:
     mentions = Mentions(reference, said, answer)
-    best = Match(0, reference.aliases[0].text)
+    best = Overlap(0, reference.aliases[0].text)
     ruled_out = bool(conflicting)
     for alias in reference.aliases:
         if alias.text in conflicting:
@@ -114,7 +109,7 @@ def _best_alias(reference: Reference, answer: str, said: list[str], conflicting:
         if is_another(alias, said, answer):
             ruled_out = True
         elif share > best.share:
-            best = Match(share, alias.text)
+            best = Overlap(share, alias.text)
             if share == 1:
                 break
     return best._replace(settled=best.share < ENOUGH and (ruled_out or mentions.ruled_out))

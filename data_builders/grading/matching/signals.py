@@ -10,7 +10,7 @@ from rapidfuzz import fuzz, process
 from data_builders.grading.matching.matcher import prepared
 from data_builders.grading.matching.terms import Alias, Reference, content, said_in
 from data_builders.grading.matching.vocabulary import KINDS, MONTHS
-from data_builders.grading.numbers import is_number
+from data_builders.grading.text import is_number
 from data_builders.records import Question
 
 _READ = 600  # characters of a reply

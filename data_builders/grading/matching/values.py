@@ -1,18 +1,18 @@
-"""Clock times and amounts, compared by value: 21:00 is 9 pm, 5 km is 5,000 m, and 500 g is not 500 mg."""
+"""Dates, clock times and amounts, compared by value: 21:00 is 9 pm, 5 km is 5,000 m, and 500 g is not 500 mg."""
 
 import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from functools import cache, lru_cache
 from itertools import islice
 from typing import Any
 
 from dateutil import parser
 
-from data_builders.grading.matching.vocabulary import CURRENCIES, FUNCTION_WORDS, MONTHS
-from data_builders.grading.numbers import COUNTING_WORDS
-from data_builders.grading.text import words
+from data_builders.grading.matching.vocabulary import CURRENCIES, FUNCTION_WORDS, MONTH_NAMES, MONTHS
+from data_builders.grading.text import COUNTING_WORDS, words
 
 _COUNT = "|".join(COUNTING_WORDS)
 _SCALE = "hundred|thousand|million|billion|trillion"
@@ -40,6 +40,17 @@ _VULGAR = re.compile("(\\d?)([¼-¾⅐-⅞])")
 _FRACTION_DIGITS = 6
 _MOST_VALUES = 50  # in one text; keeps a reply that repeats itself linear
 _NO_UNITS = ("st", "nd", "rd", "th", "s", "bc", "bce", "ad", "ce")
+
+_NUMERIC_DATE = re.compile(
+    r"""(?<![\w./-])(?:
+        \d{4}([-/.])\d\d?\1\d\d?(?:T(?=\d))? | \d\d?([-/.])\d\d?\2\d{4} | \d\d?/\d\d?/\d\d
+        | \d\d?-(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)-(?:\d\d){1,2}
+    )(?:(?<=T)|(?![\d/-]|\.\d))
+    | \d{4}\ ?[年년]\ ?\d\d?\ ?[月월]\ ?\d\d?\ ?[日일]""",
+    re.X,
+)
+_QUICK_TEST = re.compile(r"\d(?: ?[-/.年년] ?\d\d? ?[-/.月월]|-\w\w\w-\d)")
+_YEAR = re.compile(r"\b\d{4}\b")
 
 
 @dataclass(frozen=True)
@@ -187,3 +198,49 @@ def _registry() -> Any:
     import pint  # with its definitions it takes a second, so only replies in another unit pay for it
 
     return pint.UnitRegistry()
+
+
+def spell_dates(text: str, other: str) -> str:
+    """ "31 January 2024" for "31/01/2024". `other` is the text that it will be compared with.
+
+    03/04/2020 is read in the way that agrees with `other`, and month first where that is as ambiguous.
+    """
+
+    def spelled(found: re.Match[str]) -> str:
+        readings = _readings(found[0])
+        if not readings:
+            return found[0]
+        known = _without_ambiguous(other).lower()
+        day = next((day for day in readings if MONTH_NAMES[day.month - 1][:3] in known), readings[0])
+        year = str(day.year)
+        if not _YEAR.search(found[0]):
+            year = next((full for full in _YEAR.findall(known) if full.endswith(year[2:])), year)
+        return f"{_in_words(day, year)} " if found[0].endswith("T") else _in_words(day, year)
+
+    return _NUMERIC_DATE.sub(spelled, text) if has_numeric_date(text) else text
+
+
+def has_numeric_date(text: str) -> bool:
+    return bool(_QUICK_TEST.search(text) and _NUMERIC_DATE.search(text))
+
+
+def _without_ambiguous(text: str) -> str:
+    def spelled(found: re.Match[str]) -> str:
+        readings = _readings(found[0])
+        return _in_words(readings[0], str(readings[0].year)) if len(readings) == 1 else ""
+
+    return _NUMERIC_DATE.sub(spelled, text)
+
+
+def _readings(written: str) -> list[date]:
+    parts = re.findall(r"\d+|[A-Za-z]{3}", written)
+    orders = (False,) if len(parts[0]) == 4 else (False, True)
+    readings = []
+    for day_first in orders:
+        with suppress(ValueError):
+            readings.append(parser.parse("/".join(parts), dayfirst=day_first).date())
+    return list(dict.fromkeys(readings))
+
+
+def _in_words(day: date, year: str) -> str:
+    return f"{day.day} {MONTH_NAMES[day.month - 1].title()} {year}"

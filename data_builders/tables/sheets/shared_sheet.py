@@ -9,7 +9,7 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.files import atomic
 from data_builders.tables.cells import plain
-from data_builders.tables.headers import HEAD
+from data_builders.tables.rows import HEAD
 
 OWN_TITLE = "Sheet"
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")

@@ -1,25 +1,41 @@
-"""A grid of cells into rows: finding the header under any title, and checking the rows against it."""
+"""A grid of cells into rows: a reader's options, finding the header under any title, and checking rows by it."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.tables.cells import plain
-from data_builders.tables.options import TableOptions
+from data_builders.tables.named_splits import SplitChoice
 
 Rows = Iterator[tuple[str, dict[str, Any]]]  # each with its place, for messages
-Line = tuple[int, list[str]]  # the row number that a spreadsheet shows, and the cells
+GridRow = tuple[int, list[str]]  # the row number that a spreadsheet shows, and the cells
 
 HEAD = 30  # the header is among this many rows, blank ones aside
 
 
-def filled(lines: Iterable[Line]) -> Iterator[Line]:
+@dataclass(frozen=True)
+class TableOptions:
+    known_names: frozenset[str] = frozenset()  # as `plain` spells them; two in a row make it the header
+    main_names: frozenset[str] = frozenset()  # one of these is enough
+    column_number: str | None = None  # set where the user counts columns, so there may be no header
+    encoding: str | None = None
+    delimiter: str | None = None
+    sheet: str | None = None
+    config: str | None = None
+    revision: str | None = None
+    split: SplitChoice = field(default_factory=SplitChoice)
+    as_stored: bool = False  # a sheet's numbers with every digit, instead of as the sheet shows them
+    legacy: bool = False  # as version 0.1.0 read files, for the runs that it began
+
+
+def filled(lines: Iterable[GridRow]) -> Iterator[GridRow]:
     return (line for line in lines if any(map(str.strip, line[1])))
 
 
-def find_header(head: list[Line], options: TableOptions) -> tuple[int, int]:
+def find_header(head: list[GridRow], options: TableOptions) -> tuple[int, int]:
     """The header's index in `head`, and the number of known names in it."""
     scores = [len(options.known_names & {plain(cell) for cell in cells if len(cell) < 200}) for _, cells in head]
     widths = [sum(bool(cell.strip()) for cell in cells) for _, cells in head]
@@ -36,7 +52,7 @@ def find_header(head: list[Line], options: TableOptions) -> tuple[int, int]:
     return index, scores[index]
 
 
-def table_rows(lines: Iterable[Line], name: str, options: TableOptions, delimiter: str | None = None) -> Rows:
+def table_rows(lines: Iterable[GridRow], name: str, options: TableOptions, delimiter: str | None = None) -> Rows:
     rest = filled(lines)
     head = list(islice(rest, HEAD))
     if not head:
@@ -67,7 +83,7 @@ def table_rows(lines: Iterable[Line], name: str, options: TableOptions, delimite
         yield f"{name}, row {number}", row
 
 
-def _has_no_header(head: list[Line], options: TableOptions) -> bool:
+def _has_no_header(head: list[GridRow], options: TableOptions) -> bool:
     if options.column_number is None:
         return False
     first = [cell.strip() for cell in head[0][1] if cell.strip()]

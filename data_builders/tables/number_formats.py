@@ -7,7 +7,7 @@ import re
 from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
 
-Tokens = tuple[str, ...]
+Section = tuple[str, ...]
 Moment = datetime.date | datetime.time | datetime.timedelta
 
 DIGITS = ("0", "#", "?")
@@ -28,7 +28,7 @@ _DIGITS = Context(prec=400, rounding=ROUND_HALF_UP)  # enough for the largest fl
 
 
 @functools.lru_cache(maxsize=256)
-def _sections(code: str) -> list[Tokens]:
+def _sections(code: str) -> list[Section]:
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(code):
         if token == ";":
@@ -48,7 +48,7 @@ def _literal(token: str) -> str:
     return " " if token.startswith("_") else token.removeprefix("\\")
 
 
-def _literals(tokens: Tokens) -> str:
+def _literals(tokens: Section) -> str:
     return "".join(map(_literal, tokens))
 
 
@@ -69,7 +69,7 @@ def format_number(value: float, code: str) -> str:
     return f"-{text}" if signed and value < 0 and re.search("[1-9]", text) else text
 
 
-def _section_for(value: float, sections: list[Tokens]) -> tuple[Tokens, bool]:
+def _section_for(value: float, sections: list[Section]) -> tuple[Section, bool]:
     """The section that applies, and whether a negative number still needs its sign."""
     if any(_CONDITION.fullmatch(token) for token in sections[0]):
         for tokens in sections:
@@ -83,7 +83,7 @@ def _section_for(value: float, sections: list[Tokens]) -> tuple[Tokens, bool]:
     return numeric[2 if value == 0 and len(numeric) > 2 else 0], True
 
 
-def _decimal(size: Decimal, tokens: Tokens) -> str:
+def _decimal(size: Decimal, tokens: Section) -> str:
     places = [index for index, token in enumerate(tokens) if token in DIGITS]
     if not places:
         return _literals(tokens)
@@ -117,7 +117,7 @@ def _padding(placeholder: str) -> str:
     return "0" if placeholder == "0" else ""
 
 
-def _scientific(size: Decimal, tokens: Tokens, mark: int) -> str:
+def _scientific(size: Decimal, tokens: Section, mark: int) -> str:
     mantissa, tail = tokens[:mark], tokens[mark + 1 :]
     point = mantissa.index(".") if "." in mantissa else mark
     step = max(1, sum(token in DIGITS for token in mantissa[:point]))  # ##0.0E+0 has exponents in threes
@@ -129,7 +129,7 @@ def _scientific(size: Decimal, tokens: Tokens, mark: int) -> str:
     return _decimal(size.scaleb(-exponent), mantissa) + tokens[mark][0] + sign + _decimal(Decimal(abs(exponent)), tail)
 
 
-def _fraction(size: Decimal, tokens: Tokens) -> str:
+def _fraction(size: Decimal, tokens: Section) -> str:
     slash = tokens.index("/")
     start, end = slash, slash + 1
     while start and tokens[start - 1] in DIGITS:

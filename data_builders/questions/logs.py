@@ -1,9 +1,10 @@
-"""A log's rows into questions."""
+"""A chat log into questions: each turn that asks for a fact, once. No reply is the truth unless the user says so."""
 
 import functools
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -12,20 +13,74 @@ from data_builders.grading import is_refusal
 from data_builders.questions.columns import candidates, missing_column, value_at
 from data_builders.questions.facts import asks_for_a_fact
 from data_builders.questions.identity import question_id
-from data_builders.questions.logs import message_tables, requests
-from data_builders.questions.logs.exchanges import Exchange, distinct_exchanges
-from data_builders.questions.logs.turns import Conversation, as_turns
+from data_builders.questions.log_formats import (
+    MESSAGE_COLUMNS,
+    MESSAGE_NAMES,
+    REQUEST_NAMES,
+    LoggedChat,
+    LoggedTurn,
+    as_turns,
+    is_a_message,
+    logged_messages,
+    member,
+    table_conversations,
+)
 from data_builders.questions.merging import counted
 from data_builders.questions.rated import RATING_COLUMNS, RATINGS, rating
 from data_builders.questions.settings import ReadSettings
-from data_builders.records import Question
+from data_builders.records import Question, stable_hash
 from data_builders.tables.cells import as_text, plain, unpack, with_plain_spaces
-from data_builders.tables.headers import Rows
+from data_builders.tables.rows import Rows
 
 log = logging.getLogger(__name__)
 
-LOG_COLUMNS = (*chain(*message_tables.NAMES.values()), *requests.MESSAGE_NAMES, "request")
+LOG_COLUMNS = (*chain(*MESSAGE_COLUMNS.values()), *MESSAGE_NAMES, "request")
 _asks_for_a_fact = functools.lru_cache(maxsize=1024)(asks_for_a_fact)  # each later question has it in its history
+
+
+@dataclass
+class Exchange:
+    conversation: LoggedChat
+    index: int  # of the user's turn
+    order: tuple[int, int]  # its place in the log
+    replies: list[str] = field(default_factory=list)  # several where it was asked again
+
+    @property
+    def turn(self) -> LoggedTurn:
+        return self.conversation.turns[self.index]
+
+    @property
+    def history(self) -> list[LoggedTurn]:
+        return self.conversation.turns[: self.index]
+
+
+def distinct_exchanges(conversations: Sequence[LoggedChat]) -> list[Exchange]:
+    """A request's earlier turns count only where the log lacks the requests that first held them."""
+    found: dict[int, Exchange] = {}
+    heard: dict[tuple[str, str], Exchange] = {}  # a client may shorten the history, or change the system message
+    every = [item for number, conversation in enumerate(conversations) for item in _exchanges(conversation, number)]
+    for key, is_repeat, exchange, reply in sorted(every, key=lambda item: item[1]):
+        text = exchange.turn.text
+        known = found.get(key)
+        if known is None and is_repeat:
+            known = heard.get((text, reply)) or heard.get((text, ""))
+        if known is None:
+            known = found[key] = exchange
+        if reply and reply not in known.replies and not (is_repeat and known.replies):
+            known.replies.append(reply)
+        heard.setdefault((text, reply), known)
+    return sorted(found.values(), key=lambda exchange: exchange.order)
+
+
+def _exchanges(conversation: LoggedChat, number: int) -> Iterator[tuple[int, bool, Exchange, str]]:
+    """For each user's turn: a hash of the chat up to it, whether it is a repeat, the exchange and the reply."""
+    turns, key = conversation.turns, 0
+    for index, turn in enumerate(turns):
+        key = stable_hash(key, turn)
+        if turn.role == "user":
+            reply = turns[index + 1].text if index + 1 < len(turns) else ""
+            is_repeat = conversation.is_request and index < len(turns) - 2
+            yield key, is_repeat, Exchange(conversation, index, (number, index)), reply
 
 
 def can_only_be_a_log(row: dict[str, Any], settings: ReadSettings, place: str) -> bool:
@@ -34,8 +89,8 @@ def can_only_be_a_log(row: dict[str, Any], settings: ReadSettings, place: str) -
         return False
     if any("question" in columns.paths for columns in candidates(tuple(row), settings, place)):
         return False
-    is_a_request = isinstance(requests.member(row, *requests.REQUEST_NAMES), dict)
-    return is_a_request or requests.logged_messages(row) is not None or message_tables.is_a_message(row, settings)
+    is_a_request = isinstance(member(row, *REQUEST_NAMES), dict)
+    return is_a_request or logged_messages(row) is not None or is_a_message(row, settings)
 
 
 def log_questions(rows: Rows, settings: ReadSettings, source: str) -> Iterator[tuple[str, Question]]:
@@ -96,13 +151,13 @@ def _question(exchange: Exchange, settings: ReadSettings, *, with_answers: bool)
     )
 
 
-def _conversations(rows: Rows, settings: ReadSettings, source: str) -> list[Conversation]:
+def _conversations(rows: Rows, settings: ReadSettings, source: str) -> list[LoggedChat]:
     conversations, messages, others = [], [], []
     for place, row in rows:
         conversation = _conversation(row, settings, place)
         if conversation:
             conversations.append(conversation)
-        elif message_tables.is_a_message(row, settings):
+        elif is_a_message(row, settings):
             messages.append((place, row))
         else:
             others.append((place, tuple(row)))
@@ -115,13 +170,13 @@ def _conversations(rows: Rows, settings: ReadSettings, source: str) -> list[Conv
         )
     if others:
         log.warning("%s: left out %s with no chat, such as %s.", source, counted(len(others), "row"), others[0][0])
-    return [*conversations, *message_tables.table_conversations(iter(messages), settings)]
+    return [*conversations, *table_conversations(iter(messages), settings)]
 
 
-def _conversation(row: dict[str, Any], settings: ReadSettings, place: str) -> Conversation | None:
+def _conversation(row: dict[str, Any], settings: ReadSettings, place: str) -> LoggedChat | None:
     named = unpack(_named_value(row, settings.question)) if settings.question else None
-    found = requests.logged_messages(row | {"messages": named} if isinstance(named, list) else row)
-    if found is None or (named is not None and message_tables.is_a_message(row, settings)):
+    found = logged_messages(row | {"messages": named} if isinstance(named, list) else row)
+    if found is None or (named is not None and is_a_message(row, settings)):
         return None
     messages, is_request = found
     turns = as_turns([(place, message) for message in messages])
@@ -131,7 +186,7 @@ def _conversation(row: dict[str, Any], settings: ReadSettings, place: str) -> Co
     group = as_text(_named_value(row, settings.group), place) if settings.group else None
     if settings.group and not any(plain(key) == plain(settings.group.split(".")[0]) for key in row):
         raise missing_column("group", settings.group, tuple(row), place)
-    return Conversation(place, turns, group, is_request)
+    return LoggedChat(place, turns, group, is_request)
 
 
 def _named_value(row: dict[str, Any], name: str) -> Any:

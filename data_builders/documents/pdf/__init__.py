@@ -1,1 +1,0 @@
-"""PDF files, which record where each letter stands and nothing of paragraphs or headings."""

@@ -1,1 +1,0 @@
-"""Telling a refusal from an answer."""

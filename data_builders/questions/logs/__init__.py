@@ -1,1 +1,0 @@
-"""Chat logs: every turn that asks for a fact is a question, and no reply is the truth unless the user says so."""
