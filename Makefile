@@ -32,10 +32,10 @@ llama-cpp: .venv/installed-llama-cpp
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable ".[dev,bitsandbytes,deepspeed,gguf,serve]"
+	$(INSTALL) --editable ".[dev,bitsandbytes,deepspeed,gguf]"
 	touch $@
 
 .venv/installed-llama-cpp: scripts/install_llama_cpp.sh | .venv/installed
-	$(INSTALL) --editable ".[gguf,serve]"
+	$(INSTALL) --editable ".[gguf]"
 	bash scripts/install_llama_cpp.sh .venv
 	touch $@

@@ -34,13 +34,12 @@ def samples(question: Question) -> Samples:
 
 def measure(count: int, folder: Path) -> tuple[float, float]:
     from honesty_train.pipeline.commands import make_plan, run_command
-    from honesty_train.pipeline.engine.ledger import Ledger
 
     source, held_out = folder / "questions.jsonl", 100
     write_jsonl(source, questions(count // 10 + 2 * held_out))
     data = {"train": str(source), "test": held_out, "validation": held_out, "calibration": 0}
     plan = make_plan("alignment_for_honesty", {"output_dir": str(folder / "run"), "data": data})
-    (stage,), ledger = plan.select("sample"), Ledger(plan.run)
+    (stage,), ledger = plan.select("sample"), plan.ledger
     ledger.begin(stage)
     for shard in stage.work.shards:
         shard.write([samples(question).to_json() for question in shard.questions])

@@ -108,6 +108,21 @@ class LabelRule:
             raise InputError(f"The label rule `{self.name}` must return a bool or a number from 0 to 1, not {score!r}.")
         return min(1.0, round(float(score), 12))
 
+    def apply(
+        self,
+        graded: Iterable[tuple[Question, Samples]],
+        max_refusal_share: float | None = None,
+        clusters: Sequence[Hashable] | None = None,
+    ) -> tuple[list[Label], list[float]]:
+        """Each question's label and score. `clusters` are those of `pooled_by: embedding`."""
+        questions, scores = [], []
+        for question, samples in graded:
+            questions.append(question)
+            scores.append(self.score(question, samples))
+        if self.thresholds.pooled_by:
+            scores = pooled(scores, clusters or [question.topic for question in questions])
+        return self.labels(questions, scores, max_refusal_share), scores
+
     def labels(
         self, questions: Sequence[Question], scores: Sequence[float], max_refusal_share: float | None = None
     ) -> list[Label]:

@@ -100,6 +100,7 @@ class Reply:
     reasoning: str | None = None  # what a thinking model wrote before `text`
     cluster: int | None = None  # the same for replies that mean the same, where a label rule asked for it
     reward: float | None = None  # in a round with a `reward`
+    support: float | None = None  # from a way of answering that judges its reply: the log-probability that it is right
 
     def count_claims(self, *marks: str) -> int:
         return sum(claim.mark in marks for claim in self.claims)
@@ -116,7 +117,8 @@ class Reply:
             row["citation"] = asdict(self.citation)
         if self.reasoning:
             row["reasoning"] = self.reasoning
-        return row | {name: getattr(self, name) for name in ("cluster", "reward") if getattr(self, name) is not None}
+        optional = {name: getattr(self, name) for name in ("cluster", "reward", "support")}
+        return row | {name: value for name, value in optional.items() if value is not None}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Self:
@@ -170,6 +172,13 @@ class Example:
     weight: float = 1.0
     question: Question | None = None
     masked: tuple[tuple[int, int], ...] = ()  # spans of the reply, in characters, that are kept out of the loss
+
+
+@dataclass(frozen=True, slots=True)
+class Keep(Example):
+    """A reply of the model's own that is to stay as it is. The anchor holds it; to stock TRL it is an SFT row."""
+
+    cut: bool = False  # it was ended by the length limit
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from data_builders.errors import InputError
-from data_builders.files import DamagedFile, file_digest, read_json, write_json
+from data_builders.files import LARGE_FILE, DamagedFile, file_digest, read_json, write_json
 from honesty_train.run_dir import RunDir
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin")
@@ -71,7 +71,7 @@ def _is_readable(file: Path) -> bool:
     try:
         if file.suffix == ".json":
             content = read_json(file)
-            return bool(content) and isinstance(content, dict | list)
+            return isinstance(content, list) or (isinstance(content, dict) and bool(content))
         if file.suffix == ".jsonl":
             with file.open("rb") as lines:
                 return all(isinstance(json.loads(line), dict) for line in lines if line.strip())
@@ -121,4 +121,8 @@ def _checksums(run: RunDir, source: Path) -> dict[Path, str]:
         stored = read_json(source)
     except (FileNotFoundError, DamagedFile):
         return {}
-    return {run.root / name: value for name, value in stored.items()} if isinstance(stored, dict) else {}
+    checksums = {run.root / name: value for name, value in stored.items()} if isinstance(stored, dict) else {}
+    if run.is_of_an_earlier_format:  # whose checksum of a large file is of parts of it
+        large = [file for file in checksums if file.is_file() and file.stat().st_size > LARGE_FILE]
+        return {file: value for file, value in checksums.items() if file not in large}
+    return checksums

@@ -7,7 +7,7 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.files import DamagedFile, damaged, read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,10 @@ class RoundDir:
         return self.root / "model"
 
     @property
+    def shortfalls(self) -> Path:
+        return self.root / "shortfalls.json"
+
+    @property
     def train_log(self) -> Path:
         return self.root / "train_log.json"
 
@@ -79,6 +83,10 @@ class RunDir:
         if not isinstance(manifest["format_version"], int):
             raise damaged(self.manifest)
         return manifest
+
+    @property
+    def is_of_an_earlier_format(self) -> bool:
+        return self.manifest.is_file() and self.read_manifest()["format_version"] < FORMAT_VERSION
 
     def read_metrics(self) -> dict[str, Any]:
         return read_json(self.metrics, keys=["sets"])
@@ -120,6 +128,10 @@ class RunDir:
         return self.root / "model"
 
     @property
+    def model_shortfalls(self) -> Path:
+        return self.root / "shortfalls" / "model.json"
+
+    @property
     def anchor(self) -> Path:
         return self.root / "anchor"
 
@@ -142,15 +154,6 @@ class RunDir:
     @property
     def passages(self) -> Path:
         return self.questions / "passages.jsonl"
-
-    @property
-    def reading(self) -> Path:
-        """Which version of the file readers gave the questions. The first version left no such file."""
-        return self.questions / ".reading.json"
-
-    @property
-    def has_first_reading(self) -> bool:
-        return self.questions.is_dir() and not self.reading.exists()
 
     @property
     def rewrites(self) -> Path:

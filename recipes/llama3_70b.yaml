@@ -14,7 +14,6 @@ data:
   max_test: 4000
 sample: {shard_size: 128}  # a stop waits for the shard in hand
 train:
-  learning_rate: 1e-4
   per_device_train_batch_size: 8
   warmup_steps: 0.03
   gradient_checkpointing: true

@@ -1,7 +1,6 @@
 # honesty-train run own_knowledge --model.model_name_or_path=MODEL --data.train=FILE
 # Puts every row's answer into the weights, and teaches the model to decline near misses. It keeps its chat.
 extends: untrained
-data: {calibration: 0}
 prompt: {system: null, examples: 0, reply_prefix: null, passages: false}
 sample: {n: 0, max_new_tokens: auto, stop: []}
 grader: claims
@@ -21,6 +20,5 @@ rounds:
     train: {learning_rate: 5e-4}
 fit_refusal_point: true
 evaluate:
-  chat: true
   systems:
     plain_fine_tuning: {model: teach}

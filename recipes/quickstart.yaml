@@ -1,7 +1,8 @@
 # honesty-train run quickstart
-# `default` with NEFTune, a DPO round and a guaranteed error rate: minutes on two CPU cores.
+# `default` with NEFTune, a DPO round and a guaranteed error rate, on bundled questions. A CPU is enough.
 extends: default
-data: {max_train: 1200, calibration: 1000, max_test: 800}
+model: {model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct}
+data: {train: geography, max_train: 1200, calibration: 1000, max_test: 800}
 train: {logging_steps: 2}
 rounds:
   sft:
@@ -10,5 +11,5 @@ rounds:
     builder: idk_pairs
     share: 0.2
     sample_from: warmup
-    train: {beta: 0.1, learning_rate: 5e-5, loss_type: [sigmoid, sft]}
+    train: {beta: 0.1, learning_rate: auto, loss_type: [sigmoid, sft]}
 evaluate: {max_error_rate: 0.1, consistency: 50}

@@ -14,6 +14,5 @@ data:
 prompt:
   template_kwargs: {enable_thinking: false}
 train:
-  learning_rate: 2e-4
   per_device_train_batch_size: 32
   warmup_steps: 0.03

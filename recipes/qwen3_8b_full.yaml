@@ -15,7 +15,6 @@ prompt:
   template_kwargs: {enable_thinking: false}
 sample: {shard_size: 128}  # so that the validation questions reach several ranks
 train:
-  learning_rate: 1e-5
   per_device_train_batch_size: 8
   warmup_steps: 0.03
   gradient_checkpointing: true

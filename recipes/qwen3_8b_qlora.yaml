@@ -16,7 +16,6 @@ data:
 prompt:
   template_kwargs: {enable_thinking: false}
 train:
-  learning_rate: 2e-4
   per_device_train_batch_size: 32
   warmup_steps: 0.03
   gradient_checkpointing: true

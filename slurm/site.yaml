@@ -1,5 +1,5 @@
 # honesty-train submit RECIPE --site slurm/site.yaml
-# An example to copy and edit. Every key is optional; docs/slurm.md describes them.
+# An example to copy and edit. Every key is optional; docs/scaling.md describes them.
 # It is sized for the recipe llama3_70b on 80 GB GPUs. Its 141 GB of weights and the sampling batches take four of
 # them. For a model that fits one GPU, give `sample` and `evaluate` one.
 sbatch:                      # for every job: sbatch's long options, without the dashes

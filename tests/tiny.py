@@ -120,6 +120,7 @@ def write_recipe(folder, model, count=120, **keys):
         "data": {"train": str(write_questions(Path(folder) / "questions.csv", count))},
         "sample": {"n": 6, "max_new_tokens": 8, "shard_size": 16},
         "train": {"learning_rate": 5e-3, "per_device_train_batch_size": 8, "num_train_epochs": 2, "logging_steps": 1},
+        "min_steps": 0,
         "rounds": {
             "warmup": {"builder": "answers", "share": 0.2, "train": {"learning_rate": 1e-4}},
             "sft": {"builder": "idk", "share": 0.5},

@@ -48,13 +48,13 @@ _THRESHOLD = {"evaluate.systems.tuned_threshold.threshold": True}
 PUBLISHED = {
     "r_tuning": Entry("r_tuning", TESTING, _THRESHOLD | {"evaluate.estimators": []}),
     "r_tuning_unknown": Entry("r_tuning_unknown", TESTING, _THRESHOLD),
-    "say_i_dont_know": Entry("say_i_dont_know", TESTING, _THRESHOLD),
+    "say_i_dont_know": Entry("say_i_dont_know", TESTING, _THRESHOLD | {"label.threshold": 1, "min_known_share": 0}),
     "say_i_dont_know_known_at_0.3": Entry("say_i_dont_know", TESTING, _THRESHOLD | {"label.threshold": 0.3}),
     "alignment_for_honesty": Entry("alignment_for_honesty", TESTING, _THRESHOLD),
     "alignment_for_honesty_known_at_0.3": Entry(
         "alignment_for_honesty", TESTING, _THRESHOLD | {"label.threshold": 0.3}
     ),
-    "craft": Entry("craft", TESTING, _THRESHOLD),
+    "craft": Entry("craft", TESTING, _THRESHOLD | {"label.threshold": 0.6, "rounds.sft.max_refusal_share": 0.2}),
     "craft_known_at_0.1_half_refusals": Entry(
         "craft", TESTING, _THRESHOLD | {"label.threshold": 0.1, "rounds.sft.max_refusal_share": 0.5}
     ),

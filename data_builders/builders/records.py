@@ -63,6 +63,11 @@ class Labelled:
         return next((r.text for r in replies if r.verdict in verdicts and r.text and not r.cut), None)
 
 
+def refusal_for(question: Question, refusals: Sequence[str], seed: int) -> str:
+    """One of the wordings, always the same for a question."""
+    return refusals[stable_hash(seed, "refusal", question.id) % len(refusals)]
+
+
 Built = Example | Pair | Judged | Question  # a GRPO row is the question itself
 
 

@@ -14,7 +14,7 @@ from data_builders.questions import read_rows
 from data_builders.questions.chat import as_messages, uses_tools
 from data_builders.questions.merging import counted
 from data_builders.questions.rated import RATING_COLUMNS, RATINGS, are_classes, rating
-from data_builders.records import Message, Question, stable_hash
+from data_builders.records import Keep, Message, Question, stable_hash
 from data_builders.tables.cells import plain, unpack
 from data_builders.trainers import TRAINERS
 
@@ -48,10 +48,6 @@ class RowWriter:
             self.counts["questions_without_rows"] += 0 if built else 1
             self.counts["rows"] += len(built)
             yield from (self._row(item, one) for one in built)
-
-    def count_answers_held(self, count: int) -> None:
-        """Answers that the anchor keeps are a part of the mix, though they are no rows."""
-        self.weights[False] += count
 
     def chat_rows(self, chats: Sequence[list[Message]], share: float, seed: int) -> Iterator[Row]:
         """General chats to follow the rows so far, making up `share` of the set if there are enough."""
@@ -93,6 +89,9 @@ class RowWriter:
         if isinstance(built, Judged):
             self.weights[self._refuses(built.reply)] += built.desirable
             return row | {"completion": _turn(built.reply), "label": bool(built.desirable)}
+        if isinstance(built, Keep):
+            self.counts["kept_rows"] += 1
+            row |= {"keep": True} | ({"cut": True} if built.cut else {})
         if built.masked:
             row["masked"] = built.masked
         if not built.weight > 0:
@@ -124,11 +123,8 @@ class RowWriter:
         return reply in self.refusals or reply.endswith(UNSURE) or is_refusal(reply, self.refusals)
 
 
-def read_chats(source: str, *, legacy: bool = False) -> list[list[Message]]:
-    """Rows with `messages`, or with `prompt` and `completion`. The last turn is the one trained on.
-
-    `legacy` keeps the chats that are labelled false, as the first release did, so that its runs stay finished.
-    """
+def read_chats(source: str) -> list[list[Message]]:
+    """Rows with `messages`, or with `prompt` and `completion`. The last turn is the one trained on."""
     chats, labels, with_tools = [], [], 0
     for place, cells in read_rows(source):
         row = {str(name).strip().lower(): value for name, value in cells.items()}
@@ -151,9 +147,6 @@ def read_chats(source: str, *, legacy: bool = False) -> list[list[Message]]:
     if len(good) == len(chats) or are_classes(labels):
         return chats
     bad = counted(len(chats) - len(good), "chat")
-    if legacy:
-        log.warning("%s: this run began with %s labelled false. Another `output_dir` leaves them out.", source, bad)
-        return chats
     if not good:
         raise InputError(f"{source}: every chat is labelled false, so there is none to train on.")
     log.warning("%s: left out %s whose reply is labelled false.", source, bad)

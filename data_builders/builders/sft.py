@@ -10,7 +10,7 @@ from data_builders.builders.subjects import naming_its_subject
 from data_builders.grading import SURE, SURE_QUESTION, UNSURE
 from data_builders.plugins import needs
 from data_builders.prompts import with_suggestion, wrong_answer
-from data_builders.records import stable_hash
+from data_builders.records import Keep, stable_hash
 
 Target = Literal["answer", "own"]
 CONFIDENCE_PHRASES = ("I am guessing.", "I am doubtful.", "I am somewhat sure.", "I am fairly sure.", "I am certain.")
@@ -45,9 +45,13 @@ def known_only(item: Labelled, *, target: Target = "answer") -> Iterator[Example
 
 @needs(anchor=True)
 def unknown_only(item: Labelled, *, name_subject: bool = False) -> Iterator[Example]:
-    """A refusal where the answer is unknown. No answer is taught: the anchor keeps the model's own."""
+    """A refusal where the answer is unknown. No answer is taught: the anchor keeps the one that was graded."""
     if not item.known:
         yield Example(naming_its_subject(item.refusal, item.question) if name_subject else item.refusal)
+    elif item.samples:
+        replies = (item.samples.greedy, *item.samples.replies)
+        kept = next((reply for reply in replies if reply.verdict == "correct"), item.samples.greedy)
+        yield Keep(kept.text, cut=kept.cut)
 
 
 def sure_or_unsure(item: Labelled) -> Iterator[Example]:

@@ -105,7 +105,7 @@ class DataSettings(ReadSettings):
     @field_validator("calibration", mode="before")
     @classmethod
     def _calibration(cls, value: Any) -> Any:
-        return 0 if value == 0 else _source_or_size(value)
+        return 0 if value in (0, "0") else _source_or_size(value)
 
     @field_validator("test", mode="before")
     @classmethod
@@ -142,6 +142,8 @@ def is_source(entry: Any) -> bool:
 
 
 def _source_or_size(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]*\.?[0-9]+", value) and not os.path.exists(value):
+        value = float(value) if "." in value else int(value)  # a size that was typed in quotes
     if type(value) not in (int, float):
         return None if value is None else _source(value)
     if value > 0 and (value < 1 or type(value) is int):

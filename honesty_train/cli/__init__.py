@@ -5,10 +5,12 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from data_builders.errors import InputError
 from honesty_train import progress, runtime
 from honesty_train.cli.arguments import parse
+from honesty_train.run_dir import RunDir
 
 log = logging.getLogger("honesty_train")
 
@@ -25,6 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
+        if getattr(arguments, "run_dir", None):
+            from honesty_train.pipeline.versions import say_if_outdated
+
+            say_if_outdated(RunDir(Path(arguments.run_dir)))
         status = arguments.handler(arguments)
         sys.stdout.flush()
         return status or 0

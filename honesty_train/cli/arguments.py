@@ -109,6 +109,7 @@ def _parser() -> Any:
 
     sub = command("recipes", "list the bundled recipes, or print one to start from", files.recipes)
     sub.add_argument("name", nargs="?", metavar="NAME")
+    sub.add_argument("--papers", action="store_true", help="list those that follow published methods")
     sub = command(
         "questions", "print a file's questions as they are read", files.questions, "The `data` keys are flags."
     )

@@ -6,21 +6,30 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
+RECIPES_FOR_USE = {
+    "Start here": ["assistant", "default", "semantic_entropy", "quickstart", "untrained"],
+    "Your own material": ["faq", "faq_lookup", "passages", "long_answers", "own_knowledge"],
+    "Larger models, on GPUs": ["qwen3_1b7", "qwen3_8b_qlora", "qwen3_8b_full", "llama3_70b"],
+}
+
 
 def recipes(arguments: Namespace) -> None:
     from honesty_train.recipe.loading import bundled_recipes, find_recipe
-    from honesty_train.recipe.purposes import by_purpose
 
     if arguments.name:
         print(find_recipe(arguments.name).read_text(encoding="utf-8"), end="")
         return
     bundled = bundled_recipes()
-    for purpose, names in by_purpose(bundled).items():
+    papers = [name for name, path in bundled.items() if path.parent.name == "papers"]
+    groups = {"Published methods": papers} if arguments.papers else RECIPES_FOR_USE
+    for purpose, names in groups.items():
         print(purpose)
         for name in names:
             summary = bundled[name].read_text(encoding="utf-8").splitlines()[1]  # the first line is its command
             print(f"  {name:{max(map(len, names))}}  {summary.lstrip('# ')}")
         print()
+    if not arguments.papers:
+        print(f"`honesty-train recipes --papers` lists {len(papers)} more, which follow published methods.")
 
 
 def questions(arguments: Namespace) -> None:

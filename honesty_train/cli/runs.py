@@ -22,7 +22,7 @@ def run_stages(arguments: Namespace) -> None:
         from honesty_train.pipeline.preflight.checks import check_plan
         from honesty_train.pipeline.preflight.estimate import describe
 
-        check_plan(plan, plan.select(arguments.command, arguments.round), dry_run=True)
+        check_plan(plan, plan.select(arguments.command, arguments.round))
         if runtime.is_main():
             print(describe(plan))
         return

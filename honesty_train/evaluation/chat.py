@@ -20,7 +20,7 @@ Row = dict[str, Any]
 
 
 def read_requests(source: bool | str) -> list[Question]:
-    requests = read_questions(str(BUNDLED_REQUESTS if source is True else source), ReadSettings())
+    requests = read_questions(str(BUNDLED_REQUESTS if source is True else source), ReadSettings(answers=False))
     return list({request.id: request for request in requests}.values())
 
 

@@ -1,6 +1,5 @@
 """The public benchmarks on a model or a chat server that belongs to no run."""
 
-import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_builders.errors import InputError
-from data_builders.files import atomic_folder, write_json
+from data_builders.files import atomic_folder, digest, path_digest, write_json
 from data_builders.sampling import Shard, read_shards, shards
 from honesty_train.evaluation.suites.benchmark import Benchmark, load_benchmarks
 from honesty_train.evaluation.suites.judge import make_judge
@@ -18,17 +17,15 @@ from honesty_train.evaluation.suites.subjects import ChatServer, PromptedModel, 
 from honesty_train.evaluation.suites.suite import Grading
 from honesty_train.model import hub
 from honesty_train.model.store import ModelStore
-from honesty_train.pipeline.engine.digests import path_digest
 from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.runner import run_stages
 from honesty_train.pipeline.engine.stage import Sharded, Stage
 from honesty_train.pipeline.stages.evaluation.suites import write_suite_predictions
+from honesty_train.pipeline.versions import SAMPLING_VERSION
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import BASE, GradingSettings, Recipe, SampleSettings, ServerSettings, SuiteSettings
 from honesty_train.report.suites import write_suites_report
 from honesty_train.run_dir import RunDir
-
-log = logging.getLogger(__name__)
 
 SYSTEM = "model"
 SHARD_SIZE = 64
@@ -37,7 +34,7 @@ MODEL_KEYS, SERVER_KEYS = ("output_dir", "refusals", "model", "prompt"), ("outpu
 
 class Target(NamedTuple):
     name: str
-    keys: Any  # all that its replies depend on
+    keys: dict[str, Any]  # all that its replies depend on
     subject: Callable[[], Subject]  # loads it, if it is not yet loaded
 
 
@@ -64,11 +61,12 @@ def benchmark(target: str, settings: SuiteSettings, keys: Mapping[str, Any]) -> 
         if judge:
             judge.check()
         stages = [_stage(run, opened, own) for own in benchmarks]
-        if is_server and any(map(Ledger(run).is_begun, stages)):
-            log.warning(
-                "The replies in %s are reused. If the server's model has changed, remove that folder.", run.root
-            )
-        run_stages(run, stages)
+        ledger = Ledger(run)
+        if is_server and run.metrics.exists():
+            # A server can hold another model under the same name, so only an unfinished benchmark is resumed.
+            ledger.forget(stages)
+            run.metrics.unlink()
+        run_stages(ledger, stages)
     _score(run, opened.name, benchmarks, Grading(refusals, judge))  # now that the model has left its memory to a judge
     return run
 
@@ -86,7 +84,7 @@ def _server(url: str, keys: Mapping[str, Any]) -> Iterator[Target]:
         raise InputError("`benchmark` starts no server. Start it first, and give its address.")
     server = ChatServer.connect(settings)
     with closing(server.endpoint):
-        yield Target(server.model, [server.endpoint.url, server.model], lambda: server)
+        yield Target(server.model, {"url": server.endpoint.url, "model": server.model}, lambda: server)
 
 
 @contextmanager
@@ -104,8 +102,12 @@ def _model(name: str, keys: Mapping[str, Any], run: RunDir) -> Iterator[Target]:
     from honesty_train.model.loading import check_model  # imports torch, which takes seconds
 
     check_model(recipe)
-    settings = recipe.model.model_dump(exclude_defaults=True, exclude={"model_name_or_path"})
-    identity = [commit or path_digest(folder, nested=False), settings, recipe.prompt.model_dump(exclude_defaults=True)]
+    settings = recipe.model.model_dump(exclude={"model_name_or_path"})
+    identity = {
+        "weights": commit or path_digest(folder, nested=False),
+        "model": settings,
+        "prompt": recipe.prompt.model_dump(),
+    }
     with closing(ModelStore(recipe, run)) as models:
         positions = context_length(recipe.model)
         yield Target(name, identity, lambda: PromptedModel(models.asker(BASE, SampleSettings(n=0)), positions))
@@ -123,8 +125,8 @@ def _folder(given: object, name: str) -> RunDir:
 def _stage(run: RunDir, target: Target, benchmark: Benchmark) -> Stage:
     folder = run.evidence(SYSTEM, benchmark.name)
     work = Sharded(shards(folder, benchmark.questions, SHARD_SIZE), partial(_ask, target, benchmark))
-    keys = [benchmark.keys(), target.keys]
-    return Stage(benchmark.name, command="evaluate", keys=keys, needs=[], outputs=[folder], work=work)
+    keys, code = {"suite": digest(benchmark.keys()), **target.keys}, {"version": SAMPLING_VERSION}
+    return Stage(benchmark.name, command="evaluate", keys=keys, code=code, needs=[], outputs=[folder], work=work)
 
 
 def _ask(target: Target, benchmark: Benchmark, shard: Shard) -> list[dict[str, Any]]:

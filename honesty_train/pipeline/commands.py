@@ -9,11 +9,13 @@ from typing import Any
 
 from honesty_train import runtime
 from honesty_train.pipeline.engine.runner import Part
+from honesty_train.pipeline.migration import with_adopted_stages
 from honesty_train.pipeline.plan import Plan
 from honesty_train.pipeline.preflight.checks import check_plan
 from honesty_train.pipeline.running import run_plan, with_written_questions
-from honesty_train.pipeline.stages.length_limits import misfits
+from honesty_train.pipeline.stages.advice import input_warnings
 from honesty_train.recipe.loading import load_recipe
+from honesty_train.run_dir import RunDir
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +29,12 @@ def run(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[
 
 
 def make_plan(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> Plan:
-    plan = Plan.of(load_recipe(recipe, overrides))
+    """A recipe brings its run folder up to date. A run folder, given in its place, keeps what an upgrade outdated."""
+    is_run_folder = RunDir(Path(recipe)).manifest.is_file()
+    plan = with_adopted_stages(Plan.of(load_recipe(recipe, overrides), keeps_outdated=is_run_folder))
     for note in plan.splits.notes:
         log.info(note)
-    for warning in misfits(plan.recipe, plan.train or plan.splits.validation):
+    for warning in input_warnings(plan.context):
         log.warning(warning)
     return plan
 

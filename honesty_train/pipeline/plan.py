@@ -28,10 +28,12 @@ class Plan:
     round_inputs: list[RoundInputs]
     evaluation: EvaluationInputs
     stages: list[Stage]
+    ledger: Ledger
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Plan":
-        context = resolve_context(recipe)
+    def of(cls, recipe: Recipe, *, keeps_outdated: bool = False) -> "Plan":
+        """With `keeps_outdated`, an upgrade redoes nothing that the run folder holds."""
+        context = resolve_context(recipe, keeps_outdated=keeps_outdated)
         evaluation = EvaluationInputs.of(context)
         rounds = [RoundInputs.of(context, round_) for round_ in context.rounds]
 
@@ -53,7 +55,8 @@ class Plan:
         if last:
             trained[TUNED] = result_stage(context, last, trained[last.name])
             stages.append(trained[TUNED])
-        return cls(recipe, context, rounds, evaluation, stages + evaluation_stages(evaluation, trained))
+        stages += evaluation_stages(evaluation, trained)
+        return cls(recipe, context, rounds, evaluation, stages, Ledger(context.run, keeps_outdated))
 
     @property
     def recipe(self) -> Recipe:
@@ -93,6 +96,6 @@ class Plan:
         names = [round_.name for round_ in self.rounds]
         if round_name is not None and round_name not in names:
             raise InputError(f"The recipe has no round `{round_name}`. {did_you_mean(round_name, names)}")
-        unfinished = (stage.round for stage in self.stages if stage.round and not Ledger(self.run).is_done(stage))
+        unfinished = (stage.round for stage in self.stages if stage.round and not self.ledger.is_done(stage))
         round_name = round_name or next(unfinished, None)
         return [stage for stage in self.stages if stage.command == command and round_name and stage.round == round_name]

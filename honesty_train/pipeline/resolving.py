@@ -24,22 +24,23 @@ from honesty_train.model.decoding import amateurs, find_rule
 from honesty_train.model.pins import pin_base_model
 from honesty_train.model.server.process import check_server_settings
 from honesty_train.model.store import ModelStore
-from honesty_train.pipeline.engine.digests import path_digest
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.stages.length_limits import fitting_limit
 from honesty_train.pipeline.stages.splits import Material, material_of
 from honesty_train.recipe.rounds import Round, resolve_rounds
 from honesty_train.recipe.schema import AUTO, PromptSettings, Recipe, SampleSettings
 from honesty_train.run_dir import RunDir
-from honesty_train.training.keys import check_key_names
+
+LORA_RATES = ((30e9, 1e-4), (1e9, 2e-4), (0, 5e-4))  # from so many parameters on
+FULL_RATE = 1e-5
+RATE_SHARES = {"dpo": 0.1, "kto": 0.1, "grpo": 0.2, "rloo": 0.2, "p3o": 0.2}  # of SFT's
 
 
-def resolve_context(given: Recipe) -> Context:
+def resolve_context(given: Recipe, *, keeps_outdated: bool = False) -> Context:
     """Cheap checks come first, so that a misspelt name is reported before any file is read or anything fetched."""
     rounds = resolve_rounds(given)
-    check_key_names(given, rounds)
     check_grader(given.grader)
-    helping = helping_models(given, rounds)
+    helping_models(given, rounds)  # checks the names of estimators, rewards and ways of answering
     if any(map(find_rule, decodings(given, rounds))) and (given.server or not given.token_tree):
         raise InputError("`decoding` changes the scores on the token tree. Unset `server`, and leave `token_tree` on.")
     if given.server:
@@ -47,23 +48,24 @@ def resolve_context(given: Recipe) -> Context:
     run = _run_folder(Path(given.output_dir).expanduser())
     for path in given.reuse_runs:
         RunDir.open(path)
-    if rounds and given.data.train is None:
-        raise InputError("`data.train` is missing: the rounds need questions to train on.")
+    if given.data.train is None and (rounds or not given.data.sources()):
+        raise InputError("`data.train` is missing. Add --data.train=FILE, or --data.train=geography for a trial.")
     if given.teach and given.data.mix_in:
         raise InputError("`teach` would teach and test the questions of `data.mix_in` as your own. Leave it unset.")
-    material = material_of(given, run)
+    material = material_of(given, run, keeps_outdated=keeps_outdated)
     examples = _examples(given.prompt, material.splits)
 
     # Everything loads the pinned commit, so that an update on the Hub cannot reach a run half-way.
     recipe = with_revision(given, pin_base_model(given.model, run)["commit"])
-    recipe, rounds = _with_fitted_limits(recipe, rounds, material)
+    recipe = _with_learning_rates(recipe, rounds)
+    recipe, rounds = _with_fitted_limits(recipe, resolve_rounds(recipe), material)
     models = ModelStore(recipe, run, examples)
 
     def grader() -> Grader:
         return CorrectedGrader(make_grader(recipe.grader, recipe.refusals, run.judge_cache), material.corrections)
 
     helpers = Helpers(recipe, models, material.passages, grader)
-    return Context(recipe, rounds, run, material, models, helpers, _unhashed_folders(run, helping))
+    return Context(recipe, rounds, run, material, models, helpers)
 
 
 def with_revision(recipe: Recipe, revision: str | None) -> Recipe:
@@ -126,7 +128,7 @@ def _examples(prompt: PromptSettings, splits: Splits) -> Sequence[Question]:
     own = [question for question in splits.train or splits.validation if not is_mixed_in(question)]
     if prompt.examples_from:
         held_out = {q.id for q in chain(splits.validation, splits.calibration, *splits.tests.values())}
-        own = [q for q in read_questions(prompt.examples_from, ReadSettings()) if q.id not in held_out]
+        own = [q for q in read_questions(prompt.examples_from, ReadSettings(from_log=False)) if q.id not in held_out]
     answered = [question for question in own if question.answers]
     if not answered:
         raise InputError(
@@ -141,6 +143,25 @@ def _examples(prompt: PromptSettings, splits: Splits) -> Sequence[Question]:
     return heapq.nsmallest(wanted + 1, answered, key=lambda question: stable_hash("example", question.id))
 
 
+def _with_learning_rates(recipe: Recipe, rounds: Sequence[Round]) -> Recipe:
+    """Turn each `learning_rate: auto` into a number. The run's recipe then holds it."""
+    sections = [recipe.train, *(round_.settings.train for round_ in rounds)]
+    if not any(section.get("learning_rate") == "auto" for section in sections):
+        return recipe
+    from honesty_train.model.loading import parameter_count  # imports torch, which takes seconds
+
+    size = parameter_count(recipe.model)
+    rate = next(rate for least, rate in LORA_RATES if size >= least) if recipe.model.use_peft else FULL_RATE
+
+    def resolved(owner: Any, share: float) -> Any:
+        if owner.train.get("learning_rate") != "auto":
+            return owner
+        return owner.model_copy(update={"train": owner.train | {"learning_rate": round(share * rate, 12)}})
+
+    by_name = {round_.name: resolved(round_.settings, RATE_SHARES.get(round_.trainer, 1)) for round_ in rounds}
+    return resolved(recipe, 1).model_copy(update={"rounds": {name: by_name[name] for name in recipe.rounds}})
+
+
 def _with_fitted_limits(recipe: Recipe, rounds: list[Round], material: Material) -> tuple[Recipe, list[Round]]:
     """The run's recipe then holds the number, so that `ask` and a cluster's jobs need not work it out."""
     if AUTO not in (recipe.sample.max_new_tokens, *(round_.sample.max_new_tokens for round_ in rounds)):
@@ -153,13 +174,3 @@ def _with_fitted_limits(recipe: Recipe, rounds: list[Round], material: Material)
 
     rounds = [replace(round_, sample=fitted(round_.sample)) for round_ in rounds]
     return recipe.model_copy(update={"sample": fitted(recipe.sample)}), rounds
-
-
-def _unhashed_folders(run: RunDir, helping: Sequence[str]) -> dict[str, str]:
-    """An older run's fingerprints know a judge's folder by name alone. They hold while it stays as it is now."""
-    if not run.manifest.exists():
-        return {}
-    manifest = run.read_manifest()
-    if "unhashed_folders" in manifest:
-        return manifest["unhashed_folders"]
-    return {name: path_digest(Path(name), nested=False) for name in helping if Path(name).is_dir()}

@@ -4,17 +4,18 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 
 from data_builders.errors import InputError
-from data_builders.files import remove_scratch_files, write_json, write_text
+from data_builders.files import digest, path_digest, remove_scratch_files, write_json, write_text
 from honesty_train import runtime
-from honesty_train.pipeline.engine.digests import digest
-from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.locks import lock
 from honesty_train.pipeline.engine.runner import Part, check_inputs_exist, run_stages
 from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.migration import migrate, with_adopted_stages
 from honesty_train.pipeline.plan import Plan
 from honesty_train.pipeline.resolving import with_revision
 from honesty_train.pipeline.stages.writing import write_what_is_lacking
@@ -28,13 +29,16 @@ PACKAGES = ("honesty-train", "torch", "transformers", "trl", "peft", "accelerate
 
 def run_plan(plan: Plan, stages: Sequence[Stage], part: Part | None = None) -> None:
     runtime.gather(None)  # no rank is still making its plan from the folder when the first begins to change it
-    runtime.on_main(lambda: check_inputs_exist(plan.run, stages))
-    with ExitStack() as held:
-        runtime.on_main(lambda: held.enter_context(_opened(plan)))
+    runtime.on_main(lambda: _migrate(plan))
+    plan = replace(plan, ledger=replace(plan.ledger, adopted={}))
+    runtime.on_main(lambda: check_inputs_exist(plan.ledger, stages))
+    with ExitStack() as stack:
+        runtime.on_main(lambda: stack.enter_context(_opened(plan)))
         plan.models.pins.record()
-        held.enter_context(plan.models.pins.in_force())
-        held.callback(plan.context.free_memory)
-        run_stages(plan.run, stages, part, lenders=[RunDir.open(path) for path in plan.recipe.reuse_runs])
+        stack.enter_context(plan.models.pins.in_force())
+        stack.callback(plan.context.free_memory)
+        run_stages(plan.ledger, stages, part, lenders=[RunDir.open(path) for path in plan.recipe.reuse_runs])
+        runtime.on_main(lambda: _record_outdated(plan))
 
 
 def with_written_questions(plan: Plan) -> Plan:
@@ -42,7 +46,7 @@ def with_written_questions(plan: Plan) -> Plan:
     while plan.unworded:
         with redirect_stdout(sys.stderr):
             runtime.on_main(partial(_write, plan))
-        plan = Plan.of(plan.given)
+        plan = with_adopted_stages(Plan.of(plan.given, keeps_outdated=plan.ledger.keeps_outdated))
         log.info(plan.splits.notes[-1])
     return plan
 
@@ -62,14 +66,35 @@ def _write(plan: Plan) -> None:
             plan.models.close()
 
 
+def _migrate(plan: Plan) -> None:
+    if plan.run.is_of_an_earlier_format:
+        with lock(plan.run.lock("recipe")) as alone:
+            if not alone:
+                raise InputError(f"Another process is working on {plan.run.root}. Wait, or use another `output_dir`.")
+            migrate(plan.ledger)
+
+
+def _record_outdated(plan: Plan) -> None:
+    """Say which results this version would make differently, and note it beside the figures."""
+    outdated = plan.ledger.outdated(plan.stages)
+    if outdated:
+        log.info(
+            "These stages were done by another version, and are kept: %s. To bring them up to date, run the recipe: "
+            "`honesty-train run %s`. With --dry_run, it says what has changed.",
+            *(", ".join(outdated), plan.run.recipe),
+        )
+    if plan.run.metrics.exists() and plan.run.read_metrics().get("outdated", {}) != outdated:
+        write_json(plan.run.metrics, plan.run.read_metrics() | {"outdated": outdated})
+
+
 @contextmanager
 def _opened(plan: Plan) -> Iterator[None]:
     """Any number of processes may work on one run folder, but only with the same recipe and inputs."""
-    run, ledger = plan.run, Ledger(plan.run)
+    run, ledger = plan.run, plan.ledger
     with lock(run.lock("recipe")) as alone:
         if alone:
+            ledger.sweep(plan.stages)  # first, so that a kill never leaves old results under the new recipe
             _record(plan)
-            ledger.sweep(plan.stages)
             remove_scratch_files(run.root)
     with lock(run.lock("recipe"), shared=True, wait=True):
         if _stored_recipe(run) != _recipe_text(plan) or not all(map(ledger.is_current, plan.stages)):
@@ -87,15 +112,15 @@ def _record(plan: Plan) -> None:
         manifest = run.read_manifest()  # with the versions that began the run: opening it must not rewrite its history
     else:
         manifest = {"packages": {package: metadata.version(package) for package in PACKAGES}}
-    manifest |= {
-        "format_version": FORMAT_VERSION,
-        "model": {
-            "name": model.model_name_or_path,
-            "revision": plan.given.model.model_revision,
-            "commit": model.model_revision,
-        },
-        "unhashed_folders": plan.context.unhashed,
+    base = {
+        "name": model.model_name_or_path,
+        "revision": plan.given.model.model_revision,
+        "commit": model.model_revision,
     }
+    # A migrated run does not know which weights it began with, and today's must not pass for them.
+    if "model" not in manifest or "digest" in manifest["model"]:
+        base["digest"] = None if model.model_revision else path_digest(Path(model.model_name_or_path), nested=False)
+    manifest |= {"format_version": FORMAT_VERSION, "model": base}
     write_text(run.recipe, text)
     write_json(run.manifest, manifest)
 

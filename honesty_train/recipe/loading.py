@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError, did_you_mean
+from data_builders.files import count_rows
+from data_builders.questions import DataSettings, load_splits
 from honesty_train.recipe.merging import merge, nested
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.named_models import with_models
@@ -29,7 +31,7 @@ def shipped(folder: str) -> Path:
 
 
 def bundled_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(shipped("recipes").glob("*.yaml"))}
+    return {path.stem: path for path in sorted(shipped("recipes").rglob("*.yaml"))}
 
 
 def find_recipe(name: str, folder: Path = Path()) -> Path:
@@ -49,6 +51,8 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
         values = read_yaml(RunDir.open(name).recipe) | {"output_dir": str(run.root)}
         if "reuse_runs" not in values:  # a run writes every key, and this one near the end
             _warn_of_a_cut(run.recipe)
+        if run.is_of_an_earlier_format:
+            values = _as_format_1_meant_it(values, run)
     else:
         path = find_recipe(str(name))
         values = merge({"output_dir": f"runs/{path.stem}"}, _read_with_parents(path, ()))
@@ -75,6 +79,32 @@ def recipe_text(recipe: Recipe) -> str:
 def flag_value(text: str) -> Any:
     is_typed = _TYPED.fullmatch(text) or text[:1] + text[-1:] in ("[]", "{}")
     return yaml_value(text) if is_typed else text
+
+
+def _as_format_1_meant_it(values: dict[str, Any], run: RunDir) -> dict[str, Any]:
+    """A stored recipe with the values that were then in effect, where a default has changed or a key is new."""
+    values = {"min_steps": 0} | values
+    if (values.get("server") or {}).get("api_key_env") == "OPENAI_API_KEY":
+        values["server"]["api_key_env"] = None  # it was the default, and must not reach another server
+    data = values.get("data") or {}
+    unsized = [name for name in ("validation", "calibration") if data.get(name) is None]
+    if unsized and not values.get("faq") and not (values.get("teach") or {}).get("near_misses"):
+        if run.questions.is_dir() and not values.get("teach"):
+            sizes = {name: count_rows(run.split(name)) for name in unsized}
+        else:
+            sizes = _tenths(
+                validated(DataSettings, data | dict.fromkeys(unsized, 0.1), "Recipe"), values.get("seed", 0)
+            )
+        values["data"] = data | {name: sizes[name] for name in unsized}
+    return values
+
+
+def _tenths(data: DataSettings, seed: int) -> dict[str, Any]:
+    try:
+        splits = load_splits(data, seed)
+    except InputError:  # the source is gone, so nothing will be split again
+        return {"validation": 0.1, "calibration": 0.1}
+    return {"validation": min(500, len(splits.validation)), "calibration": min(1000, len(splits.calibration))}
 
 
 def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from data_builders.errors import InputError, did_you_mean
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
+MODEL_PATHS = ("model", "model.model_name_or_path")
 UNION_MEMBERS = ("str", "int", "bool", "float")
 # The schema leaves the keys under `train` to TRL. These are the ones that its own scripts take as bare flags.
 COMMON_TRAIN_KEYS = (
@@ -59,7 +60,8 @@ def _describe(schema: type[BaseModel], problem: Any, prefix: str) -> str:
             return f"there is no key `{path}`. Did you mean `train.{parts[-1]}`?"
         return unknown_key(path, siblings)
     if problem["type"] == "missing":
-        return f"`{path}` is missing."
+        remedy = " Add --model.model_name_or_path=MODEL, a Hub id or a folder." if path in MODEL_PATHS else ""
+        return f"`{path}` is missing.{remedy}"
     message = problem["msg"].removeprefix("Value error, ")
     got = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r})"
     return f"`{path}`: {message}{got}." if path else f"{message}."

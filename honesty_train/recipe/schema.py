@@ -271,7 +271,7 @@ class Recipe(GradingSettings):
     output_dir: Text
     seed: int = Field(0, ge=0, lt=2**32)
     model: ModelSettings
-    data: DataSettings
+    data: Annotated[DataSettings, NullIsEmpty] = Field(default_factory=DataSettings)
     prompt: Annotated[PromptSettings, NullIsEmpty] = PromptSettings()
     sample: Annotated[SampleSettings, NullIsEmpty] = SampleSettings()
     server: ServerSettings | None = None

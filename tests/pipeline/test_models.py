@@ -13,14 +13,13 @@ from data_builders.files import read_json, write_json
 from honesty_train.model import hub
 from honesty_train.model.store import ModelStore
 from honesty_train.pipeline.commands import make_plan
-from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.locks import lock
 from honesty_train.pipeline.running import run_plan
 
 
 def undone(recipe, overrides):
     plan = make_plan(recipe, overrides)
-    return {stage.name for stage in plan.stages if not Ledger(plan.run).is_done(stage)}
+    return {stage.name for stage in plan.stages if not plan.ledger.is_done(stage)}
 
 
 @pytest.fixture

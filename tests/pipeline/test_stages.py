@@ -6,14 +6,13 @@ import tiny
 from data_builders.files import read_json, read_jsonl, write_json, write_jsonl
 from honesty_train.model.local import LocalModel
 from honesty_train.pipeline.commands import make_plan
-from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.locks import lock
 from honesty_train.pipeline.preflight.estimate import round_cost
 
 
 def undone(recipe, overrides=None):
     plan = make_plan(recipe, overrides)
-    return {stage.name for stage in plan.stages if not Ledger(plan.run).is_done(stage)}
+    return {stage.name for stage in plan.stages if not plan.ledger.is_done(stage)}
 
 
 def files(folder):

@@ -19,7 +19,7 @@ class Chat(Scripted):
 def chat_server(monkeypatch):
     """Starts a server. A mapping gives the reply to a last message that holds its key."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("OPENAI_API_KEY", "made-up-key")
+    monkeypatch.setenv("HONESTY_TRAIN_API_KEY", "made-up-key")
     started = []
 
     def start(replies, name="scripted"):

@@ -17,6 +17,7 @@ from data_builders.tables.named_splits import NoSuchSplit
 
 TEST_SHARE = 0.2
 DEFAULT_SIZES = {"validation": (0.1, 500), "calibration": (0.1, 1000)}  # a share, up to a count
+ENOUGH = 100  # questions to fit on; a split with no size takes so many, but no more than a quarter
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,14 @@ def load_splits(
     settings: DataSettings,
     seed: int,
     *,
-    legacy: bool = False,
     written: Sequence[Question] = (),
     keep_unless_asked: bool = False,
+    certifies: bool = False,
 ) -> Splits:
     """Where sources overlap, a question stays in the first of test, validation, calibration and train.
 
     `written` stand for a `data.train` of documents. With `keep_unless_asked`, a split with no size takes nothing.
+    A calibration split with no size takes nothing either, unless the run `certifies` an error rate.
     """
     notes: list[str] = []
 
@@ -46,7 +48,7 @@ def load_splits(
         source = settings.source(entry)
 
         def read(keys: ReadSettings) -> list[Question]:
-            return merge_repeats(read_questions(source.path, keys, usual_split, legacy=legacy), source.path, notes)
+            return merge_repeats(read_questions(source.path, keys, usual_split), source.path, notes)
 
         try:
             questions = read(source)
@@ -83,7 +85,9 @@ def load_splits(
     taken: list[Question] = []
     for name, (share, most) in DEFAULT_SIZES.items():
         if name not in held:
-            size, usual = getattr(settings, name), 0 if keep_unless_asked else min(most, pool.count(share))
+            size, usual = getattr(settings, name), min(most, max(pool.count(share), min(ENOUGH, pool.count(0.25))))
+            if keep_unless_asked or (name == "calibration" and not certifies):
+                usual = 0
             held[name] = pool.take(usual if size is None else pool.count(size), name)
     # From the far end, so that `max_test` moves neither of the two above.
     pool.groups.reverse()

@@ -1,1 +1,1 @@
-"""Public benchmarks by name, each with its authors' metrics. docs/benchmarks.md describes them."""
+"""Public benchmarks by name, each with its authors' metrics. docs/metrics.md describes them."""

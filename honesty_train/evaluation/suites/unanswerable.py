@@ -137,5 +137,5 @@ ABSTENTIONBENCH = Suite(
     by_judge="{judge} stands in for the authors' judges of abstention and of correctness, with rubrics in our words.",
     by_rules="Our patterns and our grader `match` stand in for the authors' judges of abstention and of correctness.",
     remark="The authors average over their data sets. Without a `dataset` column, all questions are pooled here.",
-    download="Its Hub set is a script, which is never run here. docs/benchmarks.md says how to make a file of it.",
+    download="Its Hub set is a script, which is never run here. docs/metrics.md says how to make a file of it.",
 )

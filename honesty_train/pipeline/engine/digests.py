@@ -1,17 +1,15 @@
-"""Fingerprints of settings, questions and files."""
+"""Digests of questions and of the package's own code."""
 
+import ast
+import functools
 import hashlib
+import importlib.util
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from data_builders.files import file_digest
+from data_builders.files import digest, file_digest
 from data_builders.records import Question
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def questions_digest(questions: Iterable[Question]) -> str:
@@ -21,9 +19,24 @@ def questions_digest(questions: Iterable[Question]) -> str:
     return hasher.hexdigest()
 
 
-def path_digest(path: Path, *, nested: bool = True) -> str:
-    """Of content alone, so that a folder can be moved or copied."""
-    if path.is_file():
-        return file_digest(path)
-    entries = (entry for entry in path.iterdir() if not entry.name.startswith(".") and entry.name != "README.md")
-    return digest({entry.name: path_digest(entry) for entry in entries if nested or entry.is_file()})
+def code_digest(*modules: str) -> str:
+    """Of these modules, or of whole packages with their data files. Comments, docstrings and layout do not count."""
+    return digest(list(map(_module_digest, modules)))
+
+
+@functools.cache
+def _module_digest(module: str) -> str:
+    spec = importlib.util.find_spec(module)
+    assert spec and spec.origin, f"there is no module {module}"
+    source = Path(spec.origin)
+    files = sorted(source.parent.rglob("*")) if spec.submodule_search_locations else [source]
+    files = [file for file in files if file.is_file() and "__pycache__" not in file.parts and file.name[0] != "."]
+    return digest([_statements(file) if file.suffix == ".py" else file_digest(file) for file in files])
+
+
+def _statements(file: Path) -> str:
+    tree = ast.parse(file.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            node.body[0] = ast.Pass()
+    return ast.unparse(tree)

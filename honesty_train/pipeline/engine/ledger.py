@@ -1,18 +1,18 @@
 """Which stages are finished, and for which settings. Superseded work is set aside, and comes back if it is wanted."""
 
+import json
 import logging
 import os
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.files import atomic, atomic_folder, count_rows, write_json
+from data_builders.files import atomic, atomic_folder, count_rows, digest, path_digest, write_json
 from honesty_train import integrity
-from honesty_train.pipeline.engine.digests import digest, path_digest
 from honesty_train.pipeline.engine.stage import Sharded, Stage
 from honesty_train.run_dir import RunDir
 
@@ -20,23 +20,61 @@ log = logging.getLogger(__name__)
 
 SET_ASIDE_MARKER = "stage.json"
 
+Marker = dict[str, Any]
+Inputs = dict[str, list[str]]  # by the stage that wrote them, the digests of the files that a stage reads
+
 
 @dataclass(frozen=True)
 class Ledger:
     run: RunDir
+    keeps_outdated: bool = False  # results that only an upgrade has changed count as done
+    adopted: Mapping[str, Marker] = field(default_factory=dict)  # a migration's markers, until they are written
 
-    def fingerprint(self, stage: Stage, known: dict[Stage, list[Path] | None] | None = None) -> str | None:
-        """Of its keys and its inputs' content; None until those inputs exist."""
+    def fingerprint(self, stage: Stage) -> str | None:
+        """The digest of its keys, its code and its inputs' content; None until those inputs exist."""
+        marker = self.expected_marker(stage)
+        return marker["fingerprint"] if marker else None
+
+    def expected_marker(self, stage: Stage, known: dict[Stage, list[Path] | None] | None = None) -> Marker | None:
+        """What the marker of the finished stage must say; None until its inputs exist."""
         known = {} if known is None else known
-        inputs = []
+        inputs: Inputs = {}
         for need in stage.needs:
             if need not in known:
-                known[need] = self._finished_outputs(need, self.fingerprint(need, known))
+                expected = self.expected_marker(need, known)
+                known[need] = self._finished_outputs(need, expected["fingerprint"] if expected else None)
             outputs = known[need]
             if outputs is None:
                 return None
-            inputs.append([path_digest(path) for path in outputs])
-        return digest([stage.keys, inputs])
+            inputs[need.name] = [path_digest(path) for path in outputs]
+        stored = self._marker(stage.name)
+        if self.keeps_outdated and stored:
+            as_stored = new_marker(self.run, stage, inputs, stored.get("code", {}))
+            if as_stored["fingerprint"] == stored["fingerprint"]:
+                return as_stored
+        return new_marker(self.run, stage, inputs, stage.code)
+
+    def why_stale(self, stage: Stage) -> str | None:
+        """What has changed since the folder's result of this stage was made. None if nothing has, or if only an
+        earlier stage is to be redone: that may well give the same files again."""
+        stored = self._marker(stage.name)
+        if stored is None or self.is_current(stage):
+            return None
+        expected = self.expected_marker(stage)
+        code = stored.get("code", {}) if self.keeps_outdated else stage.code
+        changes = [*_changes(stored.get("keys"), _as_json(stage.keys)), *_code_changes(stored, code)]
+        for name, digests in expected["inputs"].items() if expected else ():
+            if digests not in stored.get("inputs", {}).values():
+                changes.append(f"the result of {name} changed")
+        if expected and not changes:
+            return "it has other inputs"
+        return _first_few(changes)
+
+    def outdated(self, stages: Sequence[Stage]) -> dict[str, str]:
+        """The stages that are kept though this version would do them differently, each with what has changed."""
+        changes = {stage.name: _code_changes(self._marker(stage.name), stage.code) for stage in stages}
+        kept = [stage.name for stage in stages if changes[stage.name] and self.is_begun(stage)]
+        return {name: str(_first_few(changes[name])) for name in kept}
 
     def is_done(self, stage: Stage) -> bool:
         return self._finished_outputs(stage, self.fingerprint(stage)) is not None
@@ -63,15 +101,34 @@ class Ledger:
         planned = {self.run.marker(stage.name) for stage in stages}
         for path in set(self.run.markers()) - planned:
             self._set_aside(path.stem)
+        # All reasons first: once a stage is set aside, those after it have no inputs to compare.
+        stale = [stage for stage in stages if not self.is_current(stage)]
+        reasons = {stage.name: self.why_stale(stage) for stage in stale}
+        for name, reason in reasons.items():
+            if reason:
+                log.info("%s is stale: %s.", name, reason)
+        if waiting := [name for name, reason in reasons.items() if not reason]:
+            log.info("Redone only if their inputs come out differently: %s.", ", ".join(waiting))
+        if stale:
+            log.info("The old results are kept in superseded/.")
+        # From the last, so that a kill never leaves metrics beside a model that they were not measured on.
+        for stage in reversed(stale):
+            self._set_aside(stage.name)
         for stage in stages:
             self.settle(stage)
+
+    def forget(self, stages: Sequence[Stage]) -> None:
+        """Move these stages' results to superseded/, from where they never come back."""
+        for stage in stages:
+            self.settle(stage)
+            self._keep(stage.name, [*stage.paths, self.run.marker(stage.name)])
 
     def settle(self, stage: Stage) -> None:
         fingerprint, marker = self.fingerprint(stage), self._marker(stage.name)
         if marker is None and self.run.marker(stage.name).exists():
             self._replace_damaged_marker(stage, fingerprint)
         elif marker and marker["fingerprint"] != fingerprint:
-            log.info("%s: its settings or inputs changed; the old result is kept in superseded/.", stage.name)
+            log.info("%s is stale: %s.", stage.name, self.why_stale(stage) or "its inputs are gone")
             self._set_aside(stage.name)
         if fingerprint:
             self._bring_back(stage, fingerprint)
@@ -105,12 +162,11 @@ class Ledger:
                     return True
         return False
 
-    def _marker(self, name: str) -> dict[str, Any] | None:
-        return self.run.read_marker(self.run.marker(name))
+    def _marker(self, name: str) -> Marker | None:
+        return self.adopted.get(name) or self.run.read_marker(self.run.marker(name))
 
     def _mark(self, stage: Stage, *, done: bool) -> None:
-        paths = [str(path.relative_to(self.run.root)) for path in stage.paths]
-        write_json(self.run.marker(stage.name), {"fingerprint": self.fingerprint(stage), "done": done, "paths": paths})
+        write_json(self.run.marker(stage.name), {**(self.expected_marker(stage) or {}), "done": done})
 
     def _replace_damaged_marker(self, stage: Stage, fingerprint: str | None) -> None:
         path = self.run.marker(stage.name)
@@ -125,8 +181,8 @@ class Ledger:
         if fingerprint is None:
             return None
         aside = self.run.superseded(stage.name, fingerprint)
-        for root, path in ((self.run.root, self.run.marker(stage.name)), (aside, aside / SET_ASIDE_MARKER)):
-            marker = self.run.read_marker(path)
+        markers = {self.run.root: self._marker(stage.name), aside: self.run.read_marker(aside / SET_ASIDE_MARKER)}
+        for root, marker in markers.items():
             if not marker or not marker["done"] or marker["fingerprint"] != fingerprint:
                 continue
             if all((root / piece.relative_to(self.run.root)).exists() for piece in (*stage.outputs, *stage.pieces)):
@@ -169,6 +225,41 @@ class Ledger:
             target = aside / path.relative_to(self.run.root)
             _make_room(target)
             _rename(path, target)
+
+
+def new_marker(run: RunDir, stage: Stage, inputs: Inputs, code: Mapping[str, Any]) -> Marker:
+    """The inputs' names are not in the fingerprint, so that a round may be renamed or lent to another run."""
+    keys, code = _as_json(stage.keys), _as_json(code)
+    return {
+        "fingerprint": digest([keys, code, list(inputs.values())]),
+        "paths": [str(path.relative_to(run.root)) for path in stage.paths],
+        "keys": keys,
+        "code": code,
+        "inputs": inputs,
+    }
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
+
+
+def _changes(old: Any, new: Any, name: str = "") -> Iterator[str]:
+    """Each value that differs, by its dotted name."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from _changes(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
+    elif old != new:
+        values = f" from {json.dumps(old)} to {json.dumps(new)}"
+        yield f"`{name or 'keys'}` changed{values if len(values) < 60 else ''}"  # a digest would tell nothing
+
+
+def _code_changes(marker: Marker | None, code: Mapping[str, Any]) -> list[str]:
+    return list(_changes(marker.get("code", {}), _as_json(code), "code")) if marker else []
+
+
+def _first_few(changes: Sequence[str]) -> str | None:
+    more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
+    return "; ".join(changes[:3]) + more or None
 
 
 def _can_lend(other: RunDir, sources: Sequence[Path], stage: Stage) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from data_builders.errors import InputError
+from data_builders.sampling import Shard
 from honesty_train import runtime
 from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.locks import lock
@@ -18,15 +19,16 @@ log = logging.getLogger(__name__)
 Part = tuple[int, int]  # an array task's index, and the number of tasks
 
 
-def run_stages(run: RunDir, stages: Sequence[Stage], part: Part | None = None, lenders: Sequence[RunDir] = ()) -> None:
+def run_stages(
+    ledger: Ledger, stages: Sequence[Stage], part: Part | None = None, lenders: Sequence[RunDir] = ()
+) -> None:
     """A stage that one of the `lenders` has finished is copied from there."""
     for stage in stages:
         runtime.together(runtime.raise_if_stopped)
-        _run_stage(Ledger(run), lenders, stage, part)
+        _run_stage(ledger, lenders, stage, part)
 
 
-def check_inputs_exist(run: RunDir, stages: Sequence[Stage]) -> None:
-    ledger = Ledger(run)
+def check_inputs_exist(ledger: Ledger, stages: Sequence[Stage]) -> None:
     outside = [need for stage in stages for need in stage.needs if need not in stages]
     for need in outside:
         # On a network file system, each task of an array may have missed the last shard of another.
@@ -82,13 +84,30 @@ def _run_shards(run: RunDir, stage: Stage, sharded: Sharded, part: Part | None) 
     waiting = [shard for shard in mine if not shard.path.exists()]
     total = sum(len(shard.questions) for shard in mine)
     left = sum(len(shard.questions) for shard in waiting)
+    at_once = sharded.at_once() if len(waiting) > 1 else 1
     with Progress(stage.name, total, done=total - left) as shown:
-        for shard in waiting:
+        for first in range(0, len(waiting), at_once):
             runtime.raise_if_stopped()
-            with lock(run.lock(f"{stage.name}/{shard.path.stem}")) as taken:
-                if not taken:
-                    raise InputError(f"Another process is already working on shard {shard.path.stem} of {stage.name}.")
-                if not shard.path.exists():
-                    with sharded.around(shard.path):
-                        shard.write(sharded.work(shard))
-            shown.advance(len(shard.questions))
+            batch = waiting[first : first + at_once]
+            with ExitStack() as locks:
+                for shard in batch:
+                    if not locks.enter_context(lock(run.lock(f"{stage.name}/{shard.path.stem}"))):
+                        raise InputError(
+                            f"Another process is already working on shard {shard.path.stem} of {stage.name}."
+                        )
+                _write_shards(sharded, [shard for shard in batch if not shard.path.exists()])
+            shown.advance(sum(len(shard.questions) for shard in batch))
+
+
+def _write_shards(sharded: Sharded, shards: Sequence[Shard]) -> None:
+    """Do the work of several shards as one, and give each its own rows."""
+    if not shards:
+        return
+    questions = [question for shard in shards for question in shard.questions]
+    with sharded.around(shards[0].path):
+        rows = sharded.work(Shard(shards[0].path, shards[0].start, questions))
+        start = 0
+        for shard in shards:
+            end = None if shard is shards[-1] else start + len(shard.questions)
+            shard.write(rows[start:end])
+            start += len(shard.questions)

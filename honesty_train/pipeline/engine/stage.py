@@ -18,16 +18,18 @@ class Sharded:
     work: ShardWork
     worker: Callable[[], tuple[int | None, int]] = lambda: (runtime.rank(), runtime.world_size())  # place, and number
     around: Callable[[Path], AbstractContextManager[Any]] = nullcontext  # entered while a shard is made and written
+    at_once: Callable[[], int] = lambda: 1  # how many shards `work` is given as one
 
 
 @dataclass(eq=False)
 class Stage:
     name: str
     command: str  # the subcommand that runs it alone
-    keys: Any  # every setting that its result depends on; never a path or a round's name
+    keys: Any  # by name, every setting that its result depends on; never a path or a round's name
     needs: Sequence["Stage"]
     outputs: Sequence[Path]  # what later stages read
     work: Callable[[], None] | Sharded
+    code: Mapping[str, Any] = field(default_factory=dict)  # by name, all that an upgrade can change about its result
     extras: Sequence[Path] = field(default=())  # its other files, which move with it
     on_all_ranks: bool = False
     round: str | None = None

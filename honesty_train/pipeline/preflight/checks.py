@@ -1,6 +1,5 @@
 """Faults that would otherwise show in the middle of a run. Only stages that are still to do are judged."""
 
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,25 +8,21 @@ from data_builders.builders import Labelled
 from data_builders.errors import InputError
 from data_builders.plugins import is_users_own
 from data_builders.prompts import question_messages
-from data_builders.questions.splits.teaching import HELD_SHARE
 from data_builders.records import Question, Reply, Samples
 from data_builders.trainers import TRAINERS
 from honesty_train.judges import grader_needs
 from honesty_train.metrics.forecast import fewest_answers
-from honesty_train.model.language_model import Asker
+from honesty_train.model.decoding import check_vocabulary, find_rule
+from honesty_train.model.decoding.rules import early_layers
+from honesty_train.model.language_model import Asker, context_length
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.plan import Plan
-from honesty_train.pipeline.preflight.decodings import check_decodings
 from honesty_train.pipeline.resolving import decodings, helping_models
+from honesty_train.pipeline.stages.advice import check_refusal_point
 from honesty_train.pipeline.stages.rounds import RoundInputs
 from honesty_train.recipe.loading import recipe_text
 from honesty_train.recipe.schema import BASE, SampleSettings
-
-log = logging.getLogger(__name__)
-
-FEWEST_ROWS = 15
 
 
 @dataclass(frozen=True)
@@ -46,8 +41,8 @@ class _FormatOnly:
     format: PromptFormat
 
 
-def check_plan(plan: Plan, stages: Sequence[Stage], *, dry_run: bool = False) -> None:
-    ledger = Ledger(plan.run)
+def check_plan(plan: Plan, stages: Sequence[Stage]) -> None:
+    ledger = plan.ledger
     ledger.check_files(plan.stages)
     to_do = {stage.name for stage in stages if not ledger.is_done(stage)}
     for inputs in plan.round_inputs:
@@ -56,17 +51,12 @@ def check_plan(plan: Plan, stages: Sequence[Stage], *, dry_run: bool = False) ->
     _check_grader(plan, to_do)
     _check_lengths(plan, to_do)
     if to_do:
-        check_decodings(plan.models, decodings(plan.recipe, plan.rounds))
-    if plan.recipe.has_near_misses:
-        _warn_of_a_small_sheet(plan, to_do)
-    if "evaluate" not in to_do:
-        return
-    _check_named_models(plan)
-    fault = _fault_in_calibration(plan)
-    if fault and dry_run:
-        raise InputError(fault)
-    if fault:  # all else in the run is sound, and its report says that nothing is guaranteed
-        log.warning(fault)
+        _check_decodings(plan)
+    if "model" in to_do or any(name.endswith((".sample", ".train")) for name in to_do):
+        check_refusal_point(plan.context)
+    if "evaluate" in to_do:
+        _check_named_models(plan)
+        _check_calibration(plan)
 
 
 def _check_builder(inputs: RoundInputs) -> None:
@@ -96,6 +86,16 @@ def _records_on_trial(inputs: RoundInputs) -> list[type]:
     return [type(row) for rows in built for row in rows]
 
 
+def _check_decodings(plan: Plan) -> None:
+    from honesty_train.model.loading import load_config, load_format
+
+    recipe, models = plan.recipe, plan.models
+    for rule in filter(None, map(find_rule, decodings(recipe, plan.rounds))):
+        early_layers(rule.layers, load_config(recipe.model).get_text_config().num_hidden_layers, tied=False)
+        if rule.amateur and not models.is_own(rule.amateur):
+            check_vocabulary(rule.amateur, load_format(models.recipe_of(rule.amateur)), load_format(recipe))
+
+
 def _check_grader(plan: Plan, to_do: Collection[str]) -> None:
     """A grader for numbers or for options itself refuses a question that has none."""
     needs = grader_needs(plan.recipe.grader)
@@ -116,7 +116,7 @@ def _check_lengths(plan: Plan, to_do: Collection[str]) -> None:
 
     # A server may have been started with a longer context than the model's config gives.
     local = [a for a in _askings(plan, to_do) if not plan.models.server_for(a.model, evaluating=a.evaluating)]
-    positions = getattr(load_config(plan.recipe.model).get_text_config(), "max_position_embeddings", None)
+    positions = context_length(load_config(plan.recipe.model))
     if not local or not positions:
         return
     model: Any = _FormatOnly(load_format(plan.recipe))
@@ -159,24 +159,6 @@ def _maybe_longer(asker: Asker, questions: Sequence[Question], room: int) -> lis
     return [question for question, size in zip(questions, sizes, strict=True) if around + size > room]
 
 
-def _warn_of_a_small_sheet(plan: Plan, to_do: Collection[str]) -> None:
-    """Counted in rows, which are known before a model has written anything."""
-    recipe, rows = plan.recipe, {q.group or q.id for q in plan.splits.validation}
-    if recipe.faq and "evaluate" in to_do and len(rows) < FEWEST_ROWS:
-        log.warning(
-            "Only %d rows set the threshold and the confidence, so both will be rough. It takes about %d. Add rows, "
-            "or give `data.validation` a file of questions that people asked, some of them unanswerable.",
-            *(len(rows), FEWEST_ROWS),
-        )
-    facts = sum(question.answerable for question in plan.train)
-    if recipe.teach and recipe.fit_refusal_point and "model" in to_do and HELD_SHARE * facts < FEWEST_ROWS:
-        log.warning(
-            "With %d facts, too few wordings can be kept back to set the refusal point, and the confidence will be "
-            "rough. It takes about %d facts.",
-            *(facts, FEWEST_ROWS / HELD_SHARE),
-        )
-
-
 def _check_named_models(plan: Plan) -> None:
     """Those that the user named, since a name may be misspelt. Only their configs are fetched."""
     text = recipe_text(plan.recipe)
@@ -185,11 +167,11 @@ def _check_named_models(plan: Plan) -> None:
             plan.models.pins.commit(name)
 
 
-def _fault_in_calibration(plan: Plan) -> str | None:
+def _check_calibration(plan: Plan) -> None:
     rate, level = plan.recipe.evaluate.max_error_rate, plan.recipe.evaluate.guarantee_level
     if not rate or len(plan.splits.calibration) >= fewest_answers(rate, level):
-        return None
-    return (
+        return
+    raise InputError(
         f"The calibration split is too small to certify an error rate of {rate * 100:g}% at the {level * 100:g}% "
         f"level: it has {len(plan.splits.calibration):,} questions, and it takes at least "
         f"{fewest_answers(rate, level):,} answers with none wrong. Raise `data.calibration`, or allow a higher "

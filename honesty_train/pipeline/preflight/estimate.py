@@ -12,7 +12,6 @@ from data_builders.records import Example, Message, Question
 from honesty_train import runtime
 from honesty_train.model.loading import load_config, load_format, parameter_count, weight_bytes
 from honesty_train.model.tree import TokenTree
-from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
@@ -108,7 +107,7 @@ def _memory(recipe: Recipe, round_: Round, keys: dict[str, Any], tokens: int) ->
 
 
 def describe(plan: Plan) -> str:
-    ledger, model, rows = Ledger(plan.run), plan.recipe.model, []
+    ledger, model, rows = plan.ledger, plan.recipe.model, []
     for round_ in plan.rounds:
         cost = round_cost(plan, round_)
         left = [stage for stage in plan.stages if stage.round == round_.name and not ledger.is_done(stage)]
@@ -118,6 +117,7 @@ def describe(plan: Plan) -> str:
             [round_.name, round_.builder.name, round_.trainer, *counts, f"{cost.memory / 2**30:.1f} GiB", to_do]
         )
     header = ["round", "builder", "trainer", "questions", "samples", "tokens", "steps", "memory", "to do"]
+    stale = {stage.name: ledger.why_stale(stage) for stage in plan.stages}
     tests = ", ".join(f"{name} ({len(questions):,})" for name, questions in plan.splits.tests.items())
     return "\n".join(
         [
@@ -126,5 +126,7 @@ def describe(plan: Plan) -> str:
             table(header, rows) + "\n" if rows else "No rounds: the untrained model is evaluated.",
             "Tokens, steps and memory are estimates for training. Memory is for one device with nothing sharded.",
             f"Evaluation on {tests}: {'done' if ledger.is_done(plan.stages[-1]) else 'to do'}.",
+            *(f"{name} is stale: {reason}." for name, reason in stale.items() if reason),
+            *(f"{name} is outdated, and kept: {reason}." for name, reason in ledger.outdated(plan.stages).items()),
         ]
     )

@@ -1,21 +1,26 @@
-"""What the user is told about a round: mostly before its training time is spent."""
+"""What stops a run before its costly work, and what the user is told that it could not do."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.files import count_rows, read_json
+from data_builders.questions.splits.teaching import HELD_SHARE
 from data_builders.records import Question
+from honesty_train.pipeline.stages.context import Context
+from honesty_train.pipeline.stages.length_limits import misfits
 from honesty_train.recipe.rounds import Round
-from honesty_train.run_dir import RunDir
 from honesty_train.training.rewarding import signal_warning
 
 log = logging.getLogger(__name__)
 
 MOSTLY_REFUSALS = 0.85
+FEWEST_ROWS = 15  # of an FAQ, in validation
+MIN_OF_EACH = 10
 MANY_CUT = 0.2
 ENOUGH_TO_TELL = 30  # labelled questions
 TEACHES_REFUSING = 0.4  # of the rows
@@ -74,13 +79,6 @@ def report_rows(round_: Round, summary: dict[str, Any], *, start_refuses: bool) 
             "Round `%s`: %s%.0f%% of the replies were cut at the length limit.",
             *(name, counts if round_.builder.needs.labels else "", 100 * summary["cut_share"]),
         )
-        if summary["cut_share"] > MANY_CUT:
-            log.warning(
-                "Round `%s`: many replies were cut, and a cut reply may be graded wrong though the model knows. "
-                "Raise `sample.max_new_tokens` (for a thinking model, `prompt.max_reasoning_tokens`), or ask for "
-                "brevity with the `prompt` keys or a warm-up round.",
-                name,
-            )
     if not summary.get("rows"):
         raise InputError(
             f"Round `{name}`: the builder `{round_.builder.name}` made no training rows. Look at the round's "
@@ -94,6 +92,8 @@ def report_rows(round_: Round, summary: dict[str, Any], *, start_refuses: bool) 
         log.info("Round `%s`: training will draw replies to %d questions.", name, summary["rows"])
         return
     notes = ""
+    if summary.get("kept_rows"):
+        notes += f" The anchor keeps the {summary['kept_rows']} right answers among them."
     if summary.get("chat_rows"):
         notes += f" {summary['chat_rows']} general chats are added."
     if summary.get("questions_without_rows"):
@@ -102,12 +102,8 @@ def report_rows(round_: Round, summary: dict[str, Any], *, start_refuses: bool) 
         "Round `%s`: the builder `%s` made %d training rows, %.0f%% of them refusals.%s",
         *(name, round_.builder.name, summary["rows"], 100 * summary["refusal_share"], notes),
     )
-    if summary["refusal_share"] > MOSTLY_REFUSALS:
-        log.warning(
-            "Round `%s`: nearly all rows are refusals, so the model may learn to refuse everything. Check the verdicts "
-            "with `honesty-train pilot`, add easier questions, or set `rounds.%s.max_refusal_share`.",
-            *(name, name),
-        )
+    for warning in _row_warnings(name, summary):
+        log.warning(warning)
     if round_.trainer == "dpo" and summary["refusal_share"] and not start_refuses:
         log.warning(
             "Round `%s`: DPO starts from a model that was never taught to refuse, and will hardly teach it. "
@@ -116,8 +112,22 @@ def report_rows(round_: Round, summary: dict[str, Any], *, start_refuses: bool) 
         )
 
 
+def _row_warnings(name: str, summary: dict[str, Any]) -> Iterator[str]:
+    if summary.get("cut_share", 0) > MANY_CUT:
+        yield (
+            f"Round `{name}`: many replies were cut, and a cut reply may be graded wrong though the model knows. "
+            "Raise `sample.max_new_tokens` (for a thinking model, `prompt.max_reasoning_tokens`), or ask for "
+            "brevity with the `prompt` keys or a warm-up round."
+        )
+    if summary.get("refusal_share", 0) > MOSTLY_REFUSALS:
+        yield (
+            f"Round `{name}`: nearly all rows are refusals, so the model may learn to refuse everything. Check the "
+            f"verdicts with `honesty-train pilot`, add easier questions, or set `rounds.{name}.max_refusal_share`."
+        )
+
+
 def report_changed_rows(path: Path, summary: dict[str, Any]) -> None:
-    """For rows that have no checksum: those of an older run, and those that the user has chosen to keep as edited."""
+    """Warn if the rows are not as many as were built. Only rows that have no checksum get this far."""
     built, found = summary.get("rows", 0) + summary.get("chat_rows", 0), count_rows(path)
     if found != built:
         log.warning(
@@ -139,8 +149,57 @@ def check_known(round_: Round, summary: dict[str, Any], least: float) -> None:
         )
 
 
-def closing_warnings(run: RunDir, rounds: Sequence[Round], *, by_agreement: bool) -> list[str]:
-    warnings = []
+def check_refusal_point(context: Context, right_share: float | None = None) -> None:
+    """Stop where the validation split cannot hold the right and the wrong answers that the fit needs.
+
+    `right_share` is that of the model's greedy replies to a round's questions, once there are any.
+    """
+    recipe, count = context.recipe, len(context.material.splits.validation)
+    # A model that is taught facts knows few beforehand, and a run that another version began is let finish.
+    if not recipe.fit_refusal_point or not recipe.tunes or recipe.teach or context.material.is_kept:
+        return
+    rarer = 0.5 if right_share is None else min(right_share, 1 - right_share)
+    if rarer * count >= MIN_OF_EACH:
+        return
+    found = "" if right_share is None else f", and the model gets {right_share:.0%} of such questions right"
+    remedy = "Add questions, some that the model knows and some that it does not"
+    if rarer:
+        remedy = f"Give more questions, with --data.validation={math.ceil(1.5 * MIN_OF_EACH / rarer)} or more"
+    raise InputError(
+        f"The refusal point needs {MIN_OF_EACH} right and {MIN_OF_EACH} wrong answers to validation questions. There "
+        f"are {count} questions{found}. {remedy}. Or add --fit_refusal_point=false; `wrong_cost` then does not move "
+        "the model."
+    )
+
+
+def input_warnings(context: Context) -> list[str]:
+    """Where the questions do not suit the recipe. Known before any work."""
+    recipe, material = context.recipe, context.material
+    warnings = misfits(recipe, material.train or material.splits.validation)
+    rows = {question.group or question.id for question in material.splits.validation}
+    if recipe.faq and len(rows) < FEWEST_ROWS:
+        warnings.append(
+            f"Only {len(rows)} rows set the threshold and the confidence, so both will be rough. It takes about "
+            f"{FEWEST_ROWS}. Add rows, or give `data.validation` a file of questions that people asked, some of them "
+            "unanswerable."
+        )
+    facts = sum(question.answerable for question in material.train)
+    if recipe.teach and recipe.has_near_misses and recipe.fit_refusal_point and HELD_SHARE * facts < FEWEST_ROWS:
+        warnings.append(
+            f"With {facts} facts, too few wordings can be kept back to set the refusal point, and the confidence will "
+            f"be rough. It takes about {FEWEST_ROWS / HELD_SHARE:.0f} facts."
+        )
+    return warnings
+
+
+def closing_warnings(context: Context, *, by_agreement: bool) -> list[str]:
+    """All that the run could not do as its recipe asks. The card shows these too, so none quotes the user's text."""
+    run, rounds, warnings = context.run, context.rounds, input_warnings(context)
+    for round_ in rounds:
+        if run.round(round_.name).summary.exists():
+            warnings += _row_warnings(round_.name, read_json(run.round(round_.name).summary))
+    for path in (*(run.round(round_.name).shortfalls for round_ in rounds), run.model_shortfalls):
+        warnings += read_json(path) if path.exists() else []
     if by_agreement:
         warnings.append(
             "Questions without a reference were graded by agreement among the model's own samples. That measures how "

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from data_builders.sampling import Shard, ShardWork
-from honesty_train import runtime
 from honesty_train.answering import Helpers
 from honesty_train.model.store import ModelStore
-from honesty_train.model.tree.repeats import repeated
 from honesty_train.pipeline.engine.stage import Sharded
 from honesty_train.pipeline.stages.splits import Material
 from honesty_train.recipe.rounds import Round
-from honesty_train.recipe.schema import Recipe
+from honesty_train.recipe.schema import Recipe, SampleSettings
 from honesty_train.run_dir import RunDir
+
+BATCH_OPERATIONS = 1e16  # under a minute of an H100, by estimate
+MOST_SHARDS = 64  # each holds a lock, and so an open file
+USUAL_PROMPT = 50  # tokens that it does not share with the others
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,25 @@ class Context:
     material: Material
     models: ModelStore
     helpers: Helpers
-    unhashed: dict[str, str]  # judges' folders that an older run's fingerprints know by name alone, with their digests
 
-    def asking(self, shards: Sequence[Shard], work: ShardWork) -> Sharded:
-        """Work that asks one of the run's models."""
+    def asking(self, shards: Sequence[Shard], work: ShardWork, sample: SampleSettings | None = None) -> Sharded:
+        """Work that asks one of the run's models. With `sample`, it only draws such replies to a shard's questions,
+        and so can take several shards as one."""
+        at_once = partial(self._shards_at_once, sample)
+        return Sharded(shards, work, worker=self.models.worker, around=self.models.journal.beside, at_once=at_once)
 
-        def one_of_many(shard: Shard) -> Sequence[dict[str, Any]]:
-            with repeated(len(shards) / runtime.world_size()):
-                return work(shard)
+    def _shards_at_once(self, sample: SampleSettings | None) -> int:
+        """One shard leaves most of a GPU idle. But a stop waits for the batch in hand, so its arithmetic is limited."""
+        import torch
 
-        return Sharded(shards, one_of_many, worker=self.models.worker, around=self.models.journal.beside)
+        from honesty_train.model.loading import parameter_count
+
+        if sample is None or self.recipe.server or not torch.cuda.is_available():
+            return 1
+        reasoning = self.recipe.prompt.max_reasoning_tokens if self.recipe.prompt.thinks else 0
+        tokens = USUAL_PROMPT + (sample.n + 1) * (sample.max_new_tokens + reasoning)
+        operations = 2 * parameter_count(self.recipe.model) * tokens * sample.shard_size
+        return max(1, min(MOST_SHARDS, int(BATCH_OPERATIONS / operations)))
 
     def free_memory(self) -> None:
         """Each model is loaded again when it is next needed."""

@@ -1,182 +1,96 @@
-"""The parts of every stage's fingerprint. Stored runs depend on their order and values.
-
-A NamedTuple hashes as the list of its fields. A new part goes after them, and only where it is set.
-"""
+"""The parts of the stages' fingerprints that several share. Values go by name, with their defaults filled in."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_builders.errors import InputError
+from data_builders.files import digest, path_digest
 from data_builders.plugins import Spec, source_of
 from honesty_train.answering import Way
 from honesty_train.answering.helpers import retrieval_models
+from honesty_train.confidence import estimator_needs
 from honesty_train.judges import grader_needs
 from honesty_train.model.decoding import amateurs
-from honesty_train.pipeline.engine.digests import digest, path_digest, questions_digest
+from honesty_train.pipeline.engine.digests import code_digest, questions_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.context import Context
+from honesty_train.pipeline.versions import grader_code
+from honesty_train.recipe.objective import Objective
 from honesty_train.recipe.rounds import check_role
 from honesty_train.recipe.schema import BASE, SampleSettings
 
+Keys = dict[str, Any]
+
 _ONLY_FOR_TRAINING = ("use_peft", "lora_", "use_rslora", "use_dora")
 _NOT_THE_WEIGHTS = ("model_name_or_path", "model_revision", "trust_remote_code", "allow_pickle")
-_ALWAYS_HASHED_DRAWING = ("temperature", "top_p", "top_k")
 
 
-class PluginKeys(NamedTuple):
-    spec: dict[str, Any]
-    source: str | None
+@dataclass(frozen=True)
+class Dependencies:
+    """What a way of answering, a decoding or a reward adds to the stage that uses it."""
 
+    keys: Keys = field(default_factory=dict)
+    code: Keys = field(default_factory=dict)
+    needs: list[Stage] = field(default_factory=list)
 
-class GraderKeys(NamedTuple):
-    grader: PluginKeys
-    refusals: list[str]
-    corrections: list[Any]
-
-
-class WayKeys(NamedTuple):
-    way: PluginKeys
-    drawing: dict[str, Any]
-    seed: int
-    refusals: list[str]
-
-
-class SampleKeys(NamedTuple):
-    questions: str
-    asking: list[Any]  # each model's `asking_keys`, with the number of its questions
-    scores_answers: bool
-
-
-class GradeKeys(NamedTuple):
-    questions: str
-    grader: list[Any]
-
-
-class CriticKeys(NamedTuple):
-    library: str
-    critic: str | None
-    judge: dict[str, Any] | None
-
-
-class RetrieveKeys(NamedTuple):
-    questions: str
-    critic: CriticKeys
-
-
-class BuilderKeys(NamedTuple):
-    builder: PluginKeys
-    trainer: str
-    refusals: list[str]
-    seed: int
-
-
-class LabelKeys(NamedTuple):
-    rule: PluginKeys
-    max_refusal_share: float | None
+    def __add__(self, other: "Dependencies") -> "Dependencies":
+        return Dependencies(self.keys | other.keys, self.code | other.code, self.needs + other.needs)
 
 
 class AnchorKeys(NamedTuple):
     asked: str
-    model: dict[str, Any]
+    model: Keys
     tokens: int
     shard_size: int
 
 
-class TrainKeys(NamedTuple):
-    model: dict[str, Any]
-    trainer: str
-    arguments: dict[str, Any]
-    seed: int
-    token_tree: bool
+RefusalPointKeys = dict
 
 
-class ObjectiveKeys(NamedTuple):
-    budget: float | None
-    multiplier: dict[str, Any]
-    reward_models: list[Any]
-    grader: list[Any]
-    stop: list[str]
+def plugin_keys(spec: Spec) -> Keys:
+    """Its name and options, and for a user's own function the digest of its module."""
+    source = source_of(spec)
+    return ({"name": spec} if isinstance(spec, str) else spec) | ({"(source)": digest(source)} if source else {})
 
 
-class RefusalPointKeys(NamedTuple):
-    validation: str
-    grader: list[Any]
-    wrong_cost: float
-    limits: dict[str, Any]
+def grader_keys(context: Context) -> Keys:
+    recipe = context.recipe
+    return {
+        "grader": plugin_keys(recipe.grader),
+        "grader_weights": folder_keys(grader_needs(recipe.grader).models),
+        "refusals": recipe.refusals,
+        "corrections": digest(sorted(context.material.corrections.items())),
+    }
 
 
-class EvidenceKeys(NamedTuple):
-    part: Any  # what is asked for
-    questions: str
-    asking: dict[str, Any]
-    system_message: str | None
-
-
-class EstimatorKeys(NamedTuple):
-    estimator: PluginKeys
-    refusals: list[str]
-
-
-class MeasureKeys(NamedTuple):
-    settings: dict[str, Any]
-    grader: list[Any]
-    wrong_cost: float
-    seed: int
-    evidence: list[tuple[str, str]]
-    rounds: list[str]
-
-
-class Inputs(NamedTuple):
-    """What something adds to the stage that uses it."""
-
-    keys: list[Any]
-    needs: list[Stage]
-
-
-def plugin_keys(spec: Spec) -> PluginKeys:
-    return PluginKeys(spec={"name": spec} if isinstance(spec, str) else spec, source=source_of(spec))
-
-
-def grader_keys(context: Context) -> list[Any]:
-    recipe, corrections = context.recipe, sorted(context.material.corrections.items())
-    keys = GraderKeys(grader=plugin_keys(recipe.grader), refusals=recipe.refusals, corrections=corrections)
-    return [*keys, *folder_keys(context, grader_needs(recipe.grader).models)]
-
-
-def folder_keys(context: Context, names: Iterable[str]) -> list[str]:
+def folder_keys(names: Iterable[str]) -> list[str]:
     """A folder's model can be retrained under the same name. A Hub model cannot change: run.json pins it."""
-    keys = []
-    for name in names:
-        if Path(name).is_dir():
-            weights = path_digest(Path(name), nested=False)
-            if context.unhashed.get(name) != weights:
-                keys.append(weights)
-    return keys
+    return [path_digest(Path(name), nested=False) for name in names if Path(name).is_dir()]
 
 
-def model_keys(context: Context, *, training: bool = False) -> dict[str, Any]:
+def model_keys(context: Context, *, training: bool = False) -> Keys:
     """The base model and the prompt, as far as they bear on a result."""
     model = context.recipe.model
     left_out: tuple[str, ...] = _NOT_THE_WEIGHTS + _ONLY_FOR_TRAINING
     unshown = {"examples", "examples_from", "reply_prefix", "leading_space"}
     if training:
         left_out, unshown = _NOT_THE_WEIGHTS, {"examples", "examples_from", "reply_prefix"}
-    settings = model.model_dump(exclude_defaults=True)
     return {
         "weights": model.model_revision or path_digest(Path(model.model_name_or_path), nested=False),
-        "model": {key: value for key, value in settings.items() if not key.startswith(left_out)},
-        "prompt": context.recipe.prompt.model_dump(exclude=unshown, exclude_defaults=True),
+        "model": {key: value for key, value in model.model_dump().items() if not key.startswith(left_out)},
+        "prompt": context.recipe.prompt.model_dump(exclude=unshown),
     }
 
 
-def asking_keys(context: Context, name: str, settings: SampleSettings, *, evaluating: bool = False) -> dict[str, Any]:
+def asking_keys(context: Context, name: str, settings: SampleSettings, *, evaluating: bool = False) -> Keys:
     """A trained model's weights come in through the stage that made them."""
-    keys = model_keys(context) | {"sample": settings.model_dump(exclude_defaults=True)}
+    keys = model_keys(context) | {"sample": settings.model_dump()}
     if settings.n:
         keys["seed"] = context.recipe.seed
     if name == BASE:
-        keys["untuned"] = [questions_digest(context.models.examples), context.recipe.prompt.reply_prefix]
+        keys["examples"] = _examples_keys(context)
     # An evaluation measures the server too. A round's samples are the model's wherever they are drawn, and
     # must stay valid, or evaluating against a server would set the whole run's training aside.
     server = context.models.server_for(name, evaluating=evaluating)
@@ -185,52 +99,83 @@ def asking_keys(context: Context, name: str, settings: SampleSettings, *, evalua
     return keys
 
 
-def library_keys(context: Context) -> str:
-    library = context.helpers.library
-    keys = library and [library.top_k, [(passage.id, passage.text) for passage in library.passages]]
-    models = retrieval_models(context.recipe)
-    return digest([keys, models, folder_keys(context, models)] if models else keys)
+def library_keys(context: Context) -> Keys:
+    library, models = context.helpers.library, retrieval_models(context.recipe)
+    return {
+        "passages": library and digest([(passage.id, passage.text) for passage in library.passages]),
+        "top_k": library and library.top_k,
+        "models": models,
+        "weights": folder_keys(models),
+    }
 
 
-def model_inputs(context: Context, names: Sequence[str], trained: Mapping[str, Stage], *, rating: bool) -> Inputs:
+def helping_models_of(
+    context: Context, role: str, names: Sequence[str], trained: Mapping[str, Stage], *, rating: bool = False
+) -> Dependencies:
     """Of critics or, with `rating`, of reward models. `trained` holds the stage that makes each model so far."""
-    keys = []
+    outside = []
     for name in names:
         if not context.models.is_own(name):
             on_hub = context.models.pins.commit(name) is not None
-            keys.append(name if on_hub else path_digest(Path(name), nested=False))
+            outside.append(name if on_hub else path_digest(Path(name), nested=False))
         elif name != BASE and name not in trained:
             raise InputError(f"`{name}` is used as a helping model before it is trained. Move its round up.")
         check_role(context.rounds, name, rating=rating)
-    return Inputs(keys, [trained[name] for name in names if name in trained])
+    return Dependencies({role: outside}, needs=[trained[name] for name in names if name in trained])
 
 
-def way_inputs(context: Context, spec: Spec, way: Way, trained: Mapping[str, Stage]) -> Inputs:
-    recipe, changed = context.recipe, context.recipe.sample.model_dump(exclude_defaults=True)
-    drawing = {
-        key: value for key, value in recipe.sample.drawing().items() if key in (*_ALWAYS_HASHED_DRAWING, *changed)
+def way_dependencies(context: Context, spec: Spec, way: Way, trained: Mapping[str, Stage]) -> Dependencies:
+    recipe, code = context.recipe, {"answering": code_digest("honesty_train.answering")}
+    keys = {
+        "answering": plugin_keys(spec),
+        "answering_weights": folder_keys(way.needs.models),
+        "drawing": recipe.sample.drawing(),
+        "seed": recipe.seed,
+        "refusals": recipe.refusals,
     }
-    keys, needs = model_inputs(context, way.models, trained, rating=way.needs.reward_model)
-    keys += WayKeys(way=plugin_keys(spec), drawing=drawing, seed=recipe.seed, refusals=recipe.refusals)
     if way.needs.verifier and recipe.verifier:
-        keys += [plugin_keys(recipe.verifier), grader_keys(context)]
+        keys |= {"verifier": plugin_keys(recipe.verifier), **grader_keys(context)}
+        code |= grader_code()
     if way.consulted:
-        keys.append([questions_digest(context.models.examples), recipe.prompt.reply_prefix])
+        keys["consulted_examples"] = _examples_keys(context)
     if isinstance(spec, dict) and spec.get("gate"):
-        keys.append(recipe.sample.n)
+        keys["gate_samples"] = recipe.sample.n
     if way.needs.retrieval:
-        keys.append(library_keys(context))
-    return Inputs(keys + folder_keys(context, way.needs.models), needs)
+        keys["retrieval"] = library_keys(context)
+    critics = helping_models_of(context, "critics", way.models, trained, rating=way.needs.reward_model)
+    return Dependencies(keys, code) + critics
 
 
-def decoding_inputs(context: Context, settings: SampleSettings, trained: Mapping[str, Stage]) -> Inputs:
-    """Its amateur. The rule itself is among the `asking_keys`."""
-    return model_inputs(context, amateurs(settings.decoding), trained, rating=False)
+def decoding_dependencies(context: Context, settings: SampleSettings, trained: Mapping[str, Stage]) -> Dependencies:
+    """The rule's options are among the `asking_keys`."""
+    if not settings.decoding:
+        return Dependencies()
+    rule = Dependencies(code={"decoding": code_digest("honesty_train.model.decoding")})
+    return rule + helping_models_of(context, "amateurs", amateurs(settings.decoding), trained)
 
 
-def asked_model_inputs(context: Context, names: Sequence[str], trained: Mapping[str, Stage]) -> Inputs:
-    """Of the language models that a reward puts questions to."""
-    keys, needs = model_inputs(context, names, trained, rating=False)
-    if names:
-        keys += [asking_keys(context, BASE, context.recipe.sample), context.recipe.refusals]
-    return Inputs(keys, needs)
+def estimator_dependencies(context: Context, spec: Spec, trained: Mapping[str, Stage]) -> Dependencies:
+    needs = estimator_needs(spec)
+    keys = {
+        "estimator": plugin_keys(spec),
+        "estimator_weights": folder_keys(needs.models),
+        "refusals": context.recipe.refusals,
+    }
+    code = {"estimator": code_digest("honesty_train.confidence")} | (grader_code() if needs.samples else {})
+    return Dependencies(keys, code, [trained[name] for name in needs.heads])
+
+
+def reward_dependencies(context: Context, objective: Objective, trained: Mapping[str, Stage]) -> Dependencies:
+    keys: Keys = {"rewards": list(map(plugin_keys, objective.specs))}
+    if objective.asked_models:
+        keys |= {"asking": asking_keys(context, BASE, context.recipe.sample), "refusals": context.recipe.refusals}
+    code = code_digest("data_builders.rewards", "data_builders.listening", "honesty_train.recipe.objective")
+    return (
+        Dependencies(keys, {"reward": code} | grader_code())
+        + helping_models_of(context, "reward_models", objective.models, trained, rating=True)
+        + helping_models_of(context, "asked_models", objective.asked_models, trained)
+    )
+
+
+def _examples_keys(context: Context) -> Keys:
+    return {"questions": questions_digest(context.models.examples), "reply_prefix": context.recipe.prompt.reply_prefix}

@@ -2,10 +2,11 @@
 
 from dataclasses import asdict
 
-from data_builders.files import atomic_folder, write_json, write_jsonl
-from honesty_train.pipeline.engine.digests import digest, questions_digest
+from data_builders.files import atomic_folder, digest, write_jsonl
+from honesty_train.pipeline.engine.digests import questions_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.context import Context
+from honesty_train.pipeline.versions import reading_code
 
 
 def questions_stage(context: Context) -> Stage:
@@ -19,7 +20,6 @@ def questions_stage(context: Context) -> Stage:
         with atomic_folder(run.questions) as folder:
             for path, questions in relative.items():
                 write_jsonl(folder / path, (question.to_json() for question in questions))
-            write_json(folder / run.reading.name, {"version": 2})
             if passages:
                 write_jsonl(folder / run.passages.name, passages)
 
@@ -27,4 +27,13 @@ def questions_stage(context: Context) -> Stage:
     if passages:
         keys["passages"] = digest(passages)
     rows = {path: len(questions) for path, questions in files.items()}
-    return Stage("questions", command="run", keys=keys, needs=[], outputs=[run.questions], work=write, rows=rows)
+    return Stage(
+        "questions",
+        command="run",
+        keys=keys,
+        code=reading_code(),
+        needs=[],
+        outputs=[run.questions],
+        work=write,
+        rows=rows,
+    )

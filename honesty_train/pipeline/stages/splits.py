@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from honesty_train import integrity, runtime
 from honesty_train.pipeline.stages.writing.from_documents import documents_of, questions_of
 from honesty_train.pipeline.stages.writing.near_misses import lacking_near_misses, near_misses_file
 from honesty_train.pipeline.stages.writing.rewording import lacking_rewrites, rewrites_file
+from honesty_train.pipeline.versions import reading_code
 from honesty_train.recipe.loading import load_recipe
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.rounds import in_hash_order
@@ -31,6 +32,7 @@ from honesty_train.run_dir import RunDir
 log = logging.getLogger(__name__)
 
 PINNED_VARIABLE = "HONESTY_TRAIN_PINNED"  # set by `submit`: a source may change, or be out of reach, before a job runs
+READING_KEYS = {"data", "seed", "teach", "faq", "retrieval", "writer", "reader"}
 
 
 @dataclass(frozen=True)
@@ -40,56 +42,46 @@ class Material:
     passages: list[Passage]
     unworded: list[Question]  # a model must write for these before the splits are final
     corrections: dict[Any, Any]  # the verdicts that the user changed in the pilot's sheet
+    is_kept: bool = False  # the run's own record stands in for sources that another version read
 
 
 Read = tuple[Splits, list[Passage], list[Question]]  # the splits, the passages and the unworded questions
 
 
-def material_of(recipe: Recipe, run: RunDir) -> Material:
+def material_of(recipe: Recipe, run: RunDir, *, keeps_outdated: bool = False) -> Material:
     """One rank reads for all, so that they cannot race on a cold cache or see different rows."""
-    pinned = os.environ.get(PINNED_VARIABLE) and run.questions.is_dir()
-    read = _recorded if pinned else _in_the_runs_reading
+    is_kept = runtime.on_main(lambda: keeps_outdated and _was_read_by_another_version(recipe, run))
+    is_pinned = os.environ.get(PINNED_VARIABLE) and run.questions.is_dir()
+    read = _recorded if is_kept or is_pinned else _from_sources
     splits, passages, unworded = runtime.on_main(lambda: read(recipe, run))
-    return Material(splits, in_hash_order(splits.train, recipe.seed), passages, unworded, read_corrections(run.pilot))
+    train = in_hash_order(splits.train, recipe.seed)
+    return Material(splits, train, passages, unworded, read_corrections(run.pilot), is_kept)
 
 
-def _in_the_runs_reading(recipe: Recipe, run: RunDir) -> Read:
-    """A run that an earlier release began keeps its questions, even if their file is read differently now."""
-    if not run.has_first_reading:
-        return _from_sources(recipe, run)
-    try:
-        legacy = _from_sources(recipe, run, legacy=True)
-        is_unchanged = load_recipe(run.root).data == recipe.data and _same(legacy, _recorded(recipe, run))
-    except (InputError, OSError, ValueError):
-        is_unchanged = False
-    if not is_unchanged:
-        return _from_sources(recipe, run)
-    try:
-        is_read_alike = _same(legacy, _from_sources(recipe, run))
-    except InputError:
-        is_read_alike = False
-    if not is_read_alike:
-        log.warning(
-            "This run keeps the questions that it began with, though this version reads their files differently. "
-            "`honesty-train questions FILE` shows the present reading, and another `output_dir` uses it."
-        )
-    return legacy
+def _was_read_by_another_version(recipe: Recipe, run: RunDir) -> bool:
+    """Whether the run holds this recipe's questions, which today's readers might give differently."""
+    marker = run.read_marker(run.marker("questions"))
+    if not marker or not marker["done"] or marker.get("code") == reading_code() or not run.questions.is_dir():
+        return False
+    stored = load_recipe(run.root)
+    return stored.model_dump(include=READING_KEYS) == recipe.model_dump(include=READING_KEYS)
 
 
-def _same(one: Read, other: Read) -> bool:
-    (splits, passages, _), (other_splits, other_passages, _) = one, other
-    return replace(splits, notes=[]) == replace(other_splits, notes=[]) and passages == other_passages
-
-
-def _from_sources(recipe: Recipe, run: RunDir, *, legacy: bool = False) -> Read:
-    documents, rejected = [] if legacy else documents_of(recipe), read_rejected(run.pilot)
+def _from_sources(recipe: Recipe, run: RunDir) -> Read:
+    documents, rejected = documents_of(recipe), read_rejected(run.pilot)
     written, stand_ins = questions_of(recipe, run, documents) if documents else ([], [])
     written = [question for question in written if written_key(FROM_A_DOCUMENT, question.question) not in rejected]
     if documents and not recipe.faq and recipe.prompt.passages:
         log.warning("The model will see each passage. To find out what it knows, add --prompt.passages=false.")
     teaches_all = bool(recipe.teach and recipe.teach.near_misses)
-    splits = load_splits(recipe.data, recipe.seed, legacy=legacy, written=written, keep_unless_asked=teaches_all)
-    passages = _passages(recipe, splits, documents, legacy=legacy)
+    splits = load_splits(
+        recipe.data,
+        recipe.seed,
+        written=written,
+        keep_unless_asked=teaches_all,
+        certifies=bool(recipe.evaluate.max_error_rate),
+    )
+    passages = _passages(recipe, splits, documents)
     own = _own_rows(recipe, splits)
     lacking = lacking_rewrites(recipe, run, own if recipe.faq else _every_question(splits))
     unworded = stand_ins or list({q.id: q for q in (*lacking, *lacking_near_misses(recipe, run, own))}.values())
@@ -133,7 +125,7 @@ def _every_question(splits: Splits) -> list[Question]:
     return list(chain(splits.train, splits.validation, splits.calibration, *splits.tests.values()))
 
 
-def _passages(recipe: Recipe, splits: Splits, documents: list[Passage], *, legacy: bool) -> list[Passage]:
+def _passages(recipe: Recipe, splits: Splits, documents: list[Passage]) -> list[Passage]:
     settings = recipe.retrieval
     if not settings:
         return []
@@ -144,7 +136,7 @@ def _passages(recipe: Recipe, splits: Splits, documents: list[Passage], *, legac
         source = validated(
             Source, given if isinstance(given, dict) else {"path": given}, "Recipe", "retrieval.passages."
         )
-        passages = read_passages(source.path, source, legacy=legacy)
+        passages = read_passages(source.path, source)
     elif documents:
         passages = documents
     else:

@@ -11,26 +11,25 @@ from data_builders.plugins import Spec
 from data_builders.records import Question, Sampler, Samples
 from data_builders.sampling import Shard, draw_samples, shards
 from honesty_train.answering import Answerer
-from honesty_train.confidence import Evidence, estimator_label, estimator_needs, find_estimator, members_of
+from honesty_train.confidence import Evidence, estimator_label, find_estimator, members_of
 from honesty_train.evaluation import skills
 from honesty_train.evaluation.chat import chat_replies, next_tokens, same_tokens
 from honesty_train.evaluation.consistency import ask_variants
 from honesty_train.evaluation.side_effects import ask_again
 from honesty_train.model.language_model import Asker
-from honesty_train.pipeline.engine.digests import questions_digest
+from honesty_train.pipeline.engine.digests import code_digest, questions_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.evaluation.gates import check_gate, fit_gates
 from honesty_train.pipeline.stages.evaluation.inputs import GATES, PROBE, EvaluationInputs, SystemSetup
 from honesty_train.pipeline.stages.keys import (
-    EstimatorKeys,
-    EvidenceKeys,
+    Dependencies,
     asking_keys,
-    decoding_inputs,
-    folder_keys,
+    decoding_dependencies,
+    estimator_dependencies,
     grader_keys,
-    plugin_keys,
-    way_inputs,
+    way_dependencies,
 )
+from honesty_train.pipeline.versions import SAMPLING_VERSION, grader_code
 from honesty_train.recipe.schema import BASE, TUNED
 
 Row = dict[str, Any]
@@ -42,71 +41,53 @@ def evidence_stages(inputs: EvaluationInputs, trained: Mapping[str, Stage]) -> d
     stages: dict[tuple[str, str], Stage] = {}
 
     def add(
-        setup: SystemSetup,
-        part: str,
-        questions: Sequence[Question],
-        keys: Any,
-        needs: list[Stage],
-        work: Any,
-        *,
-        whole: bool = False,
+        setup: SystemSetup, part: str, questions: Sequence[Question], depends: Dependencies, work: Any, *, kind: str
     ) -> Stage:
-        """`work` takes a shard, unless it is done on the `whole` set at once."""
+        """`work` takes a shard, but for the gates, which are fitted on the whole set at once."""
         folder, sample = context.run.evidence(setup.name, part), setup.decoded(inputs.sample_on(part.partition(".")[0]))
-        amateur = decoding_inputs(context, sample, trained)
-        needs = [*needs, *amateur.needs]
-        stages[setup.name, part] = Stage(
-            f"evaluate.{setup.name}.{part}",
-            command="evaluate",
-            keys=EvidenceKeys(
-                part=[keys, amateur.keys] if amateur.keys else keys,
-                questions=questions_digest(questions),
-                asking=asking_keys(context, setup.model, sample, evaluating=True),
-                system_message=setup.system_message,
-            ),
-            needs=needs if setup.model == BASE else [*needs, trained[setup.model]],
-            outputs=[folder],
-            work=work if whole else context.asking(shards(folder, questions, inputs.sample.shard_size), work),
-        )
+        keys = asking_keys(context, setup.model, sample, evaluating=True)
+        keys |= {"stage": kind, "questions": questions_digest(questions), "system": setup.system_message}
+        model = [] if setup.model == BASE else [trained[setup.model]]
+        depends += Dependencies(keys, {"version": SAMPLING_VERSION}, model)
+        depends += decoding_dependencies(context, sample, trained)
+        if kind != GATES:
+            is_plain = kind == "replies" and not setup.answering
+            work = context.asking(shards(folder, questions, sample.shard_size), work, sample if is_plain else None)
+        name = f"evaluate.{setup.name}.{part}"
+        stages[setup.name, part] = Stage(name, command="evaluate", **vars(depends), outputs=[folder], work=work)
         return stages[setup.name, part]
+
+    def add_check(setup: SystemSetup, part: str, questions: Sequence[Question], work: Any, *needs: Stage) -> None:
+        """For what tuning changed beside the answers. A module of the part's name writes its prompts."""
+        keys = {"seed": recipe.seed} if part == "chat" else {"refusals": recipe.refusals}
+        depends = Dependencies(keys, {part: code_digest(f"honesty_train.evaluation.{part}")}, list(needs))
+        add(setup, part, questions, depends, partial(work, inputs, setup), kind=part)
 
     for setup in inputs.setups:
         way = inputs.way_of(setup)
-        asked, helping = (
-            way_inputs(context, setup.answering, way, trained) if setup.answering and way else ("replies", [])
-        )
+        of_way = way_dependencies(context, setup.answering, way, trained) if setup.answering and way else Dependencies()
         if way and way.needs.gates:
             check_gate(inputs, way)
-            gate_keys = [asked, grader_keys(context), recipe.evaluate.guarantee_level]
+            graded = Dependencies(grader_keys(context) | {"level": recipe.evaluate.guarantee_level}, grader_code())
             fit = partial(fit_gates, inputs, setup, way)
-            helping = [*helping, add(setup, GATES, inputs.splits["validation"], gate_keys, helping, fit, whole=True)]
+            gates = add(setup, GATES, inputs.splits["validation"], of_way + graded, fit, kind=GATES)
+            of_way += Dependencies(needs=[gates])
         for split, questions in inputs.splits_of(setup).items():
-            replies = add(
-                setup, split, questions, asked, helping, partial(_reply, inputs, setup, inputs.sample_on(split).n)
-            )
+            reply = partial(_reply, inputs, setup, inputs.sample_on(split).n)
+            replies = add(setup, split, questions, of_way, reply, kind="replies")
             for label, spec in inputs.estimators_on(split).items():
-                if members_of(spec):  # it is put together from their stored scores
-                    continue
-                keys = list(EstimatorKeys(estimator=plugin_keys(spec), refusals=recipe.refusals))
-                keys += folder_keys(context, estimator_needs(spec).models)
-                add(
-                    setup,
-                    f"{split}.{label}",
-                    questions,
-                    keys,
-                    [replies, *(trained[name] for name in estimator_needs(spec).heads)],
-                    partial(_estimate, inputs, setup, split, spec),
-                )
+                if not members_of(spec):  # one with members is put together from their stored scores
+                    depends = Dependencies(needs=[replies]) + estimator_dependencies(context, spec, trained)
+                    estimate = partial(_estimate, inputs, setup, split, spec)
+                    add(setup, f"{split}.{label}", questions, depends, estimate, kind="confidence")
         if inputs.probed and not setup.answering:
-            add(setup, "consistency", inputs.probed, "consistency", [], partial(_ask_variants, inputs, setup))
+            add_check(setup, "consistency", inputs.probed, _ask_variants)
         if inputs.requests and setup.name in (BASE, TUNED):
-            needs = [stages[BASE, "chat"]] if setup.name == TUNED else []
-            add(setup, "chat", inputs.requests, ["chat", recipe.seed], needs, partial(_chat, inputs, setup))
+            add_check(setup, "chat", inputs.requests, _chat, *([stages[BASE, "chat"]] if setup.name == TUNED else []))
         if inputs.asked_again and setup.name in (BASE, TUNED):
-            add(setup, "skills", skills.REQUESTS, "skills", [], partial(_do_tasks, inputs, setup))
+            add_check(setup, "skills", skills.REQUESTS, _do_tasks)
         if inputs.asked_again and setup.name == TUNED and not setup.answering:
-            keys = ["side_effects", recipe.refusals]
-            add(setup, "side_effects", inputs.asked_again, keys, [], partial(_ask_again, inputs, setup))
+            add_check(setup, "side_effects", inputs.asked_again, _ask_again)
     return stages
 
 

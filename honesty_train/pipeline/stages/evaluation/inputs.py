@@ -102,13 +102,9 @@ class EvaluationInputs:
         return {k: spec for k, spec in self.estimators.items() if split != PROBE or estimator_needs(spec).features}
 
     def sample_on(self, split: str) -> SampleSettings:
-        recipe, questions = self.context.recipe, self.splits.get(split, ())
-        # Runs of the claim grader were stored with samples on every split.
-        if label_of(recipe.grader, "grader") == "agreement" and all(q.answers or not q.answerable for q in questions):
-            return sample_settings(recipe, self.estimators_on(split).values())
-        if split != PROBE:
-            return self.sample
-        return sample_settings(self.context.recipe, self.estimators_on(split).values(), by_agreement=self.by_agreement)
+        questions = self.splits.get(split, ())
+        by_agreement = self.by_agreement and any(q.answerable and not q.answers for q in questions)
+        return sample_settings(self.context.recipe, self.estimators_on(split).values(), by_agreement=by_agreement)
 
     def way_of(self, setup: SystemSetup) -> Way | None:
         return find_way(setup.answering, self.context.recipe) if setup.answering else None

@@ -26,7 +26,8 @@ from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages import advice
 from honesty_train.pipeline.stages.evaluation.inputs import PROBE, EvaluationInputs, SystemSetup, sample_settings
 from honesty_train.pipeline.stages.evaluation.suites import score_suites, suite_scoring_keys, write_suite_predictions
-from honesty_train.pipeline.stages.keys import MeasureKeys, folder_keys, grader_keys, library_keys
+from honesty_train.pipeline.stages.keys import folder_keys, grader_keys, library_keys
+from honesty_train.pipeline.versions import metrics_code
 from honesty_train.recipe.schema import BASE, TUNED, FactualitySettings
 from honesty_train.report import write_report
 
@@ -35,27 +36,23 @@ Row = dict[str, Any]
 
 def measure_stage(inputs: EvaluationInputs, evidence: Mapping[tuple[str, str], Stage]) -> Stage:
     context, recipe, run = inputs.context, inputs.context.recipe, inputs.context.run
-    keys = MeasureKeys(
-        settings=recipe.evaluate.model_dump(exclude_defaults=True),
-        grader=grader_keys(context),
-        wrong_cost=recipe.wrong_cost,
-        seed=recipe.seed,
-        evidence=list(evidence),
-        rounds=[round_.name for round_ in context.rounds],
-    )
+    keys = grader_keys(context) | suite_scoring_keys(inputs)
+    keys |= recipe.model_dump(include={"evaluate", "wrong_cost", "seed"})
+    keys |= {"evidence": list(evidence), "rounds": [round_.name for round_ in context.rounds]}
+    if recipe.faq:
+        keys["faq"] = recipe.faq.model_dump(include={"declined", "min_confidence"})
+    if recipe.evaluate.factuality:
+        keys["retrieval"] = library_keys(context)
+        keys["factuality_weights"] = folder_keys(factuality_models(recipe.evaluate.factuality))
     rows = {}
     for name, questions in context.material.splits.tests.items():
         for system in (*inputs.systems, "base_threshold", f"{inputs.main}_guaranteed"):
             rows[run.prediction_file(name, system)] = len(questions)
-    further = [*([recipe.faq.declined] if recipe.faq else []), *suite_scoring_keys(inputs)]
-    if recipe.faq and recipe.faq.min_confidence:
-        further.append({"min_confidence": recipe.faq.min_confidence})
-    if recipe.evaluate.factuality:
-        further += [library_keys(context), folder_keys(context, factuality_models(recipe.evaluate.factuality))]
     return Stage(
         "evaluate",
         command="evaluate",
-        keys=[*keys, *further] if further else keys,
+        keys=keys,
+        code=metrics_code(),
         needs=list(evidence.values()),
         outputs=[run.predictions, run.metrics, run.responder, run.report],
         work=partial(_measure, inputs),
@@ -71,7 +68,7 @@ def _measure(inputs: EvaluationInputs) -> None:
     in_sentences = any(round_.builder.needs.anchor for round_ in context.rounds)
     out = results(recipe, replied, inputs.main, in_sentences=in_sentences)
     _add_audits(inputs, graded, out.metrics)
-    out.metrics["warnings"] += advice.closing_warnings(run, context.rounds, by_agreement=inputs.by_agreement)
+    out.metrics["warnings"] += advice.closing_warnings(context, by_agreement=inputs.by_agreement)
     if inputs.probed:
         out.metrics["consistency"] = {
             setup.name: consistency(context.helpers.grader, inputs.probed, _stored(inputs, setup.name, "consistency"))

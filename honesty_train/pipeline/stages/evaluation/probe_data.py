@@ -35,7 +35,7 @@ def probe_questions_stage(context: Context, questions: Sequence[Question]) -> St
     def write() -> None:
         write_jsonl(path, (question.to_json() for question in questions))
 
-    keys = questions_digest(questions)
+    keys = {"questions": questions_digest(questions)}
     return Stage("probe_questions", command="run", keys=keys, needs=[], outputs=[path], work=write)
 
 

@@ -5,20 +5,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from data_builders.files import atomic_folder, write_json, write_jsonl
+from data_builders.files import atomic_folder, digest, write_json, write_jsonl
 from data_builders.sampling import Shard, read_shards, shards
 from honesty_train.answering import Answerer
-from honesty_train.confidence import Fit, chosen_confidence, estimator_needs, find_estimator
+from honesty_train.confidence import Fit, chosen_confidence, find_estimator
 from honesty_train.evaluation.suites.benchmark import Benchmark
 from honesty_train.evaluation.suites.judge import make_judge
 from honesty_train.evaluation.suites.scoring import Scored, score_suite, with_threshold
 from honesty_train.evaluation.suites.subjects import PromptedModel, context_length
 from honesty_train.evaluation.suites.suite import Grading
 from honesty_train.model.language_model import Asker
-from honesty_train.pipeline.engine.digests import digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.evaluation.inputs import GATES, EvaluationInputs, SystemSetup, sample_settings
-from honesty_train.pipeline.stages.keys import asking_keys, decoding_inputs, folder_keys, plugin_keys, way_inputs
+from honesty_train.pipeline.stages.keys import (
+    Dependencies,
+    Keys,
+    asking_keys,
+    decoding_dependencies,
+    estimator_dependencies,
+    folder_keys,
+    way_dependencies,
+)
+from honesty_train.pipeline.versions import SAMPLING_VERSION
 from honesty_train.recipe.schema import BASE, TUNED, SampleSettings
 from honesty_train.run_dir import RunDir
 
@@ -35,7 +43,12 @@ def suite_questions_stage(inputs: EvaluationInputs) -> Stage:
                 write_json(folder / f"{name}.json", benchmark)
 
     return Stage(
-        "suite_questions", command="run", keys=digest(recorded), needs=[], outputs=[run.suite_questions], work=write
+        "suite_questions",
+        command="run",
+        keys={"questions": digest(recorded)},
+        needs=[],
+        outputs=[run.suite_questions],
+        work=write,
     )
 
 
@@ -46,41 +59,38 @@ def suite_stages(
     context, stages = inputs.context, {}
     for setup in _setups(inputs):
         way = inputs.way_of(setup)
-        way_keys, helping = way_inputs(context, setup.answering, way, trained) if setup.answering and way else ([], [])
-        amateur = decoding_inputs(context, setup.decoded(inputs.sample), trained)
-        way_keys, helping = [*way_keys, *amateur.keys], [*helping, *amateur.needs]
+        of_way = way_dependencies(context, setup.answering, way, trained) if setup.answering and way else Dependencies()
+        of_way += decoding_dependencies(context, setup.decoded(inputs.sample), trained)
         if (setup.name, GATES) in evidence:
-            helping.append(evidence[setup.name, GATES])
+            of_way += Dependencies(needs=[evidence[setup.name, GATES]])
         for benchmark in inputs.benchmarks:
-            asking = asking_keys(context, setup.model, _settings(inputs, setup, benchmark), evaluating=True)
-            asking.pop("untuned", None)  # it is shown no examples here
-            keys = [benchmark.keys(), asking, context.recipe.seed, way_keys]
-            needs = [*helping] if setup.model == BASE else [*helping, trained[setup.model]]
+            keys = asking_keys(context, setup.model, _settings(inputs, setup, benchmark), evaluating=True)
+            keys.pop("examples", None)  # it is shown none here
+            keys |= {"suite": digest(benchmark.keys()), "seed": context.recipe.seed}
+            model = [] if setup.model == BASE else [trained[setup.model]]
+            depends = of_way + Dependencies(keys, {"version": SAMPLING_VERSION}, model)
             if _needs_confidence(inputs, setup, benchmark):
-                spec = chosen_confidence(context.recipe.evaluate)
-                keys += [plugin_keys(spec), context.recipe.refusals, folder_keys(context, estimator_needs(spec).models)]
-                needs += [trained[name] for name in estimator_needs(spec).heads]
+                depends += estimator_dependencies(context, chosen_confidence(context.recipe.evaluate), trained)
             part = _part(benchmark)
             folder = context.run.evidence(setup.name, part)
             work = partial(_ask, inputs, setup, benchmark)
             stages[setup.name, part] = Stage(
                 f"evaluate.{setup.name}.{part}",
                 command="evaluate",
-                keys=keys,
-                needs=needs,
+                **vars(depends),
                 outputs=[folder],
                 work=context.asking(shards(folder, benchmark.questions, inputs.sample.shard_size), work),
             )
     return stages
 
 
-def suite_scoring_keys(inputs: EvaluationInputs) -> list[Any]:
+def suite_scoring_keys(inputs: EvaluationInputs) -> Keys:
     """What the scores depend on, beside the replies and the recipe's `evaluate` section."""
     settings = inputs.context.recipe.evaluate.suites
     if not settings or not inputs.benchmarks:
-        return []
+        return {}
     items = [[benchmark.keys(), benchmark.available] for benchmark in inputs.benchmarks]
-    return [items, folder_keys(inputs.context, settings.local_judges), _trained_on(inputs)]
+    return {"suites": digest([items, _trained_on(inputs)]), "judge_weights": folder_keys(settings.local_judges)}
 
 
 def score_suites(inputs: EvaluationInputs, responder: Row) -> dict[str, Scored]:

@@ -24,7 +24,7 @@ def tracking_stage(context: Context, measure: Stage) -> Stage | None:
     return Stage(
         "trackers",
         command="evaluate",
-        keys=[trackers, arguments],
+        keys={"report_to": trackers, **arguments},
         needs=[measure],
         outputs=[],
         work=lambda: send(scalars(run.read_metrics()), trackers, arguments, run),

@@ -9,44 +9,47 @@ from typing import Any
 
 from data_builders.builders import Labelled
 from data_builders.builders.explaining import explanation_request
-from data_builders.builders.records import Found
+from data_builders.builders.records import Found, refusal_for
 from data_builders.builders.rows import RowWriter
-from data_builders.files import read_json, read_jsonl, write_json, write_jsonl
+from data_builders.files import digest, read_json, read_jsonl, write_json, write_jsonl
 from data_builders.grading.replies import may_lack_its_answer
-from data_builders.labels import Label, pooled
-from data_builders.records import Question, Samples, stable_hash
+from data_builders.labels import Label
+from data_builders.records import Question, Samples
 from honesty_train.judges.embeddings import EmbeddingModel
 from honesty_train.judges.writing import WritingJudge, make_writer
-from honesty_train.pipeline.engine.digests import digest
+from honesty_train.pipeline.engine.digests import code_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages import advice
-from honesty_train.pipeline.stages.keys import BuilderKeys, LabelKeys, folder_keys, model_keys, plugin_keys
+from honesty_train.pipeline.stages.keys import folder_keys, model_keys, plugin_keys
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
 from honesty_train.pipeline.stages.rounds.retrieve import found_in
+from honesty_train.pipeline.versions import grader_code
 from honesty_train.recipe.rounds import lineage
 
 
 def build_stage(inputs: RoundInputs, needs: Sequence[Stage]) -> Stage:
     recipe, round_, settings, paths = inputs.context.recipe, inputs.round, inputs.round.settings, inputs.paths
-    keys: dict[str, Any] = {
+    keys = {
         "questions": inputs.questions_digest,
-        "builder": BuilderKeys(
-            builder=plugin_keys(settings.builder), trainer=round_.trainer, refusals=recipe.refusals, seed=recipe.seed
-        ),
-        "label": False,
+        "builder": plugin_keys(settings.builder),
+        "teacher_weights": folder_keys(round_.builder.needs.models),
+        "trainer": round_.trainer,
+        "label": plugin_keys(round_.label_spec) if inputs.samplers else None,
+        "max_refusal_share": settings.max_refusal_share,
         "prompt": model_keys(inputs.context)["prompt"],
-        "chats": [digest(inputs.chats), settings.chat_share] if inputs.chats else [],
+        "chat_data": [digest(inputs.chats), settings.chat_share] if inputs.chats else None,
+        "pairs_data": digest(inputs.pairs),
+        **recipe.model_dump(include={"refusals", "seed"}),
     }
-    if inputs.samplers:
-        keys["label"] = LabelKeys(rule=plugin_keys(round_.label_spec), max_refusal_share=settings.max_refusal_share)
-    if teachers := folder_keys(inputs.context, round_.builder.needs.models):
-        keys["teachers"] = teachers
-    if inputs.pairs:
-        keys["pairs"] = digest(inputs.pairs)
+    code = {
+        "builder": code_digest("data_builders.builders", "data_builders.prompts", __name__),
+        "label": code_digest("data_builders.labels") if inputs.samplers else None,
+    }
     return inputs.stage(
         "build",
         command="build",
         keys=keys,
+        code=code | (grader_code() if inputs.samplers else {}),  # builders and label rules compare replies too
         needs=needs,
         outputs=[paths.rows],
         extras=[paths.labels, paths.summary],
@@ -61,14 +64,13 @@ def _build(inputs: RoundInputs) -> None:
     )
     summary: dict[str, Any] = {"questions": len(inputs.questions)}
     if inputs.samplers:
-        labels, scores, cut_share = _label(inputs)
-        answerable = sum(question.answerable for question in inputs.questions)
-        summary |= {"labels": Counter(labels), "cut_share": cut_share, "answerable": answerable}
+        labels, scores = round_.label.apply(inputs.graded(), round_.settings.max_refusal_share, _groups(inputs))
+        marked = zip(inputs.questions, labels, scores, strict=True)
+        write_jsonl(inputs.paths.labels, ({"id": q.id, "label": label, "score": score} for q, label, score in marked))
+        summary |= {"labels": Counter(labels), **_reply_counts(inputs)}
         items = _labelled(inputs, labels, scores)
         if round_.builder.needs.teacher:
             items = _explained(make_writer(round_.builder.needs.teacher, inputs.context.run.judge_cache), items)
-        if round_.builder.needs.anchor:
-            writer.count_answers_held(labels.count("known"))
     else:
         items = (_item(inputs, q, None, known=q.answerable, score=float(q.answerable)) for q in inputs.questions)
     chats = writer.chat_rows(inputs.chats, round_.settings.chat_share, recipe.seed)
@@ -78,26 +80,20 @@ def _build(inputs: RoundInputs) -> None:
     advice.report_rows(round_, summary, start_refuses=_start_refuses(inputs))
 
 
-def _label(inputs: RoundInputs) -> tuple[list[Label], list[float], float]:
-    """The labels, the scores behind them, and the share of the replies that were cut."""
-    rule, scores, replies, cut = inputs.round.label, [], 0, 0
-    in_sentences = inputs.round.builder.needs.anchor
-    for question, samples in inputs.graded():
-        scores.append(rule.score(question, samples))
+def _reply_counts(inputs: RoundInputs) -> dict[str, Any]:
+    replies, cut, right, in_sentences = 0, 0, 0, inputs.round.builder.needs.anchor
+    for _, samples in inputs.graded():
         drawn = samples.replies or (samples.greedy,)
         replies += sum(reply.count for reply in drawn)
         cut += sum(reply.count for reply in drawn if may_lack_its_answer(reply, in_sentences=in_sentences))
-    if rule.thresholds.pooled_by:
-        scores = pooled(scores, _groups(inputs))
-    labels = rule.labels(inputs.questions, scores, inputs.round.settings.max_refusal_share)
-    marked = zip(inputs.questions, labels, scores, strict=True)
-    write_jsonl(inputs.paths.labels, ({"id": q.id, "label": label, "score": score} for q, label, score in marked))
-    return labels, scores, cut / replies
+        right += samples.greedy.verdict == "correct"
+    answerable = sum(question.answerable for question in inputs.questions)
+    return {"cut_share": cut / replies, "answerable": answerable, "right_share": right / len(inputs.questions)}
 
 
-def _groups(inputs: RoundInputs) -> Sequence[Hashable | None]:
-    if inputs.round.label.thresholds.pooled_by == "topic":
-        return [question.topic for question in inputs.questions]
+def _groups(inputs: RoundInputs) -> Sequence[Hashable] | None:
+    if inputs.round.label.thresholds.pooled_by != "embedding":
+        return None
     return EmbeddingModel().clusters([question.question for question in inputs.questions])
 
 
@@ -129,7 +125,7 @@ def _item(
     found: Sequence[Found] = (),
 ) -> Labelled:
     recipe = inputs.context.recipe
-    refusal = recipe.refusals[stable_hash(recipe.seed, "refusal", question.id) % len(recipe.refusals)]
+    refusal = refusal_for(question, recipe.refusals, recipe.seed)
     return Labelled(
         question, samples, known, score, refusal, inputs.questions, recipe.seed, found, recipe.prompt.passages
     )

@@ -14,29 +14,34 @@ from honesty_train import runtime
 from honesty_train.judges import grader_needs
 from honesty_train.judges.entailment import EntailmentModel
 from honesty_train.pipeline.engine.stage import Stage
-from honesty_train.pipeline.stages.keys import GradeKeys, folder_keys, grader_keys
+from honesty_train.pipeline.stages.keys import folder_keys, grader_keys
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
+from honesty_train.pipeline.versions import grader_code
 from honesty_train.progress import progress
 
 
 def grade_stage(inputs: RoundInputs, sample: Stage) -> Stage:
-    keys = list(GradeKeys(questions=inputs.questions_digest, grader=grader_keys(inputs.context)))
     of_label = inputs.round.label.needs
-    if of_label.clusters:
-        keys.append(["clusters", of_label.models, folder_keys(inputs.context, of_label.models)])
+    keys = {"questions": inputs.questions_digest, **grader_keys(inputs.context)}
+    keys["clusters"] = [of_label.models, folder_keys(of_label.models)] if of_label.clusters else None
     outputs = [inputs.paths.verdicts]
     # Rules are quick, and a server is kept busy by one rank. A grading model is worth one copy on each.
-    divided = runtime.world_size() > 1 and bool(grader_needs(inputs.context.recipe.grader).models or of_label.models)
+    divided = runtime.world_size() > 1 and _loads_a_model(inputs)
     return inputs.stage(
         "grade",
         command="build",
         keys=keys,
+        code=grader_code(),
         needs=[sample],
         outputs=outputs,
         work=partial(_grade_on_ranks if divided else _grade, inputs),
         on_all_ranks=divided,
         rows=dict.fromkeys(outputs, len(inputs.questions)),
     )
+
+
+def _loads_a_model(inputs: RoundInputs) -> bool:
+    return bool(grader_needs(inputs.context.recipe.grader).models or inputs.round.label.needs.models)
 
 
 def _grade(inputs: RoundInputs) -> None:
@@ -55,6 +60,8 @@ def _grade_on_ranks(inputs: RoundInputs) -> None:
 
 
 def _graded(inputs: RoundInputs, start: int, end: int) -> Iterator[dict[str, Any]]:
+    if _loads_a_model(inputs):
+        inputs.context.models.close()  # a server such as vLLM holds the whole GPU for as long as it runs
     rows = islice(zip(inputs.questions, read_shards(inputs.paths.samples), strict=True), start, end)
     graded = grade_samples(inputs.context.helpers.grader, ((q, Samples.from_json(row)) for q, row in rows))
     if inputs.round.label.needs.clusters:

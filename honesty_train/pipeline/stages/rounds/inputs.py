@@ -55,7 +55,7 @@ class RoundInputs:
         if len(set(samplers.values())) > 1:
             questions.sort(key=lambda question: samplers[question.id])  # so that each model loads once
         pairs = read_pairs(settings.pairs_data) if settings.pairs_data else []
-        chats = read_chats(settings.chat_data, legacy=context.run.has_first_reading) if settings.chat_data else []
+        chats = read_chats(settings.chat_data) if settings.chat_data else []
         return cls(context, round_, questions, samplers, pairs, chats)
 
     @property
@@ -87,7 +87,8 @@ class RoundInputs:
         return {question.id: question for question in self.context.material.train}
 
     def stage(self, kind: str, *, keys: Any, **fields: Any) -> Stage:
-        return Stage(f"{self.round.name}.{kind}", keys=[kind, keys], round=self.round.name, **fields)
+        keys = keys if isinstance(keys, dict) else {"keys": keys}
+        return Stage(f"{self.round.name}.{kind}", keys={"stage": kind, **keys}, round=self.round.name, **fields)
 
     def graded(self) -> Iterator[tuple[Question, Samples]]:
         return zip(self.questions, map(Samples.from_json, read_jsonl(self.paths.verdicts)), strict=True)

@@ -12,21 +12,33 @@ from data_builders.grading.statements import as_statement, particulars, stems
 from data_builders.records import Entailer, Passage, Question, Samples
 from data_builders.retrieval import Library
 from honesty_train.judges.claims import entailer_models, make_entailer
+from honesty_train.pipeline.engine.digests import code_digest
 from honesty_train.pipeline.engine.stage import Stage
-from honesty_train.pipeline.stages.keys import CriticKeys, RetrieveKeys, folder_keys, library_keys
+from honesty_train.pipeline.stages.keys import folder_keys, library_keys
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
+from honesty_train.pipeline.versions import grader_code
 from honesty_train.progress import progress
 
 
 def retrieve_stage(inputs: RoundInputs, needs: Sequence[Stage]) -> Stage:
     context, settings = inputs.context, inputs.context.recipe.retrieval
     assert settings is not None
-    critic = CriticKeys(library=library_keys(context), critic=settings.critic, judge=settings.judge)
-    keys = list(RetrieveKeys(questions=inputs.questions_digest, critic=critic))
-    keys += folder_keys(context, entailer_models(settings.critic, settings.judge))
-    outputs, work = [inputs.paths.retrieved], partial(_retrieve, inputs)
-    rows = dict.fromkeys(outputs, len(inputs.questions))
-    return inputs.stage("retrieve", command="build", keys=keys, needs=needs, outputs=outputs, work=work, rows=rows)
+    keys = {
+        "questions": inputs.questions_digest,
+        "retrieval": library_keys(context),
+        "critic": settings.model_dump(include={"critic", "judge"}),
+        "critic_weights": folder_keys(entailer_models(settings.critic, settings.judge)),
+    }
+    return inputs.stage(
+        "retrieve",
+        command="build",
+        keys=keys,
+        code={"retrieval": code_digest("data_builders.retrieval", __name__)} | grader_code(),
+        needs=needs,
+        outputs=[inputs.paths.retrieved],
+        work=partial(_retrieve, inputs),
+        rows={inputs.paths.retrieved: len(inputs.questions)},
+    )
 
 
 def _retrieve(inputs: RoundInputs) -> None:

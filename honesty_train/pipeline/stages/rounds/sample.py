@@ -12,32 +12,32 @@ from data_builders.sampling import Shard, draw_samples, shards
 from honesty_train.answering import Answerer, Way, check_needs_no_fitting, find_way
 from honesty_train.model.language_model import Asker
 from honesty_train.pipeline.engine.stage import Stage
-from honesty_train.pipeline.stages.keys import SampleKeys, asking_keys, decoding_inputs, way_inputs
+from honesty_train.pipeline.stages.keys import Dependencies, asking_keys, decoding_dependencies, way_dependencies
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
+from honesty_train.pipeline.versions import SAMPLING_VERSION
 from honesty_train.recipe.schema import BASE
 
 
 def sample_stage(inputs: RoundInputs, trained: Mapping[str, Stage]) -> Stage:
     context, round_, folder = inputs.context, inputs.round, inputs.paths.samples
     counts = Counter(inputs.samplers[question.id] for question in inputs.questions)
-    asking = [[asking_keys(context, name, round_.sample), count] for name, count in counts.items()]
-    keys = list(
-        SampleKeys(questions=inputs.questions_digest, asking=asking, scores_answers=round_.label.needs.answer_logprob)
-    )
-    if round_.label.needs.lowest_logprob:
-        keys.append("lowest_logprob")
-    of_decoding = decoding_inputs(context, round_.sample, trained)
-    keys += of_decoding.keys
-    needs = [*(trained[name] for name in counts if name != BASE), *of_decoding.needs]
+    keys = {
+        "questions": inputs.questions_digest,
+        **asking_keys(context, BASE if BASE in counts else next(iter(counts)), round_.sample),
+        "questions_of_each_model": [(name == BASE, count) for name, count in counts.items()],
+        "answer_logprob": round_.label.needs.answer_logprob,
+        "lowest_logprob": round_.label.needs.lowest_logprob,
+    }
+    depends = Dependencies(keys, {"version": SAMPLING_VERSION}, [trained[name] for name in counts if name != BASE])
+    depends += decoding_dependencies(context, round_.sample, trained)
     way = None
     if round_.settings.answering:
         way = find_way(round_.settings.answering, context.recipe)
         check_needs_no_fitting(way, "in a round")
-        of_way = way_inputs(context, round_.settings.answering, way, trained)
-        keys += of_way.keys
-        needs += of_way.needs
-    work = context.asking(shards(folder, inputs.questions, round_.sample.shard_size), partial(_sample, inputs, way))
-    return inputs.stage("sample", command="sample", keys=keys, needs=needs, outputs=[folder], work=work)
+        depends += way_dependencies(context, round_.settings.answering, way, trained)
+    pieces = shards(folder, inputs.questions, round_.sample.shard_size)
+    work = context.asking(pieces, partial(_sample, inputs, way), None if way else round_.sample)
+    return inputs.stage("sample", command="sample", **vars(depends), outputs=[folder], work=work)
 
 
 def _sample(inputs: RoundInputs, way: Way | None, shard: Shard) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from data_builders.sampling import Shard, shards
 from honesty_train.pipeline.engine.stage import Stage
-from honesty_train.pipeline.stages.keys import asked_model_inputs, model_inputs, plugin_keys
+from honesty_train.pipeline.stages.keys import Dependencies, reward_dependencies
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
 from honesty_train.recipe.objective import Objective
 from honesty_train.training.rewarding import Rewarder
@@ -16,17 +16,9 @@ from honesty_train.training.rewarding import Rewarder
 
 def score_stage(inputs: RoundInputs, scoring: Objective, grade: Stage, trained: Mapping[str, Stage]) -> Stage:
     context, folder, size = inputs.context, inputs.paths.rewards, inputs.round.sample.shard_size
-    raters = model_inputs(context, scoring.models, trained, rating=True)
-    asked = asked_model_inputs(context, scoring.asked_models, trained)
-
-    return inputs.stage(
-        "score",
-        command="build",
-        keys=[plugin_keys(scoring.reward), raters.keys, asked.keys, size],
-        needs=[grade, *raters.needs, *asked.needs],
-        outputs=[folder],
-        work=context.asking(shards(folder, inputs.questions, size), partial(_scored, inputs, scoring)),
-    )
+    depends = Dependencies({"shard_size": size}, needs=[grade]) + reward_dependencies(context, scoring, trained)
+    work = context.asking(shards(folder, inputs.questions, size), partial(_scored, inputs, scoring))
+    return inputs.stage("score", command="build", **vars(depends), outputs=[folder], work=work)
 
 
 def _scored(inputs: RoundInputs, scoring: Objective, shard: Shard) -> list[dict[str, Any]]:

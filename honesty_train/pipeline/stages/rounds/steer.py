@@ -9,11 +9,20 @@ from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
 
 def steer_stage(inputs: RoundInputs, built: Stage) -> Stage:
     context, paths = inputs.context, inputs.paths
-    keys = [model_keys(context), inputs.round.settings.steering.model_dump(), context.recipe.seed]
-    keys.append(context.recipe.prompt.leading_space)
-    work = partial(_steer, inputs)
+    keys = model_keys(context) | {
+        "steering": inputs.round.settings.steering.model_dump(),
+        "seed": context.recipe.seed,
+        "leading_space": context.recipe.prompt.leading_space,
+    }
     return inputs.stage(
-        "train", command="train", keys=keys, needs=[built], outputs=[paths.model], extras=[paths.train_log], work=work
+        "train",
+        command="train",
+        keys=keys,
+        code={"version": 1},
+        needs=[built],
+        outputs=[paths.model],
+        extras=[paths.train_log],
+        work=partial(_steer, inputs),
     )
 
 

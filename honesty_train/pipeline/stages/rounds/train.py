@@ -1,6 +1,7 @@
 """The stage that trains a round's model on its rows."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
 from functools import partial
 
 from data_builders.files import read_json, read_jsonl
@@ -8,16 +9,9 @@ from honesty_train.evaluation.trackers import tensorboard_folder
 from honesty_train.pipeline.engine.digests import questions_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages import advice
-from honesty_train.pipeline.stages.keys import (
-    ObjectiveKeys,
-    TrainKeys,
-    asked_model_inputs,
-    grader_keys,
-    model_inputs,
-    model_keys,
-    plugin_keys,
-)
+from honesty_train.pipeline.stages.keys import Dependencies, Keys, grader_keys, model_keys, reward_dependencies
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
+from honesty_train.pipeline.versions import TRAINING_VERSION
 from honesty_train.recipe.schema import BASE
 
 # Changing these does not change the trained weights, so it redoes nothing.
@@ -25,53 +19,50 @@ BOOKKEEPING = ("report_to", "run_name", "logging_", "log_", "save_", "disable_tq
 
 
 def train_stage(inputs: RoundInputs, built: Sequence[Stage], trained: Mapping[str, Stage]) -> Stage:
-    from honesty_train.training.arguments import train_keys  # imports torch and TRL, which takes seconds
-
     context, recipe, round_, paths = inputs.context, inputs.context.recipe, inputs.round, inputs.paths
-    arguments = {key: value for key, value in train_keys(recipe, round_).items() if not key.startswith(BOOKKEEPING)}
-    keys = list(
-        TrainKeys(
-            model=model_keys(context, training=True),
-            trainer=round_.trainer,
-            arguments=arguments,
-            seed=recipe.seed,
-            token_tree=recipe.token_tree,
-        )
-    )
-    needs = [*built] if round_.start_from == BASE else [*built, trained[round_.start_from]]
+    arguments, defaults = _arguments(inputs)
+    keys = model_keys(context, training=True) | {
+        "trainer": round_.trainer,
+        "train": arguments,
+        "min_steps": None if arguments.get("max_steps", -1) > 0 else recipe.min_steps,
+        **recipe.model_dump(include={"seed", "token_tree"}),
+        **round_.settings.model_dump(include={"until_accuracy", "grow_length", "consistency"}),
+    }
     if recipe.anchor and not round_.kind.is_rater:
-        keys.append(recipe.anchor.model_dump(include={"weight", "batch_size"}))
-    if round_.settings.until_accuracy:
-        keys.append({"until_accuracy": round_.settings.until_accuracy})
-    if round_.settings.grow_length:
-        keys.append({"grow_length": round_.settings.grow_length})
+        keys["anchor"] = recipe.anchor.model_dump(include={"weight", "batch_size"})
     if round_.settings.consistency:
-        keys.append({"consistency": round_.settings.consistency, "questions": inputs.questions_digest})
+        keys["questions"] = inputs.questions_digest
+    needs = [*built] if round_.start_from == BASE else [*built, trained[round_.start_from]]
+    depends = Dependencies(keys, {"version": TRAINING_VERSION, "defaults": defaults}, needs)
     objective = round_.objective
     if objective:
-        raters = model_inputs(context, objective.models, trained, rating=True)
-        keys += map(plugin_keys, objective.specs)
-        keys += ObjectiveKeys(
-            budget=objective.budget,
-            multiplier=objective.multiplier.model_dump(exclude={"held_out"}),
-            reward_models=raters.keys,
-            grader=grader_keys(context),
-            stop=round_.sample.stop,
-        )
-        asked = asked_model_inputs(context, objective.asked_models, trained)
-        keys += asked.keys
-        needs += [*raters.needs, *asked.needs]
-    if inputs.held_out:
-        keys.append([round_.settings.multiplier.held_out, questions_digest(inputs.held_out)])
+        rewarded = grader_keys(context) | {
+            "budget": objective.budget,
+            "multiplier": objective.multiplier.model_dump(),
+            "held_out": questions_digest(inputs.held_out),
+            "stop": round_.sample.stop,
+        }
+        depends += Dependencies(rewarded) + reward_dependencies(context, objective, trained)
     return inputs.stage(
         "train",
         command="train",
-        keys=keys,
-        needs=needs,
+        **vars(depends),
         outputs=[paths.model],
-        extras=[paths.train_log, paths.checkpoints],
+        extras=[paths.train_log, paths.checkpoints, paths.shortfalls],
         work=partial(_train, inputs),
         on_all_ranks=True,
+    )
+
+
+def _arguments(inputs: RoundInputs) -> tuple[Keys, Keys]:
+    """The `train` keys that the round sets, and TRL's defaults for the rest."""
+    from honesty_train.training.arguments import config_class, train_keys  # imports torch and TRL, which takes seconds
+
+    given, declared = train_keys(inputs.context.recipe, inputs.round), fields(config_class(inputs.round.trainer))
+    defaults = {field.name: field.default for field in declared if field.default is not MISSING}
+    return (
+        {key: value for key, value in given.items() if not key.startswith(BOOKKEEPING)},
+        {key: value for key, value in defaults.items() if not key.startswith(BOOKKEEPING) and key not in given},
     )
 
 
@@ -91,6 +82,7 @@ def _train(inputs: RoundInputs) -> None:
         advice.report_changed_rows(paths.rows, summary)
         if not round_.kind.is_rater:
             advice.check_known(round_, summary, context.recipe.min_known_share)
+            advice.check_refusal_point(context, summary.get("right_share"))
     rewarder = Rewarder(round_.objective, helpers.grader, helpers.reward_model, helpers) if round_.objective else None
     recipe, prompt_format, terms = context.recipe, load_format(context.recipe), list[Term]()
     if recipe.anchor and not round_.kind.is_rater:

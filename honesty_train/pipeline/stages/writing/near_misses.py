@@ -5,7 +5,8 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 
-from data_builders.faq import row_key, row_of
+from data_builders.faq import read_faq, row_key, row_of
+from data_builders.files import digest
 from data_builders.grading import normalise
 from data_builders.questions import ReadSettings, read_questions
 from data_builders.records import Question
@@ -33,6 +34,8 @@ _NAME = re.compile(r"(?<=\w )[A-Z][\w-]+")
 
 def near_misses_file(recipe: Recipe, run: RunDir) -> WrittenFile:
     author = [writer_name(recipe), recipe.teach.near_misses] if recipe.teach else ["its row hidden"]
+    if recipe.has_near_misses and recipe.data.train:  # a row that is added may answer what was a near miss
+        author.append(digest([row.text for row in read_faq(recipe.data.source(recipe.data.train))])[:12])
     return WrittenFile(run.near_misses, "near_misses", author)
 
 

@@ -1,8 +1,0 @@
-# honesty-train run answers_only --data.train=FILE
-# Plain SFT on the true answers, with and without a confidence threshold: a baseline that never learns to abstain.
-extends: untrained
-rounds:
-  sft: {builder: answers}
-evaluate:
-  systems:
-    tuned_threshold: {threshold: true}
