@@ -115,7 +115,7 @@ def log_questions(rows: Rows, settings: ReadSettings, source: str) -> Iterator[t
         log.warning(
             "%s: a logged reply may be wrong, so these questions have no reference answers, which most recipes need. "
             "`long_answers` with --rounds.warmup=null trains without them, and so does `label: agreement`: see "
-            '"Chat logs" in docs/questions.md. If the replies are right, set `from_log: questions_and_answers`.',
+            '"Chat logs" in docs/data.md. If the replies are right, set `from_log: questions_and_answers`.',
             source,
         )
     for exchange in kept:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -63,6 +63,18 @@ def _entries(rows: Rows, settings: ReadSettings, source: str, *, legacy: bool) -
             entries = map(_vouched_for, entries)
         entries = _without_refusals(_without_bad_replies(map(_respaced, entries), source), source)
     yield from _checked(entries, settings, source)
+
+
+def questions_from_rows(rows: Iterable[Mapping[str, Any]], settings: ReadSettings | None = None) -> list[Question]:
+    """The questions of dicts or a `Dataset` in memory, read as a file's rows are."""
+
+    def placed() -> Rows:
+        for number, row in enumerate(rows, 1):
+            if not isinstance(row, Mapping):
+                raise InputError(f"The data, row {number}: expected a dict with a `question`, not {row!r:.60}.")
+            yield f"The data, row {number}", {str(key): value for key, value in row.items()}
+
+    return [entry.question for entry in _entries(placed(), settings or ReadSettings(), "The data", legacy=False)]
 
 
 def question_from_row(row: dict[str, Any], place: str) -> Question:

@@ -1,7 +1,7 @@
 import pytest
 
 from data_builders.errors import InputError
-from data_builders.questions import as_bool, question_from_row
+from data_builders.questions import as_bool, question_from_row, questions_from_rows
 
 Q = {"question": "Who?"}
 SQUAD = {**Q, "id": "1", "title": "Mills", "context": "Ann built it."}
@@ -57,6 +57,16 @@ def test_layouts_need_no_key_and_printed_questions_read_back(read, name):
     assert question.to_json() == {"id": question.id, **Q, **fields}
     if name != "no answers":
         assert read([question.to_json()]) == [question]
+
+
+def test_rows_in_memory_are_read_as_a_files_are(read):
+    rows = [{"Question": "Who?", "answers": "Ann|Bo"}, {"Question": "Why?", "answerable": False}]
+    assert questions_from_rows(iter(rows)) == read(rows)
+    assert questions_from_rows([Q])[0].answers == ()
+    with pytest.raises(InputError, match="holds no questions"):
+        questions_from_rows([])
+    with pytest.raises(InputError, match="row 2: expected a dict"):
+        questions_from_rows([Q, "Who?"])
 
 
 def test_keys_name_nested_columns(read):

@@ -271,7 +271,7 @@ def test_the_command_prints_a_logs_questions(write, capsys):
 
 @pytest.mark.slow
 def test_a_log_without_answers_trains_by_agreement(planted, write, tmp_path):
-    """The recipe in docs/questions.md. Every logged reply is wrong, and must do no harm."""
+    """Every logged reply is wrong, and must do no harm."""
     rows = [openai(messages([("user", tiny.question(name))]), {"content": "Tartan"}) for name in tiny.NAMES[:400]]
     checked = [{"question": tiny.question(name), "answer": tiny.FACTS[name]} for name in tiny.NAMES[400:]]
     keys = {
