@@ -1,7 +1,6 @@
 """Ten samples and a greedy reply for each question. The peers draw eleven samples, which saves them a second call."""
 
 import contextlib
-import math
 import tempfile
 from dataclasses import replace
 from unittest import mock
@@ -14,7 +13,6 @@ from benchmarks.speed import llama_cpp
 from benchmarks.speed.measuring import Counter, Result, clock, peak_memory
 from benchmarks.speed.workload import DEVICE, END, NEW_TOKENS, SAMPLES
 from honesty_train.model import local, sampler
-from honesty_train.model.tree.repeats import repeated
 from honesty_train.recipe.schema import SampleSettings
 
 # Each peer tries all of its settings, and is then timed at the best.
@@ -66,8 +64,7 @@ def _ours(workload, model, kind):
 
     def sample(items):
         prompts = [item.prompts[kind] for item in items]
-        # As in a long run: a GPU compiles the step, in the trial that is not timed.
-        with repeated(math.inf), _replaying(items, kind) if workload.shape else contextlib.nullcontext():
+        with _replaying(items, kind) if workload.shape else contextlib.nullcontext():
             drawn = language_model.generate(prompts, list(map(str, prompts)), settings, seed=0)
         return sum(1 + sum(reply.count for reply in samples.replies) for samples in drawn)
 

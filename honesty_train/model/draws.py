@@ -13,7 +13,7 @@ from honesty_train.recipe.schema import SampleSettings
 
 GREEDY = -1  # the key of the sample that takes the likeliest token
 BUCKET = 256
-CPU_ROWS = 16  # few enough rows of logits to stay in a core's cache
+FLOAT32_ROWS = 1024  # of logits, copied at a time
 
 
 def draw(
@@ -23,7 +23,7 @@ def draw(
     device = logits.device
     row, key, step = torch.from_numpy(np.stack(np.broadcast_arrays(rows, keys, steps))).to(device, non_blocking=True)
     logits = _in_buckets(logits)
-    parts = logits.split(CPU_ROWS if device.type == "cpu" else 1024)
+    parts = logits.split(FLOAT32_ROWS)
     peaks, masses, warped_masses, floors = (
         torch.cat(part) for part in zip(*(_summarise(p, settings) for p in parts), strict=True)
     )

@@ -25,7 +25,6 @@ Result = TypeVar("Result")
 
 SAMPLES_PER_ROW = 16  # so that one question's many samples need not all be in the cache at once
 WAVES = 16  # a batch on the tree has so many times the questions that its cache holds
-SENTENCE, CPU_SAMPLES = 32, 288  # in replies of so many tokens, more samples at once are no faster on a CPU
 
 
 class LocalModel:
@@ -100,8 +99,6 @@ class LocalModel:
 
         def work(batch: Sequence[Request]) -> list[list[Reply]]:
             at_once = self._batcher.budget // max(map(cost, batch))
-            if self.model.device.type == "cpu" and settings.max_new_tokens >= SENTENCE:
-                at_once = min(at_once * 3 // 4, CPU_SAMPLES // max(len(keys) for _, keys in batch))
             return self._draw(batch, DecodeState(batch, self.format, settings, never_first), max(1, at_once), stream)
 
         replies: list[list[Reply]] = [[] for _ in prompts]

@@ -13,11 +13,8 @@ from transformers import GenerationConfig
 from honesty_train.model.draws import draw
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids, TokenTree
-from honesty_train.model.tree.attention import tree_pass, using_tree_attention
-from honesty_train.model.tree.branches import Branches
-from honesty_train.model.tree.cache import Cache, PromptBlocks, Room
-from honesty_train.model.tree.compiling import stepper
-from honesty_train.model.tree.products import sliced_products
+from honesty_train.model.tree.cache import Branches, Cache, CacheShape
+from honesty_train.model.tree.step import decode_step, prefill
 from honesty_train.recipe.schema import SampleSettings
 
 Request = tuple[Ids, list[int]]  # a prompt, and a key for each of its samples
@@ -65,40 +62,33 @@ class DecodeState:
 class Stream:
     """One model's cache and branches, as it reads a batch's prompts and the replies to them."""
 
-    may_compile = True
-
     def __init__(self, model: Any, prompts: Sequence[Ids], state: DecodeState, at_once: int) -> None:
         self.model, self.prompts, self.state = model, prompts, state
-        steps = state.settings.max_new_tokens
-        room = Room.planned(prompts, np.bincount(state.request), steps, at_once)
-        self.cache, self.branches = Cache(room), Branches(room)
-        self._step = stepper(model, self.cache, samples=len(state.keys) if self.may_compile else 0)
+        shape = CacheShape.planned(prompts, np.bincount(state.request), state.settings.max_new_tokens, at_once)
+        self.cache, self.branches = Cache(shape), Branches(shape)
 
     def admit(self, first: int, count: int, samples: np.ndarray) -> Tensor:
-        """Reads `count` more prompts, and gives a row of logits for each."""
+        """Starts `samples`, which belong to the next `count` prompts. Returns logits of shape (count, vocabulary)."""
         tree = TokenTree.cheapest(self.prompts[first : first + count])
-        ends = np.array([path[-1] for path in tree.paths])
-        logits = self.read(tree, ends)
-        self.branches.admit(tree.depths[ends] + 1, samples, self.state.request[samples] - first)
+        logits = self.prefill(tree)
+        lengths = np.array([len(path) for path in tree.paths])
+        self.branches.admit(lengths, samples, self.state.request[samples] - first)
         self.state.tokens_computed += len(tree.tokens)
         return logits
 
-    def read(self, tree: TokenTree, ends: np.ndarray) -> Tensor:
-        blocks = PromptBlocks(tree, self.cache, first_row=self.branches.row_count)
-        with using_tree_attention(self.model):
-            return tree_pass(self.model, tree.tokens, tree.depths, blocks, ends).logits[0]
+    def prefill(self, tree: TokenTree) -> Tensor:
+        return prefill(self.model, self.cache, tree, first_row=self.branches.row_count)
 
-    def step(self) -> Tensor:
-        """A row of logits for each branch."""
+    def decode(self) -> Tensor:
+        """Returns logits of shape (running branches, vocabulary)."""
         self.state.tokens_computed += self.branches.count
-        with using_tree_attention(self.model):
-            return self._step(self.branches)
+        return decode_step(self.model, self.cache, self.branches)
 
     def draw(self, samples: np.ndarray, logits: Tensor, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return self.state.extend(samples, logits, rows, steps)
 
-    def advance(self, tokens: np.ndarray, going: np.ndarray) -> None:
-        self.cache.move(*self.branches.advance(tokens, going))
+    def advance(self, tokens: np.ndarray, running: np.ndarray) -> None:
+        self.cache.move(*self.branches.advance(tokens, running))
 
 
 def sample_on_tree(
@@ -108,26 +98,29 @@ def sample_on_tree(
     at_once: int | None = None,
     make_stream: Callable[..., Stream] = Stream,
 ) -> None:
-    """Samples that have drawn the same tokens so far are one branch.
+    """Writes the requests' replies into `state`, with continuous batching.
 
-    The cache holds about `at_once` requests, or all of them. The others take the places of those that finish.
+    The cache holds about `at_once` requests, or all of them. Waiting ones take the places of those that finish.
     """
-    sizes = np.array([len(keys) for _, keys in requests])
     stream = make_stream(model, [prompt for prompt, _ in requests], state, at_once or len(requests))
-    branches, firsts, begun = stream.branches, np.cumsum([0, *sizes]), 0
-    with sliced_products(model):
-        while begun < len(requests) or branches.count:
-            count = branches.room_for(sizes[begun:])
-            if count:
-                samples, first_lane = np.arange(firsts[begun], firsts[begun + count]), branches.count
-                logits, rows = stream.admit(begun, count, samples), state.request[samples] - begun
-                begun += count
-            else:
-                logits, samples, rows, first_lane = stream.step(), branches.samples, branches.lanes, 0
-            drawn = branches.drawn[first_lane + rows]
-            tokens = stream.draw(samples, logits, rows, drawn)
-            del logits  # or two steps' logits would be held at once
-            stream.advance(tokens, going=~state.ended[samples] & (drawn + 1 < state.settings.max_new_tokens))
+    branches = stream.branches
+    waiting = np.array([len(keys) for _, keys in requests])  # the number of samples of each waiting request
+    first_sample = np.cumsum([0, *waiting])
+    while len(waiting) or branches.count:
+        count = branches.admissible(waiting)
+        if count:  # prefill
+            first, first_lane = len(requests) - len(waiting), branches.count
+            waiting = waiting[count:]
+            samples = np.arange(first_sample[first], first_sample[first + count])
+            logits = stream.admit(first, count, samples)
+            rows = state.request[samples] - first
+        else:  # decode
+            samples, rows, first_lane = branches.samples, branches.lanes, 0
+            logits = stream.decode()
+        steps = branches.drawn[first_lane + rows]
+        tokens = stream.draw(samples, logits, rows, steps)
+        del logits  # or two steps' logits would be held at once
+        stream.advance(tokens, running=~state.ended[samples] & (steps + 1 < state.settings.max_new_tokens))
 
 
 def sample_plainly(model: Any, requests: Sequence[Request], state: DecodeState) -> None:

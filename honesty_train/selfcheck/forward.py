@@ -19,7 +19,7 @@ from honesty_train.selfcheck import toy
 from honesty_train.selfcheck.lines import Failed, Skipped
 
 EXACT, ROUNDED = 1e-3, 0.1  # the mean error allowed in a log-probability, in float32 and in less
-SAMPLING = SampleSettings(n=4, max_new_tokens=5, temperature=0.8, top_p=0.9)
+SAMPLING = SampleSettings(n=6, max_new_tokens=8, temperature=0.2, top_p=0.9)  # cool, so that branches also fork late
 
 
 def own_device() -> torch.device:

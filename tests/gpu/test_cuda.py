@@ -18,7 +18,6 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.model.tree import compiling
 from honesty_train.recipe.schema import AnchorSettings, PromptSettings, SampleSettings
 from honesty_train.training.kinds import find_kind
 from honesty_train.training.terms.anchor import Anchor, Held
@@ -58,21 +57,6 @@ def test_sampling_draws_what_it_draws_on_a_cpu(architecture, token_tree, tokeniz
     network = tiny.make_model(architecture, tokenizer)
     on_cpu, on_gpu = texts(network), texts(copy.deepcopy(network).to(DEVICE))
     assert sum(ours != theirs for ours, theirs in zip(on_gpu, on_cpu, strict=True)) <= 1  # rounding may tip a near tie
-
-
-def test_long_replies_are_drawn_by_cuda_graphs_as_without_them(tokenizer, monkeypatch, caplog):
-    def texts():
-        drawn = model.generate(PROMPTS, IDS, SampleSettings(n=6, max_new_tokens=40), seed=0)
-        return [(s.greedy.text, {reply.text: reply.count for reply in s.replies}) for s in drawn]
-
-    model = opened(tiny.make_model("llama", tokenizer).to(DEVICE), tokenizer)
-    uncompiled = texts()
-    monkeypatch.setattr(compiling, "WORTH_COMPILING", 0)
-    for _ in range(2):  # the second time with another cache
-        assert sum(ours != theirs for ours, theirs in zip(texts(), uncompiled, strict=True)) <= 1
-    assert "without a compiled step" not in caplog.text
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo"])

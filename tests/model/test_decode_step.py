@@ -1,24 +1,23 @@
-"""The decode step: refilling, its fixed shapes, and compiling it."""
+"""The decode step: refilling, waiting for the device, and precision."""
 
 import functools
 import random
-from types import SimpleNamespace
+import tracemalloc
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from launching import Command, run_here
 from torch.overrides import TorchFunctionMode
 
 from honesty_train.model import sampler
 from honesty_train.model.draws import GREEDY
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import DecodeState, sample_on_tree, sample_plainly
-from honesty_train.model.tree import compiling
-from honesty_train.model.tree.cache import Cache, Room
-from honesty_train.model.tree.repeats import repeated
-from honesty_train.model.tree.step import decode_step
+from honesty_train.model.tree import TokenTree
+from honesty_train.model.tree.cache import Branches, Cache, CacheShape, PrefillBlocks
+from honesty_train.model.tree.step import Plan, StepBlocks, decode_step
+from honesty_train.model.tree.support import why_unfit
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
 
 WAITS = {"cpu", "item", "tolist", "nonzero", "unique", "__bool__", "__int__", "__float__", "__index__"}
@@ -44,16 +43,6 @@ def assert_alike(ours, theirs):
     np.testing.assert_allclose(ours[1], theirs[1], atol=2e-3)
 
 
-@pytest.fixture
-def compiled_by(monkeypatch):
-    def use(step):
-        monkeypatch.setattr(compiling, "pays_to_compile", lambda *_: True)
-        monkeypatch.setattr(compiling, "compiled_step", lambda _device: step)
-
-    yield use
-    torch.compiler.reset()
-
-
 @pytest.mark.parametrize(("at_once", "common"), [(1, 4), (3, 60), (7, 4)])
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
 def test_refilling_changes_no_reply(architecture, at_once, common, tokenizer):
@@ -66,57 +55,14 @@ def test_refilling_changes_no_reply(architecture, at_once, common, tokenizer):
 def test_waiting_questions_join_those_in_progress_in_a_cache_that_stays_in_place(tokenizer, monkeypatch):
     addresses, steps = set(), []
 
-    def watched(model, cache, plan):
+    def watched(model, cache, branches):
         addresses.add(tuple(part.data_ptr() for layer in cache.layers.values() for kind in layer for part in kind))
-        steps.append(len(set(plan.lanes[1].tolist()) - {0}))
-        return decode_step(model, cache, plan)
+        steps.append(len(set(branches.drawn.tolist()) - {1}))
+        return decode_step(model, cache, branches)
 
-    monkeypatch.setattr(compiling, "decode_step", watched)
+    monkeypatch.setattr(sampler, "decode_step", watched)
     drawn(sample_on_tree, tiny.make_model("llama", tokenizer), tokenizer, requests_for(40), at_once=8)
     assert len(addresses) == 1 and max(steps) > 1
-
-
-@pytest.mark.parametrize(("architecture", "common"), [("llama", 4), ("gemma3_text", 60)])
-def test_the_step_compiles_whole_and_draws_the_same(architecture, common, tokenizer, compiled_by, caplog):
-    network, requests = tiny.make_model(architecture, tokenizer), requests_for(30, common)
-    expected, graphs = drawn(sample_on_tree, network, tokenizer, requests, at_once=8), []
-
-    def backend(graph, _inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    compiled_by(torch.compile(decode_step, fullgraph=True, dynamic=True, backend=backend))
-    assert_alike(drawn(sample_on_tree, network, tokenizer, requests, at_once=8), expected)
-    drawn(sample_on_tree, network, tokenizer, requests_for(25, common + 3), at_once=9)  # a cache of other sizes
-    assert len(graphs) == 1 and "without a compiled step" not in caplog.text
-
-
-@pytest.mark.slow
-def test_torchs_own_compiler_takes_the_step(tokenizer, monkeypatch, caplog):
-    network, requests = tiny.make_model("llama", tokenizer), requests_for(30)
-    expected = drawn(sample_on_tree, network, tokenizer, requests, at_once=8)
-    monkeypatch.setattr(compiling, "pays_to_compile", lambda *_: True)
-    assert_alike(drawn(sample_on_tree, network, tokenizer, requests, at_once=8), expected)
-    assert "without a compiled step" not in caplog.text
-
-
-def test_a_compiled_run_has_at_most_sixteen_shapes(tokenizer, compiled_by):
-    shapes = []
-
-    def step(model, cache, plan):
-        shapes.append(tuple(tensor.shape for tensor in plan))
-        return decode_step(model, cache, plan)
-
-    compiled_by(step)
-    drawn(sample_on_tree, tiny.make_model("llama", tokenizer), tokenizer, requests_for(150), 256, at_once=30)
-    assert 3 < len(set(shapes)) <= 16 < len(shapes)
-
-
-@pytest.mark.parametrize("lane_length", [1, 63, 255, 4095])
-@pytest.mark.parametrize("lanes", [1, 2, 11, 3000])
-def test_the_fixed_shapes_cover_the_whole_cache(lanes, lane_length):
-    shapes = compiling.fixed_shapes(Room(0, 1, 9, lanes, lane_length, 11))
-    assert len(shapes) <= 16 and shapes[-1][:2] == (lanes, lane_length)
 
 
 def test_the_host_waits_once_a_step(tokenizer, monkeypatch):
@@ -127,62 +73,51 @@ def test_the_host_waits_once_a_step(tokenizer, monkeypatch):
             events.extend(["wait"] * (getattr(function, "__name__", "") in WAITS))
             return function(*arguments, **keywords or {})
 
-    def announcing(function, *arguments):
+    def announcing(function, *arguments, **keywords):
         events.append("pass")
-        return function(*arguments)
+        return function(*arguments, **keywords)
 
-    monkeypatch.setattr(compiling, "decode_step", functools.partial(announcing, decode_step))
-    monkeypatch.setattr(sampler, "tree_pass", functools.partial(announcing, sampler.tree_pass))
+    monkeypatch.setattr(sampler, "decode_step", functools.partial(announcing, decode_step))
+    monkeypatch.setattr(sampler, "prefill", functools.partial(announcing, sampler.prefill))
     network = tiny.make_model("llama", tokenizer)
     with Watching():
         drawn(sample_on_tree, network, tokenizer, requests_for(20), at_once=5)
     assert len(events) > 20 and events == ["pass", "wait"] * (len(events) // 2)
 
 
-@pytest.mark.parametrize(
-    ("shards", "waves", "tokens", "compiles"),
-    [(1, 1, 256, False), (8, 1, 256, False), (80, 1, 256, True), (8, 10, 256, True), (9000, 1, 8, False)],
-)
-def test_a_gpu_compiles_only_for_enough_steps_of_long_replies(shards, waves, tokens, compiles):
-    class OnGpu:
-        device = torch.device("cuda")
+def test_large_key_biases_cost_a_decode_step_no_more_precision_than_they_cost_sdpa():
+    """Qwen2's keys have biases in the hundreds, so its scores are large numbers that differ little."""
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 12, 2, 64)
+    query[..., :4], key[..., :4] = 20, 100
+    query, key, value = query.bfloat16(), key.bfloat16(), value.bfloat16()
+    heads_first = [states.double().transpose(0, 1) for states in (query[-1:], key, value)]
+    exact = torch.nn.functional.scaled_dot_product_attention(*heads_first)[:, 0]
 
-        def parameters(self):
-            return [SimpleNamespace(device=self.device)]
-
-    with repeated(shards):
-        step = compiling.stepper(OnGpu(), Cache(Room(0, 256, 30, 2816, tokens - 1, 11)), samples=2816 * waves)
-    assert isinstance(step, compiling.CompiledStep) == compiles
-
-
-def test_the_steps_are_counted_over_a_whole_stage_also_when_it_resumes(planted, tmp_path, monkeypatch):
-    counted = []
-    monkeypatch.setattr(compiling, "pays_to_compile", lambda _model, _room, steps: counted.append(steps))
-    train = {"max_steps": 5, "num_generations": 4, "max_completion_length": 4}
-    rounds = {"sft": {"builder": "idk", "train": {"max_steps": 1}}, "grpo": {"builder": "prompts", "train": train}}
-    recipe = tiny.write_recipe(tmp_path, planted, rounds=rounds)
-    assert run_here(Command(["sample", recipe])).status == 0
-    shards = len(list((tmp_path / "run/rounds/sft/samples").glob("[0-9]*.jsonl")))
-    assert shards > 1 and counted == [shards * 7] * shards
-    assert run_here(Command(["run", recipe], stop_at_step=2)).status == 75
-    counted.clear()
-    assert run_here(Command(["run", recipe])).status == 0
-    assert counted[:3] == [5 * 3] * 3
+    layer, prompt, only = torch.nn.Module(), list(range(11)), np.array([0])
+    layer.config = None
+    shape = CacheShape.planned([prompt], np.array([1]), steps=2, at_once=1)
+    cache, branches = Cache(shape), Branches(shape)
+    PrefillBlocks(TokenTree.build([prompt]), cache, 0).attend(layer, query[:-1], key[:-1], value[:-1], 1 / 8, None, 0)
+    branches.admit(np.array([11]), only, only)
+    branches.advance(only, np.array([True]))
+    with torch.autocast("cpu"):  # as in GRPO
+        step = StepBlocks(cache, Plan.of(branches, torch.device("cpu")))
+        (output,) = step.attend(layer, query[-1:], key[-1:], value[-1:], 1 / 8, None, 0)
+    assert (output - exact).norm() < 0.01 * exact.norm()
 
 
-def a_wrong_step(model, cache, plan):
-    return decode_step(model, cache, plan).roll(1, 1)
+def test_a_model_whose_decode_step_is_wrong_takes_the_plain_path(tokenizer, monkeypatch):
+    network = tiny.make_model("llama", tokenizer)
+    assert why_unfit(network) is None
+    monkeypatch.setattr(StepBlocks, "attend", lambda _self, _layer, query, *_: query)
+    assert "decode step" in why_unfit(network)
 
 
-def a_missing_compiler(*_):
-    raise RuntimeError("no working C++ compiler")
-
-
-@pytest.mark.parametrize(("step", "reason"), [(a_wrong_step, "other logits"), (a_missing_compiler, "C++ compiler")])
-def test_a_compiled_step_that_fails_is_left_for_good(step, reason, tokenizer, compiled_by, caplog):
-    network, requests = tiny.make_model("llama", tokenizer), requests_for(6)
-    expected = drawn(sample_on_tree, network, tokenizer, requests)
-    compiled_by(step)
-    for _ in range(2):
-        assert_alike(drawn(sample_on_tree, network, tokenizer, requests), expected)
-    assert caplog.text.count("without a compiled step") == 1 and reason in caplog.text
+def test_a_long_prompt_needs_no_square_array(tokenizer):
+    network, prompt = tiny.make_model("llama", tokenizer), [20] * 6000
+    tracemalloc.start()  # it sees numpy's memory, and not torch's
+    drawn(sample_on_tree, network, tokenizer, [(prompt, [GREEDY])], tokens=2)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(prompt) ** 2 / 4

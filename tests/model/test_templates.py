@@ -1,8 +1,12 @@
 """Every chat template that TRL ships, with thinking off and on."""
 
+import json
+
 import families
 import pytest
 import tiny
+import transformers
+from tokenizers import Tokenizer
 
 from data_builders.errors import InputError
 from data_builders.records import Reply
@@ -85,3 +89,32 @@ def test_a_template_without_a_system_role_gets_the_message_in_its_first_turn():
         prompt_format.decode, prompt_format.prompts([CHAT, [{"role": "system", "content": "No."}, *CHAT]])
     )
     assert "user\nBe brief.\n\nWhy?<end_of_turn>" in default and "user\nNo.\n\nWhy?<end_of_turn>" in own
+
+
+@pytest.mark.parametrize("name", ["r1_distill", "qwen3", "phi3_5", "mistral", "gemma3_text"])
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+def test_markers_in_a_message_stay_text_where_the_tokenizer_does_not_call_them_special(name, role):
+    family = families.FAMILIES[name]
+    tokenizer = families.make_tokenizer(family.template, family.ends)
+    saved = json.loads(tokenizer.backend_tokenizer.to_str())
+    for token in saved["added_tokens"]:
+        token["special"] = False
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(saved)),
+        eos_token=family.ends[0],
+        chat_template=tokenizer.chat_template,
+    )
+    markers = {text: id_ for text, id_ in tokenizer.get_added_vocab().items() if text not in ("<bos>", "<pad>")}
+    if role == "assistant":  # the template takes an earlier reply's reasoning out
+        markers = {text: id_ for text, id_ in markers.items() if "think>" not in text}
+    tokenizer.add_tokens(["<table>"])
+    prompt_format = PromptFormat(tokenizer, PromptSettings())
+
+    def prompt(text):
+        roles = ["system", "user", "assistant", "user"]
+        return prompt_format.prompts([[{"role": one, "content": text if one == role else "Hi"} for one in roles]])[0]
+
+    text = "Hi" + "x".join(markers) + "<table>"
+    plain, forged = prompt("Hi"), prompt(text)
+    assert [forged.count(id_) for id_ in markers.values()] == [plain.count(id_) for id_ in markers.values()]
+    assert text in prompt_format.decode(forged) and tokenizer.convert_tokens_to_ids("<table>") in forged

@@ -14,7 +14,6 @@ from honesty_train.model import hub
 from honesty_train.model.store import ModelStore
 from honesty_train.pipeline.commands import make_plan
 from honesty_train.pipeline.engine.locks import lock
-from honesty_train.pipeline.running import run_plan
 
 
 def undone(recipe, overrides):
@@ -61,18 +60,10 @@ def test_a_resumed_run_loads_the_critic_and_the_judge_that_it_began_with(moving_
     assert moving_hub.loaded == {("lab/critic", "first"), ("lab/judge", "first")}
 
 
-@pytest.mark.parametrize("begun_by_the_release", [False, True])
-def test_retraining_a_judges_folder_redoes_its_verdicts(begun_by_the_release, planted, tmp_path):
+def test_retraining_a_judges_folder_redoes_its_verdicts(planted, tmp_path):
     judge = shutil.copytree(planted, tmp_path / "judge")
     recipe = tiny.write_recipe(tmp_path, planted, count=30, rounds=None)
     keys = {"grader": {"name": "judge", "model": str(judge)}}
-    if begun_by_the_release:  # whose run.json has no word on folders, and whose fingerprints hold none
-        run_plan(make_plan(recipe), [])
-        manifest = read_json(tmp_path / "run/run.json")
-        del manifest["unhashed_folders"]
-        write_json(tmp_path / "run/run.json", manifest)
-    hashed = len(make_plan(recipe, keys).stages[-1].keys.grader) > 3
-    assert hashed != begun_by_the_release
     honesty_train.run(recipe, keys)
     assert not undone(recipe, keys)
     write_json(judge / "config.json", read_json(judge / "config.json") | {"rms_norm_eps": 0.1})

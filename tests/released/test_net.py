@@ -1,7 +1,7 @@
 """The costly stages still give what they gave when their versions were last raised.
 
-If a test here fails because a stage was meant to change, raise its version in honesty_train/pipeline/versions.py. Stored
-runs then do that stage again. Store new runs for this test, and keep the old ones for test_runs.py.
+If a test here fails because a stage was meant to change, raise its version in honesty_train/pipeline/versions.py.
+Stored runs then do that stage again. Store new runs for this test, and keep the old ones for test_runs.py.
 """
 
 from pathlib import Path

@@ -128,6 +128,12 @@ def test_an_old_run_keeps_its_questions_whatever_became_of_their_file(released, 
     assert cli("run", "runs/default")[0] == 0
 
 
+def test_an_old_run_follows_its_model_to_another_folder(released, cli, no_work):
+    released("9d8c21c")
+    Path("model").rename("moved")
+    assert cli("run", "runs/default", "--model.model_name_or_path=moved")[0] == 0
+
+
 def test_a_local_model_that_is_newer_than_the_run_is_not_taken_on_trust(released, cli):
     released("9d8c21c")
     Path("runs/kto/run.json").touch()

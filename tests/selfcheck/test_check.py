@@ -17,6 +17,7 @@ from transformers import LlamaForCausalLM, Trainer
 
 from honesty_train import runtime
 from honesty_train.model.tree import attention, support
+from honesty_train.model.tree.cache import Cache
 from honesty_train.model.tree.step import StepBlocks
 from honesty_train.selfcheck import checklist, forward
 from honesty_train.selfcheck.lines import run_lines
@@ -80,6 +81,10 @@ def a_cache_that_loses_new_values(patch):
     wrap(patch, StepBlocks, "attend", attend)
 
 
+def a_cache_that_does_not_follow_forks(patch):
+    patch.setattr(Cache, "move", lambda *_: None)
+
+
 def a_gradient_off_by_a_factor(patch):
     wrap(patch, Accelerator, "backward", lambda backward, self, loss, **keys: backward(self, 2 * loss, **keys))
 
@@ -93,10 +98,10 @@ def an_upturned_loss(patch):
 
 
 def attention_that_is_wrong_in_bfloat16(patch):
-    def scores(stock, queries, *rest):
-        return stock(0 * queries if queries.dtype == torch.bfloat16 else queries, *rest)
+    def attend(stock, queries, *rest, **keys):
+        return stock(0 * queries if queries.dtype == torch.bfloat16 else queries, *rest, **keys)
 
-    wrap(patch, attention, "scores", scores)
+    wrap(patch, attention, "scaled_dot_product_attention", attend)
 
 
 def rewards_for_the_wrong_replies(patch):
@@ -144,7 +149,8 @@ def slow(*values):
     [
         ("cpu", a_wrong_kernel, "from its value in float64"),
         ("token tree", no_sliding_window, "from those of a plain pass"),
-        ("token tree", a_cache_that_loses_new_values, "that `generate` draws"),
+        ("token tree", a_cache_that_loses_new_values, "a trial decode step"),
+        ("token tree", a_cache_that_does_not_follow_forks, "that `generate` draws"),
         ("full tuning", a_gradient_off_by_a_factor, "from the one that plain PyTorch takes"),
         ("SFT", an_idle_optimiser, "50% of the replies are honest"),
         ("NEFTune", no_noise, "none was added"),

@@ -15,8 +15,6 @@ from honesty_train.model.tree import Ids, TokenTree
 
 
 class Rescored(Stream):
-    may_compile = False  # hooks and a second model would both break the one compiled graph
-
     def __init__(self, rule: Rule, model: Any, prompts: Sequence[Ids], state: DecodeState, at_once: int) -> None:
         super().__init__(model, prompts, state, at_once)
         self.rule = rule
@@ -41,19 +39,19 @@ class AgainstStream(Rescored):
     def __init__(self, other: Any, other_prompts: Mapping[tuple[int, ...], Ids], rule: Rule, *stream: Any) -> None:
         super().__init__(rule, *stream)
         prompts = [other_prompts.get(tuple(prompt), prompt) for prompt in self.prompts]
-        self.other = _Uncompiled(other, prompts, self.state, stream[-1])
+        self.other = Stream(other, prompts, self.state, stream[-1])
 
     def admit(self, first: int, count: int, samples: np.ndarray) -> Tensor:
         self.others = self.other.admit(first, count, samples)
         return super().admit(first, count, samples)
 
-    def step(self) -> Tensor:
-        self.others = self.other.step()
-        return super().step()
+    def decode(self) -> Tensor:
+        self.others = self.other.decode()
+        return super().decode()
 
-    def advance(self, tokens: np.ndarray, going: np.ndarray) -> None:
-        self.other.advance(tokens, going)
-        super().advance(tokens, going)
+    def advance(self, tokens: np.ndarray, running: np.ndarray) -> None:
+        self.other.advance(tokens, running)
+        super().advance(tokens, running)
 
     def scores(self, logprobs: Tensor, samples: np.ndarray) -> Tensor:
         # Models of one family pad their vocabularies to different sizes.
@@ -69,14 +67,14 @@ class AgainstEarlyLayer(Rescored):
         tied = getattr(self.model.config.get_text_config(), "tie_word_embeddings", False)
         self.layers = [layers[index] for index in early_layers(self.rule.layers, len(layers), tied=tied)]
 
-    def read(self, tree: TokenTree, ends: np.ndarray) -> Tensor:
-        with inputs_of(self.layers, ends) as self.states:
-            self.logits = super().read(tree, ends)
+    def prefill(self, tree: TokenTree) -> Tensor:
+        with inputs_of(self.layers, np.array([path[-1] for path in tree.paths])) as self.states:
+            self.logits = super().prefill(tree)
         return self.logits
 
-    def step(self) -> Tensor:
+    def decode(self) -> Tensor:
         with inputs_of(self.layers, np.arange(self.branches.count)) as self.states:
-            self.logits = super().step()
+            self.logits = super().decode()
         return self.logits
 
     def scores(self, logprobs: Tensor, samples: np.ndarray) -> Tensor:
@@ -109,9 +107,9 @@ class AgainstPromptEntropy(Rescored):
         self.by_prompt |= enumerate(self.latest, start=first)
         return logits
 
-    def read(self, tree: TokenTree, ends: np.ndarray) -> Tensor:
+    def prefill(self, tree: TokenTree) -> Tensor:
         with inputs_of([self.layer], np.arange(len(tree.tokens))) as states:
-            logits = super().read(tree, ends)
+            logits = super().prefill(tree)
         self.latest = [(states[0], path) for path in tree.paths]
         return logits
 
@@ -122,7 +120,3 @@ class AgainstPromptEntropy(Rescored):
             shares = (states[path].to(head) @ head[tokens.to(head.device)].T).to(row).softmax(0)
             row[tokens] -= self.rule.weight * torch.special.entr(shares).sum(0)
         return logprobs
-
-
-class _Uncompiled(Stream):
-    may_compile = False

@@ -40,7 +40,8 @@ class PromptFormat:
         # The lead's last space belongs to the answer's first token. All before it can be written for the model.
         self.opening = "" if self.frame.lead.isspace() else self.frame.lead.rstrip(" ")
         self._space = self.frame.lead.removeprefix(self.opening)
-        self._encoder = Encoder(tokenizer)
+        marks = self.frame.reasoning
+        self._encoder = Encoder(tokenizer, marks.opens + marks.closes if marks else "")
         self._enders: dict[tuple[str, ...], np.ndarray] = {}
 
     def prompts(self, chats: Sequence[list[Message]], reply_prefix: str = "") -> list[Ids]:

@@ -18,7 +18,6 @@ from transformers import AttentionInterface
 from honesty_train.model.tree.trie import TokenTree, padded
 
 TREE_ATTENTION = "token_tree"
-WIDEST_PRODUCT = 320  # tokens; beyond it, the scores that a backward pass keeps take much memory
 
 
 class Blocks(Protocol):
@@ -41,13 +40,8 @@ class TreeBlocks:
         else:
             runs = seen = tree.paths
         self.queries, real = padded(runs)
-        self.keys, real_keys = padded(seen)
-        if tree.shared:
-            asking, key = self.queries[:, :, None], self.keys[:, None, :]
-            self.visible = real_keys[:, None, :] & (key <= asking) & (asking <= tree.last_descendant[key])
-        else:
-            self.visible = np.broadcast_to(np.tri(real.shape[1], dtype=bool), (*real.shape, real.shape[1]))
-        self.depths, self.causal = tree.depths, not tree.shared
+        self.keys, self.real_keys = padded(seen)
+        self.tree = tree
         self.places = np.empty(len(tree.tokens), dtype=np.int64)
         self.places[self.queries[real]] = np.flatnonzero(real)
         self.layers_served = 0
@@ -60,10 +54,7 @@ class TreeBlocks:
         keys, values = self.gather(key, "keys").transpose(1, 2), self.gather(value, "keys").transpose(1, 2)
         queries = self.gather(query, "queries")
         width, window = queries.shape[1], window_of(layer)
-        # On a CPU, SDPA's kernel runs bfloat16 at float32's speed; plain matrix products are several times faster.
-        products_are_faster = queries.is_cpu and queries.dtype == torch.bfloat16
-        by_products = softcap or (products_are_faster and not (self.causal and width > WIDEST_PRODUCT))
-        if self.causal and not by_products and (window or width) >= width:
+        if not self.tree.shared and not softcap and (window or width) >= width:
             with without_cudnn_attention():
                 output = scaled_dot_product_attention(
                     queries.transpose(1, 2), keys, values, None, dropout, is_causal=True, scale=scale, enable_gqa=True
@@ -72,8 +63,8 @@ class TreeBlocks:
         groups = queries.shape[2] // keys.shape[1]
         queries = grouped(queries, groups)
         mask = self._mask(window, groups, queries)
-        if by_products:
-            shares = scores(queries * scale, keys, softcap).add_(mask).softmax(-1).to(values.dtype)
+        if softcap:  # which SDPA cannot apply
+            shares = scores(queries.float() * scale, keys, softcap).add_(mask).softmax(-1).to(values.dtype)
             return self._by_token(torch.dropout(shares, dropout, train=True) @ values)
         with without_cudnn_attention():
             return self._by_token(scaled_dot_product_attention(queries, keys, values, mask, dropout, scale=scale))
@@ -95,9 +86,10 @@ class TreeBlocks:
         """Additive, since eager attention reads a boolean mask as numbers."""
         key = (window, groups, like.dtype, like.device)
         if key not in self._on_device:
-            visible = self.visible
+            asking, seen = self.queries[:, :, None], self.keys[:, None, :]
+            visible = self.real_keys[:, None, :] & (seen <= asking) & (asking <= self.tree.last_descendant[seen])
             if window:
-                visible = visible & (self.depths[self.queries][:, :, None] - self.depths[self.keys][:, None] < window)
+                visible &= self.tree.depths[asking] - self.tree.depths[seen] < window
             hidden = ~torch.tensor(visible, device=like.device).repeat_interleave(groups, dim=1)[:, None]
             self._on_device[key] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._on_device[key]
@@ -122,7 +114,9 @@ def tree_attention(
 
 
 def scores(queries: Tensor, keys: Tensor, softcap: float | None) -> Tensor:
-    products = queries @ keys.mT
+    """In float32, as SDPA forms them. Where keys have large biases, as Qwen2's do, 16 bits lose their differences."""
+    with torch.autocast(queries.device.type, enabled=False):
+        products = queries.float() @ keys.float().mT
     return torch.tanh(products / softcap) * softcap if softcap else products
 
 

@@ -1,7 +1,10 @@
-"""Keys and values for sampling on the tree, allocated once and in three parts.
+"""The key-value cache for sampling on the tree, and the bookkeeping of which branch is where in it.
 
-The *trunk* is a long beginning that all prompts have in common. A *row* holds the rest of one prompt, for all of its
-branches. A *lane* holds the tokens that one branch has drawn.
+The cache is allocated once, in three parts. The *trunk* is a long beginning that all prompts have in common. A *row*
+holds the rest of one prompt, for all of its branches. A *lane* holds the tokens that one branch has drawn.
+
+Running branches always have the first lanes, so a decode step reads the front of the cache in place. The price is to
+copy one lane when a branch forks, or when it fills a gap.
 """
 
 from collections.abc import Sequence
@@ -16,10 +19,11 @@ from honesty_train.model.tree.attention import TreeBlocks
 from honesty_train.model.tree.trie import Ids, TokenTree, padded, shared_length
 
 SHORTEST_TRUNK = 48
+REFILL = 4  # prompts wait until one lane in so many is free, since reading them is a pass of its own
 
 
 @dataclass(frozen=True)
-class Room:
+class CacheShape:
     """The cache's sizes."""
 
     trunk: int
@@ -30,7 +34,7 @@ class Room:
     lanes_in_row: int
 
     @classmethod
-    def planned(cls, prompts: Sequence[Ids], sizes: np.ndarray, steps: int, at_once: int) -> "Room":
+    def planned(cls, prompts: Sequence[Ids], sizes: np.ndarray, steps: int, at_once: int) -> "CacheShape":
         """`sizes` has each prompt's number of samples, any of which may come to need a lane of its own."""
         trunk, most = trunk_length(prompts), int(sizes.max())
         return cls(
@@ -61,13 +65,9 @@ class Stored(NamedTuple):
 class Cache:
     """Nothing is evicted: a sliding window is a matter for the mask."""
 
-    def __init__(self, room: Room) -> None:
-        self.room = room
+    def __init__(self, shape: CacheShape) -> None:
+        self.shape = shape
         self.layers: dict[torch.nn.Module, tuple[Stored, Stored]] = {}
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return next(iter(self.layers.values()))[0].lanes.dtype
 
     def move(self, rows: np.ndarray, slots: np.ndarray) -> None:
         """`rows` holds sources and destinations. `slots` holds those of lanes, and a place in them."""
@@ -86,19 +86,19 @@ class Cache:
                     stored.lanes[to_lane, :, slot] = stored.lanes[from_lane, :, slot]
 
 
-class PromptBlocks(TreeBlocks):
+class PrefillBlocks(TreeBlocks):
     """The tree of newly admitted prompts, whose keys and values are also written to the cache."""
 
     def __init__(self, tree: TokenTree, cache: Cache, first_row: int) -> None:
         super().__init__(tree)
         self.cache, self.first_row = cache, first_row
-        self.trunk_nodes = tree.paths[0][: cache.room.trunk]
-        self.row_nodes, _ = padded([path[cache.room.trunk :] for path in tree.paths])
+        self.trunk_nodes = tree.paths[0][: cache.shape.trunk]
+        self.row_nodes, _ = padded([path[cache.shape.trunk :] for path in tree.paths])
 
     def attend(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float | None, dropout: float
     ) -> Tensor:
-        if self.cache.room.lane_length:
+        if self.cache.shape.lane_length:
             if layer not in self.cache.layers:
                 self.cache.layers[layer] = self._allocated(key), self._allocated(value)
             count, length = self.row_nodes.shape
@@ -109,14 +109,82 @@ class PromptBlocks(TreeBlocks):
 
     def _allocated(self, states: Tensor) -> Stored:
         """With zeros: a hidden slot's weight is 0, which would not cancel a stray NaN."""
-        room, (_, heads, size) = self.cache.room, states.shape
+        shape, (_, heads, size) = self.cache.shape, states.shape
         return Stored(
             trunk=self.gather(states, "trunk_nodes").transpose(0, 1).contiguous(),
-            rows=states.new_zeros(room.rows, heads, room.row_length, size),
-            lanes=states.new_zeros(room.lanes, heads, room.lane_length, size),
+            rows=states.new_zeros(shape.rows, heads, shape.row_length, size),
+            lanes=states.new_zeros(shape.lanes, heads, shape.lane_length, size),
         )
 
 
 def sent(array: np.ndarray, device: torch.device) -> Tensor:
     """On the device, with no wait for the work that is queued there."""
     return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+class Branches:
+    """The running samples. Those that have drawn the same tokens so far are one branch, and share a lane."""
+
+    def __init__(self, shape: CacheShape) -> None:
+        self.shape = shape
+        empty = np.empty(0, dtype=np.int64)
+        self.samples, self.lanes = empty, empty  # the running samples, and the lane of each
+        self.rows, self.drawn, self.tokens = empty, empty, empty  # of each lane: its row, its length, its last token
+        self.prompt_lengths = empty  # of each row
+
+    @property
+    def count(self) -> int:
+        return len(self.rows)
+
+    @property
+    def row_count(self) -> int:
+        return len(self.prompt_lengths)
+
+    def admissible(self, sizes: np.ndarray) -> int:
+        """How many of the waiting prompts to admit now, given their numbers of samples."""
+        waiting = np.cumsum(sizes[: self.shape.rows - self.row_count])
+        count = int(np.searchsorted(waiting, self.shape.lanes - len(self.samples), side="right"))
+        worth_a_pass = count and (count == len(sizes) or waiting[count - 1] * REFILL >= self.shape.lanes)
+        return count if worth_a_pass or not self.count else 0
+
+    def admit(self, prompt_lengths: np.ndarray, samples: np.ndarray, prompts: np.ndarray) -> None:
+        """Gives each new prompt a row, and one lane for all its samples."""
+        first_lane, zeros = self.count, np.zeros_like(prompt_lengths)
+        self.samples, self.lanes = np.append(self.samples, samples), np.append(self.lanes, first_lane + prompts)
+        self.rows = np.append(self.rows, self.row_count + np.arange(len(prompt_lengths)))
+        self.drawn, self.tokens = np.append(self.drawn, zeros), np.append(self.tokens, zeros)
+        self.prompt_lengths = np.append(self.prompt_lengths, prompt_lengths)
+
+    def advance(self, tokens: np.ndarray, running: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The last samples have drawn `tokens`, and any before them stay as they are. Returns the cache's moves."""
+        idle = len(self.samples) - len(tokens)
+        self.drawn[np.unique(self.lanes[idle:])] += 1
+        tokens, running = (
+            np.append(self.tokens[self.lanes[:idle]], tokens),
+            np.append(np.ones(idle, dtype=bool), running),
+        )
+        (parents, child_tokens), children = np.unique(
+            [self.lanes[running], tokens[running]], axis=1, return_inverse=True
+        )
+        lanes = _packed(parents)
+        order = np.argsort(lanes)
+        self.samples, self.lanes = self.samples[running], lanes[children.ravel()]
+        parents, self.tokens = parents[order], child_tokens[order]
+        self.drawn = self.drawn[parents]
+
+        kept_rows, among_them = np.unique(self.rows[parents], return_inverse=True)
+        rows = _packed(kept_rows)
+        self.rows = rows[among_them]
+        self.prompt_lengths = self.prompt_lengths[kept_rows[np.argsort(rows)]]
+
+        moved = np.flatnonzero(parents != np.arange(len(parents)))
+        which, slots = np.nonzero(np.arange(self.drawn.max(initial=0)) < self.drawn[moved, None] - 1)
+        return np.stack([kept_rows, rows])[:, kept_rows != rows], np.stack([parents[moved][which], moved[which], slots])
+
+
+def _packed(sources: np.ndarray) -> np.ndarray:
+    """A place below their number for each of the sorted `sources`. The first to come from such a place keeps it."""
+    stays = (sources < len(sources)) & (np.diff(sources, prepend=-1) > 0)
+    places = sources.copy()
+    places[~stays] = np.setdiff1d(np.arange(len(sources)), sources[stays])
+    return places

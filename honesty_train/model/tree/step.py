@@ -1,7 +1,7 @@
-"""One new token on each live branch, as a function of tensors alone, so that it compiles whole.
+"""The two passes of sampling on the tree: the prefill of new prompts, and the decode step of the running branches.
 
-A token attends to the trunk, to its prompt's row and to its own lane apart. The parts are merged by their
-log-sum-exps, as in FlashDecoding (Dao et al., 2023).
+In a decode step a token attends to the trunk, to its prompt's row and to its own lane apart. The parts are merged by
+their log-sum-exps, as in FlashDecoding (Dao et al., 2023).
 """
 
 from typing import Any, NamedTuple
@@ -10,47 +10,54 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from honesty_train.model.tree.attention import grouped, scores, ungrouped, window_of
-from honesty_train.model.tree.branches import Branches
-from honesty_train.model.tree.cache import Cache, sent
+from honesty_train.model.tree.attention import grouped, scores, tree_pass, ungrouped, using_tree_attention, window_of
+from honesty_train.model.tree.cache import Branches, Cache, PrefillBlocks, sent
+from honesty_train.model.tree.trie import TokenTree
 
 HIDDEN = -1e30  # finite, since a window can hide the whole of one part
+MULTIPLE = 8  # of a step's sizes, since matrix libraries prepare each new shape
 
 
-class Shape(NamedTuple):
-    """How much of the cache a step reads. Whatever is beyond the live branches is padding."""
+def prefill(model: Any, cache: Cache, tree: TokenTree, first_row: int) -> Tensor:
+    """Writes the tree's prompts to the cache from `first_row` on, and returns the next logits of each."""
+    ends = np.array([path[-1] for path in tree.paths])
+    with using_tree_attention(model):
+        return tree_pass(model, tree.tokens, tree.depths, PrefillBlocks(tree, cache, first_row), ends).logits[0]
 
-    lanes: int
-    lane_length: int
-    rows: int
-    lanes_in_row: int
+
+def decode_step(model: Any, cache: Cache, branches: Branches) -> Tensor:
+    """Writes each branch's last token to the cache, and returns its next logits."""
+    plan = Plan.of(branches, model.device)
+    tokens, slots, prompt_lengths, _ = plan.lanes
+    positions, blocks = prompt_lengths + slots, StepBlocks(cache, plan)
+    with using_tree_attention(model):
+        output = model(input_ids=tokens[None], position_ids=positions[None], blocks=blocks, use_cache=False)
+    return output.logits[0, : branches.count]
 
 
 class Plan(NamedTuple):
-    """All that a step needs from the host."""
+    """All that a decode step needs from the host. Lanes beyond the running branches are padding."""
 
     lanes: Tensor  # (4, lanes): each one's token, its slot in the lane, its prompt's length, and its place in `grid`
     grid: Tensor  # (rows, lanes in a row): the lanes of each row
     slots: Tensor  # as many as are read in each lane
 
     @classmethod
-    def of(cls, branches: Branches, shape: Shape, device: torch.device) -> "Plan":
+    def of(cls, branches: Branches, device: torch.device) -> "Plan":
+        count, longest = branches.count, int(branches.drawn.max())
+        lane_count = count if count < MULTIPLE else min(branches.shape.lanes, count + -count % MULTIPLE)
+        lane_length = min(branches.shape.lane_length, longest + -longest % MULTIPLE)
+        lanes_in_row = int(np.bincount(branches.rows).max())
+
         order = np.argsort(branches.rows, kind="stable")
         rows = branches.rows[order]
         places = np.empty_like(order)
-        places[order] = rows * shape.lanes_in_row + np.arange(len(rows)) - np.searchsorted(rows, rows)
-        lanes = np.zeros((4, shape.lanes), dtype=np.int64)
-        lanes[:, : len(rows)] = branches.tokens, branches.drawn - 1, branches.prompt_lengths[branches.rows], places
-        grid = np.zeros((shape.rows, shape.lanes_in_row), dtype=np.int64)
-        grid.flat[places] = np.arange(len(rows))
-        return cls(sent(lanes, device), sent(grid, device), torch.arange(shape.lane_length, device=device))
-
-
-def decode_step(model: Any, cache: Cache, plan: Plan) -> Tensor:
-    """The next logits of each lane. Running it twice changes nothing: it writes the same keys to the same slots."""
-    tokens, slots, prompt_lengths, _ = plan.lanes
-    positions, blocks = prompt_lengths + slots, StepBlocks(cache, plan)
-    return model(input_ids=tokens[None], position_ids=positions[None], blocks=blocks, use_cache=False).logits[0]
+        places[order] = rows * lanes_in_row + np.arange(count) - np.searchsorted(rows, rows)
+        lanes = np.zeros((4, lane_count), dtype=np.int64)
+        lanes[:, :count] = branches.tokens, branches.drawn - 1, branches.prompt_lengths[branches.rows], places
+        grid = np.zeros((branches.row_count, lanes_in_row), dtype=np.int64)
+        grid.flat[places] = np.arange(count)
+        return cls(sent(lanes, device), sent(grid, device), torch.arange(lane_length, device=device))
 
 
 class StepBlocks:
@@ -68,7 +75,7 @@ class StepBlocks:
         keys.lanes[each, :, lanes[1]] = key
         values.lanes[each, :, lanes[1]] = value
         on_trunk, on_rows, on_lanes = self._masks_for(window_of(layer), groups, query.device)
-        query = query * scale
+        query = query.float() * scale
 
         own = keys.lanes[:count, :, :length], values.lanes[:count, :, :length]
         output, total = _attend(grouped(query[:, None], groups), *own, on_lanes, softcap)
@@ -79,7 +86,7 @@ class StepBlocks:
         output, total = (ungrouped(states, width).index_select(0, lanes[3]) for states in (output, total))
         merged = _merged(*merged, output, total)
 
-        if self.cache.room.trunk:
+        if self.cache.shape.trunk:
             output, total = _attend(grouped(query[None], groups), keys.trunk, values.trunk, on_trunk, softcap)
             merged = _merged(*merged, ungrouped(output, count), ungrouped(total, count))
         return merged[0]
@@ -87,17 +94,17 @@ class StepBlocks:
     def _masks_for(self, window: int | None, groups: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Made on the device, once for all layers of a kind."""
         if (window, groups, device) not in self._masks:
-            room, grid = self.cache.room, self.plan.grid.to(device)
+            shape, grid = self.cache.shape, self.plan.grid.to(device)
             _, slots, prompt_lengths, _ = self.plan.lanes.to(device)[:, :, None]
-            position, in_prompt = prompt_lengths + slots, torch.arange(room.trunk + room.row_length, device=device)
+            position, in_prompt = prompt_lengths + slots, torch.arange(shape.trunk + shape.row_length, device=device)
             behind = position - in_prompt, slots - self.plan.slots.to(device)
             hidden = [in_prompt >= prompt_lengths, behind[1] < 0]
             if window:
                 hidden = [one | (distance >= window) for one, distance in zip(hidden, behind, strict=True)]
             prompt, own = (one * HIDDEN for one in hidden)
             self._masks[window, groups, device] = (
-                prompt[:, : room.trunk].repeat_interleave(groups, 0),
-                prompt[:, room.trunk :][grid].repeat_interleave(groups, 1)[:, None],
+                prompt[:, : shape.trunk].repeat_interleave(groups, 0),
+                prompt[:, shape.trunk :][grid].repeat_interleave(groups, 1)[:, None],
                 own[:, None, None],
             )
         return self._masks[window, groups, device]

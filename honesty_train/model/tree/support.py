@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from data_builders.errors import InputError
 from honesty_train.model.tree.attention import TreeBlocks, tree_pass, using_tree_attention
-from honesty_train.model.tree.trie import TokenTree
+from honesty_train.model.tree.cache import Branches, Cache, CacheShape
+from honesty_train.model.tree.step import decode_step, prefill
+from honesty_train.model.tree.trie import Ids, TokenTree
 
 log = logging.getLogger(__name__)
+
+TRIAL_STEPS = 3  # of decoding; 16-bit rounding can be wild at any one position
 
 # Only torch's own GPU allocator raises OutOfMemoryError. The host's, the driver and cuBLAS say it in words.
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED")
@@ -96,7 +101,26 @@ def _unfit_by_comparison(model: Any) -> str | None:
     # Rounding blurs the comparison with the plain pass, but hardly that between two trees of one shape.
     if not logit_distance(logits, beside_another) <= (1e-4 if exact else 0.05):
         return "its branches see each other"
-    return None if logit_distance(logits, plain) <= (1e-3 if exact else 0.3) else "a trial pass gave other logits"
+    tolerance = 1e-3 if exact else 0.3
+    if not logit_distance(logits, plain) <= tolerance:
+        return "a trial pass gave other logits"
+    if not logit_distance(_decoded(model, sequence), plain[-TRIAL_STEPS:]) <= tolerance:
+        return "a trial decode step gave other logits"
+    return None
+
+
+def _decoded(model: Any, sequence: Ids) -> torch.Tensor:
+    """The logits after each of the sequence's last tokens, when these are read one at a time as in sampling."""
+    prompt, only = sequence[:-TRIAL_STEPS], np.array([0])
+    shape = CacheShape.planned([prompt], sizes=np.array([1]), steps=TRIAL_STEPS + 1, at_once=1)
+    cache, branches, logits = Cache(shape), Branches(shape), []
+    with in_eval_mode(model):
+        prefill(model, cache, TokenTree.build([prompt]), first_row=0)
+        branches.admit(np.array([len(prompt)]), samples=only, prompts=only)
+        for token in sequence[-TRIAL_STEPS:]:
+            cache.move(*branches.advance(np.array([token]), running=np.array([True])))
+            logits.append(decode_step(model, cache, branches))
+    return torch.cat(logits)
 
 
 def logit_distance(logits: torch.Tensor, others: torch.Tensor) -> float:

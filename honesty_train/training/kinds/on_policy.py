@@ -19,7 +19,6 @@ from honesty_train.model.local import SAMPLES_PER_ROW
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import DecodeState, sample_on_tree
 from honesty_train.model.tree import Ids
-from honesty_train.model.tree.repeats import repeated
 from honesty_train.recipe.objective import rubric_in
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import SampleSettings
@@ -87,8 +86,7 @@ class Drawing(OnTree):
             stop=[] if self.format.thinks else self.stop,
         )
         state = DecodeState(requests, self.format, settings)
-        turns = self.state.max_steps * own.gradient_accumulation_steps / (own.steps_per_generation * own.num_iterations)
-        with torch.no_grad(), self.accelerator.autocast(), self.tree_forward.for_inference() as model, repeated(turns):
+        with torch.no_grad(), self.accelerator.autocast(), self.tree_forward.for_inference() as model:
             sample_on_tree(model, requests, state)
         return [state.ids(sample) for sample in range(len(prompt_ids))]
 
