@@ -26,8 +26,8 @@ def test_the_pages_method_passes_the_pages_test(planted, tmp_path, monkeypatch, 
     ((name, function),) = runpy.run_path(f"{checkout}/data_builders/builders/__init__.py")["BUILDERS"].items()
     monkeypatch.setitem(builders.BUILDERS, name, function)
 
-    summary = blocks[f"recipes/{name}.yaml"].splitlines()[1].removeprefix("# ")
-    assert summary in cli("recipes")[1]
+    summary = blocks[f"recipes/papers/{name}.yaml"].splitlines()[1].removeprefix("# ")
+    assert summary in cli("recipes", "--papers")[1]
     defined = runpy.run_path(f"{checkout}/tests/builders/test_{name}.py")
     (test,) = (value for key, value in defined.items() if key.startswith("test_"))
     test(planted, tmp_path)
