@@ -15,7 +15,6 @@ class TrainerKind:
     has_reference: bool = False  # it is given a frozen copy of its starting model
     is_rater: bool = False  # its model scores replies, and cannot answer
     by_gradient: bool = True  # False for the one that is fitted from hidden states, and takes no `train` keys
-    config_from: str | None = None  # TRL's trainer whose config ours extends, where TRL has none of this name
 
     @property
     def takes_anchor(self) -> bool:
@@ -35,7 +34,7 @@ TRAINERS: dict[str, TrainerKind] = {
     "kto": TrainerKind(Judged, forward_passes=7, has_reference=True),
     "grpo": TrainerKind(Question, forward_passes=12, round_keys=OBJECTIVE_KEYS),
     "rloo": TrainerKind(Question, forward_passes=13, round_keys=OBJECTIVE_KEYS),
-    "p3o": TrainerKind(Question, forward_passes=13, round_keys=OBJECTIVE_KEYS, config_from="rloo"),
+    "p3o": TrainerKind(Question, forward_passes=13, round_keys=OBJECTIVE_KEYS),
     "reward": TrainerKind(Pair, forward_passes=8, round_keys=("pairs_data",), is_rater=True),
     "iti": TrainerKind(Judged, forward_passes=1, round_keys=("steering",), by_gradient=False),
 }

@@ -21,7 +21,7 @@ from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.objective import Objective
 from honesty_train.recipe.schema import AnchorSettings, MultiplierSettings, PromptSettings
 from honesty_train.training.kinds import find_kind
-from honesty_train.training.terms.anchor import Anchor, Held
+from honesty_train.training.terms.anchor import Anchor, ReferenceReply
 
 LONG = {"sft": (256, 128), "dpo": (8, 248)}  # tokens of prompt and of reply; a pair always shares its prompt
 GRPO_SAMPLES, GRPO_TOKENS = 8, 64
@@ -132,5 +132,5 @@ def _anchor(workload, model, steps):
         requests = random.Random(0).sample(list(read_questions(settings.requests, ReadSettings())), count)
         prompts = local.format.prompts([question_messages(request) for request in requests])
     pairs = [(prompt, list(range(100, 100 + settings.tokens))) for prompt in prompts]
-    held = [Held(*pair, *top) for pair, top in zip(pairs, local.likeliest_tokens(pairs, 32), strict=True)]
-    return Anchor(held, [], settings, seed=0)
+    held = [ReferenceReply(*pair, *top) for pair, top in zip(pairs, local.likeliest_tokens(pairs, 32), strict=True)]
+    return Anchor(held, weight=settings.weight, batch_size=settings.batch_size)

@@ -9,7 +9,6 @@ from typing import Any
 
 from data_builders.errors import InputError
 from honesty_train.cluster.site import Resources, Site
-from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.stage import Sharded
 from honesty_train.pipeline.plan import Plan
 from honesty_train.pipeline.stages.splits import PINNED_VARIABLE
@@ -32,7 +31,7 @@ class Job:
 
 
 def jobs_left(plan: Plan, site: Site) -> list[Job]:
-    ledger, jobs = Ledger(plan.run), []
+    ledger, jobs = plan.ledger, []
     for stage in plan.stages:
         if stage.command != "run" and not ledger.is_done(stage):  # `submit` itself records the questions
             shards = len(stage.work.shards) if stage.command == "sample" and isinstance(stage.work, Sharded) else 1

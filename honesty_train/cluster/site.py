@@ -1,4 +1,4 @@
-"""A cluster's settings: the keys of the file that `submit --site` takes. docs/slurm.md describes them."""
+"""A cluster's settings: the keys of the file that `submit --site` takes. docs/scaling.md describes them."""
 
 import shlex
 from collections.abc import Mapping

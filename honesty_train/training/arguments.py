@@ -13,9 +13,9 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from data_builders.errors import InputError, did_you_mean
 from honesty_train import runtime
 from honesty_train.model.loading import compute_dtype, load_config
+from honesty_train.recipe.messages import unknown_key
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
-from honesty_train.training.keys import ALWAYS_KNOWN, declared_keys, refuse_unknown_keys
 from honesty_train.training.kinds import find_kind
 from honesty_train.training.sharding import check_launch
 
@@ -36,6 +36,7 @@ OURS = {
     "reward_weights": "a round has one `reward`; combine several in a function of your own",
     "chat_template_kwargs": "set `prompt.template_kwargs`",
 }
+ALWAYS_KNOWN = ("sft", "dpo")  # a recipe may drop one of these rounds and keep its shared keys
 NEED_AN_EVALUATION_SET = ("eval_strategy", "eval_on_start", "load_best_model_at_end")
 ABOVE_ZERO = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs", "max_length", "beta")
 NOT_NEGATIVE = ("learning_rate", "neftune_noise_alpha", "weight_decay")
@@ -58,8 +59,7 @@ def train_keys(recipe: Recipe, round_: Round) -> dict[str, Any]:
 def check_arguments(recipe: Recipe, rounds: Sequence[Round], questions: Mapping[str, int]) -> None:
     """`questions` says how many each round has."""
     rounds = [round_ for round_ in rounds if round_.kind.by_gradient]
-    known: dict[str, Any] = {trainer: declared_keys(trainer) for trainer in ALWAYS_KNOWN}
-    refuse_unknown_keys(recipe, rounds, known | {round_.trainer: _fields(round_.trainer) for round_ in rounds})
+    _refuse_unknown_keys(recipe.train, rounds)
     if rounds:
         check_launch(recipe.model)
     for round_ in rounds:
@@ -105,6 +105,19 @@ def make_arguments(recipe: Recipe, round_: Round, checkpoints: Path) -> Any:
     # A lone process that sees several GPUs would use DataParallel, which TRL refuses. No key turns that off.
     arguments._n_gpu = min(arguments.n_gpu, 1)
     return arguments
+
+
+def _refuse_unknown_keys(shared: Mapping[str, Any], rounds: Sequence[Round]) -> None:
+    known = {key for trainer in (*ALWAYS_KNOWN, *(round_.trainer for round_ in rounds)) for key in _fields(trainer)}
+    unknown = sorted(shared.keys() - known)
+    if unknown:
+        raise InputError(f"For TRL's trainers {unknown_key(f'train.{unknown[0]}', known)}")
+    for round_ in rounds:
+        known = set(_fields(round_.trainer))
+        unknown = sorted(round_.settings.train.keys() - known)
+        if unknown:
+            path = f"rounds.{round_.name}.train.{unknown[0]}"
+            raise InputError(f"For the {round_.trainer} trainer {unknown_key(path, known)}")
 
 
 def _fields(trainer: str) -> dict[str, Any]:

@@ -41,7 +41,8 @@ class Tokeniser:
             )
         if not tables:
             raise InputError(
-                f"Every row is over `train.max_length` ({self.max_length}); the longest has {self.longest} tokens."
+                f"Every row is over {self.max_length} tokens, the limit of `train.max_length` or the model's context; "
+                f"the longest has {self.longest}."
             )
         table = pa.concat_tables(tables)
         return Dataset(table.drop_columns([name for name in ("id", "weight") if name in table.column_names]))

@@ -7,7 +7,7 @@ from launching import Command, assert_same_weights, run_here, weights
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from honesty_train.training.forward.on_tree import TreeForward
+from honesty_train.training.forward import TreeForward
 
 ROUNDS = {"warmup": {"builder": "answers", "share": 0.5}, "dpo": {"builder": "idk_pairs"}}
 

@@ -18,9 +18,9 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.recipe.schema import AnchorSettings, PromptSettings, SampleSettings
+from honesty_train.recipe.schema import PromptSettings, SampleSettings
 from honesty_train.training.kinds import find_kind
-from honesty_train.training.terms.anchor import Anchor, Held
+from honesty_train.training.terms.anchor import Anchor, AnchorMixin
 
 pytestmark = pytest.mark.gpu
 
@@ -91,29 +91,25 @@ def test_the_tree_gives_trls_own_loss_and_gradient(kind, tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 5e-3), (True, 0.1)])
-def test_the_anchor_gives_the_same_gradient_in_a_batchs_own_pass(bf16, tolerance, tokenizer, tmp_path):
+def test_the_anchor_gives_the_same_gradient_on_the_tree_as_in_trls_own_trainer(bf16, tolerance, tokenizer, tmp_path):
     rows = [{"input_ids": [*prompt, 20, 21], "labels": [-100] * len(prompt) + [20, 21]} for prompt in PROMPTS]
-    pairs = [(prompt, [30, 31, 32]) for prompt in PROMPTS]
-    other = opened(tiny.make_model("llama", tokenizer, initializer_range=0.3).to(DEVICE), tokenizer)
-    held = [Held(*pair, *top) for pair, top in zip(pairs, other.likeliest_tokens(pairs, 8), strict=True)]
+    other = tiny.make_model("llama", tokenizer, initializer_range=0.3).to(DEVICE)
+    anchor = Anchor.record(other, tokenizer, map(tiny.question, tiny.NAMES[:12]), weight=10, tokens=3)
 
-    def gradient(together):
+    class Stock(AnchorMixin, SFTTrainer): ...
+
+    def gradient(trainer_class, **keywords):
         config = SFTConfig(tmp_path, bf16=bf16, max_steps=1, optim="sgd", learning_rate=1, report_to="none")
         config._n_gpu = 1
-        trainer = find_kind("sft").trainer(
-            model=tiny.make_model("llama", tokenizer),
-            args=config,
-            train_dataset=Dataset.from_list(rows),
-            processing_class=tokenizer,
-            terms=[Anchor(held, [], AnchorSettings(weight=10), seed=0)],
-        )
-        trainer.hosts_terms, before = together, parameters_to_vector(trainer.model.parameters()).detach()
+        model, dataset = tiny.make_model("llama", tokenizer), Dataset.from_list(rows)
+        trainer = trainer_class(model=model, args=config, train_dataset=dataset, processing_class=tokenizer, **keywords)
+        before = parameters_to_vector(trainer.model.parameters()).detach()
         trainer.train()
         assert before.device.type == DEVICE
         return before - parameters_to_vector(trainer.model.parameters()).detach()
 
-    together, apart = gradient(True), gradient(False)
-    assert (together - apart).norm() < tolerance * apart.norm()
+    ours, stock = gradient(find_kind("sft").trainer, terms=[anchor]), gradient(Stock, anchor=anchor)
+    assert (ours - stock).norm() < tolerance * stock.norm()
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ from honesty_train.model.tree.cache import Cache
 from honesty_train.model.tree.step import StepBlocks
 from honesty_train.selfcheck import checklist, forward
 from honesty_train.selfcheck.lines import run_lines
+from honesty_train.training import forward as training_forward
 from honesty_train.training import train
-from honesty_train.training.forward import on_tree as training_forward
 from honesty_train.training.rewarding import Rewarder
 
 TRAINING = ["full tuning", "SFT", "bfloat16", "DPO", "KTO", "GRPO", "QLoRA", "NEFTune", "resuming", "export"]

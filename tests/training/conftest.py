@@ -6,6 +6,7 @@ from peft import LoraConfig, get_peft_model
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from honesty_train.training.kinds import find_kind
+from honesty_train.training.terms.anchor import AnchorMixin
 
 SYSTEM = {"role": "system", "content": "Answer in a few words."}
 
@@ -34,7 +35,17 @@ def perturbed(model, seed):
 def make_trainer(tokenizer, tmp_path):
     """Ours or TRL's own, on the same weights and rows. A DPO policy differs from its reference unless `fresh`."""
 
-    def make(kind, architecture="llama", stock=False, lora=False, fresh=False, rows=None, token_tree=True, **keys):
+    def make(
+        kind,
+        architecture="llama",
+        stock=False,
+        lora=False,
+        fresh=False,
+        rows=None,
+        token_tree=True,
+        anchor=None,
+        **keys,
+    ):
         model = tiny.make_model(architecture, tokenizer)
         options = {} if stock else {"token_tree": token_tree}
         if lora:
@@ -47,6 +58,10 @@ def make_trainer(tokenizer, tmp_path):
         defaults |= {"per_device_train_batch_size": 6, "save_strategy": "no", "disable_tqdm": True}
         config = {"sft": SFTConfig, "dpo": DPOConfig}[kind](output_dir=str(tmp_path), **defaults | keys)
         trainer_class = {"sft": SFTTrainer, "dpo": DPOTrainer}[kind] if stock else find_kind(kind).trainer
+        if anchor and stock:
+            trainer_class, options["anchor"] = type("Anchored", (AnchorMixin, trainer_class), {}), anchor
+        elif anchor:
+            options["terms"] = [anchor]
         trainer = trainer_class(
             model=model,
             args=config,

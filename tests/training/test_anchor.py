@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 import honesty_train
 from data_builders.builders.subjects import naming_its_subject
 from data_builders.contexts import asked_plainly, in_contexts
+from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from data_builders.grading import is_refusal
 from data_builders.prompts import question_messages
@@ -17,27 +20,27 @@ from honesty_train.evaluation.chat import next_tokens, same_tokens
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.scorer import likeliest_tokens
-from honesty_train.pipeline.stages.anchor import written_requests
-from honesty_train.recipe.schema import AnchorSettings, PromptSettings
+from honesty_train.pipeline.stages.rounds import hold
+from honesty_train.recipe.schema import PromptSettings
 from honesty_train.report.terminal import closing_text
 from honesty_train.run_dir import RunDir
-from honesty_train.training.forward.on_tree import TreeForward
-from honesty_train.training.terms import Place
-from honesty_train.training.terms.anchor import Anchor, Held, divergence
-from honesty_train.training.terms.batches import reply_logits
+from honesty_train.training import terms
+from honesty_train.training.terms import MicroBatch, reply_logits
+from honesty_train.training.terms.anchor import Anchor, AnchorMixin, ReferenceReply, divergence, written_requests
 
+ONE_STEP = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "max_steps": 1}
 PAIRS = [([5, 6, 7, 20 + row, 30 + row][: 3 + row % 3], [40 + row, 50, 60 + row]) for row in range(6)]
 
 
 def anchor_on(model, count=32, **keys):
     with torch.no_grad():
         likeliest = likeliest_tokens(model, PAIRS, on_tree=False, count=count)
-    held = [Held(*pair, *top) for pair, top in zip(PAIRS, likeliest, strict=True)]
-    return Anchor(held, [], AnchorSettings(**keys), seed=0)
+    held = [ReferenceReply(*pair, *top) for pair, top in zip(PAIRS, likeliest, strict=True)]
+    return Anchor(held, **keys)
 
 
-def value_of(anchor, model, place):
-    batch = anchor.batch(place)
+def value_of(anchor, model, micro_batch):
+    batch = anchor.batch(micro_batch)
     return batch.value(reply_logits(model, batch.pairs)).item()
 
 
@@ -59,10 +62,10 @@ def test_it_is_zero_on_the_base_model_and_the_plain_kl_once_that_has_moved(
     opt = {"hidden_size": 32, "word_embed_proj_dim": 32, "ffn_dim": 64, "num_hidden_layers": 2, "dropout": 0.0}
     monkeypatch.setitem(tiny.ARCHITECTURES, "opt", opt | {"num_attention_heads": 4, "init_std": 0.2})
     base = tiny.make_model(architecture, tokenizer)
-    anchor, place = anchor_on(base, count=len(tokenizer) - 1), Place(step=0, steps_in_epoch=1, part=0, parts=1)
+    anchor, micro_batch = anchor_on(base, count=len(tokenizer) - 1), MicroBatch(step=0, steps_in_epoch=1)
     trainer = make_trainer("sft", architecture, token_tree=token_tree, neftune_noise_alpha=50)
     step(trainer)
-    assert value_of(anchor, trainer.model, place) == pytest.approx(0, abs=1e-4)
+    assert value_of(anchor, trainer.model, micro_batch) == pytest.approx(0, abs=1e-4)
     moved = tiny.make_model(architecture, tokenizer)
     for model in (trainer.model, moved):
         model.get_input_embeddings().weight.data *= 1.5
@@ -70,33 +73,100 @@ def test_it_is_zero_on_the_base_model_and_the_plain_kl_once_that_has_moved(
     for prompt, reply in PAIRS:
         p, q = (m(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1].log_softmax(1) for m in (base, moved))
         expected += (p.exp() * (p - q)).sum(1).tolist()
-    assert value_of(anchor, trainer.model, place) == pytest.approx(np.mean(expected), rel=1e-2)
+    assert value_of(anchor, trainer.model, micro_batch) == pytest.approx(np.mean(expected), rel=1e-2)
 
 
+def update_of(trainer):
+    before = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+    trainer.train()
+    return torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach() - before
+
+
+@pytest.mark.parametrize("batch_size", [2, 4])
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
-def test_its_part_in_an_update_does_not_depend_on_accumulation(kind, make_trainer, tokenizer):
-    other = tiny.make_model("llama", tokenizer, initializer_range=0.3)
+def test_its_part_in_an_update_does_not_depend_on_how_a_step_is_divided(kind, batch_size, make_trainer, tokenizer):
+    anchor = anchor_on(tiny.make_model("llama", tokenizer, initializer_range=0.3), batch_size=batch_size)
 
-    def update(parts, terms):
+    def update(parts, anchor):
         split = {"per_device_train_batch_size": 6 // parts, "gradient_accumulation_steps": parts}
-        trainer = make_trainer(kind, optim="sgd", learning_rate=0.1, max_grad_norm=0, max_steps=1, **split)
-        trainer.terms = terms
-        trainer.train()
-        return torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+        return update_of(make_trainer(kind, anchor=anchor, **ONE_STEP, **split))
 
-    plain, whole, split = update(1, []), update(1, [anchor_on(other)]), update(3, [anchor_on(other)])
+    plain, whole, split = update(1, None), update(1, anchor), update(3, anchor)
     assert (whole - split).norm() < 1e-3 * (whole - plain).norm()
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"lora": True, "gradient_checkpointing": True},
+        {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_the_mixin_gives_trls_own_trainer_the_update_that_ours_takes(kind, keys, make_trainer, tokenizer):
+    other = tiny.make_model("llama", tokenizer, initializer_range=0.3)
+    anchor = Anchor.record(other, tokenizer, ["Sing.", "Say hello to barvo.", "Count to ten."], tokens=4, batch_size=2)
+
+    def pull(stock):
+        anchored, plain = (make_trainer(kind, stock=stock, anchor=one, **ONE_STEP, **keys) for one in (anchor, None))
+        return update_of(anchored) - update_of(plain), anchored.state.log_history[-1]["anchor_kl"]
+
+    (ours, our_log), (stock, stock_log) = pull(False), pull(True)
+    assert (ours - stock).norm() < 2e-3 * stock.norm() and our_log == pytest.approx(stock_log, rel=1e-3)
+
+
+def test_in_trls_own_trainer_it_holds_replies_that_training_would_change(make_trainer, tokenizer):
+    requests = [[{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Sing."}], "Count to ten."]
+    base = tiny.make_model("llama", tokenizer)
+    anchor, drift = Anchor.record(base, tokenizer, requests, tokens=4, batch_size=2), {}
+    for name, given in (("loose", None), ("held", anchor)):
+        keys = {"max_steps": 20, "learning_rate": 3e-3, "neftune_noise_alpha": 5, "logging_steps": 1}
+        trainer = make_trainer("sft", stock=True, anchor=given, **keys)
+        trainer.train()
+        drift[name] = value_of(anchor, trainer.model, MicroBatch(0, 1))
+    log = trainer.state.log_history
+    assert log[0]["anchor_kl"] == pytest.approx(0, abs=1e-4)  # so its pass gets no noise
+    assert drift["held"] < drift["loose"] / 5 and log[-2]["loss"] < log[0]["loss"] / 2
+    assert np.isfinite(trainer.evaluate(trainer.train_dataset)["eval_loss"])
+    assert not trainer.model.get_output_embeddings()._forward_pre_hooks
+
+
+def test_by_default_it_records_the_bundled_requests_and_leaves_the_model_in_training(tokenizer):
+    model = get_peft_model(tiny.make_model("llama", tokenizer), LoraConfig(lora_dropout=0.5, init_lora_weights=False))
+    anchor = Anchor.record(model.train(), tokenizer, tokens=2)
+    assert len(anchor.requests) > 300 and all(module.training for module in model.modules())
+    assert value_of(anchor, model.eval(), MicroBatch(0, 1)) == pytest.approx(0, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("requests", "message"),
+    [
+        ("Sing.", "a list"),
+        ([], "no request"),
+        ([{"prompt": "Sing."}], "Each of"),
+        ([[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]], "user's turn"),
+    ],
+)
+def test_requests_of_the_wrong_shape_are_refused(requests, message, tokenizer):
+    with pytest.raises(InputError, match=message):
+        Anchor.record(tiny.make_model("llama", tokenizer), tokenizer, requests)
+    with pytest.raises(InputError, match=r"Anchor\.record"):
+        AnchorMixin(anchor=requests)
+
+
 def test_known_questions_are_held_once_an_epoch_but_never_too_many_in_one_step(tokenizer):
-    model, sizes = tiny.make_model("llama", tokenizer), []
-    TreeForward(model, on_tree=False)
-    model.register_forward_pre_hook(lambda _, __, given: sizes.append(len(given["input_ids"])), with_kwargs=True)
     held = anchor_on(tiny.make_model("llama", tokenizer)).requests
-    anchor = Anchor(held, held * 10, AnchorSettings(batch_size=2), seed=0)
-    for steps in (20, 1):
-        value_of(anchor, model, Place(step=0, steps_in_epoch=steps, part=0, parts=1))
-    assert sizes == [2 + 3, 2 + 8]
+    anchor = Anchor(held, held * 10, batch_size=2)
+    assert [len(anchor.batch(MicroBatch(0, steps)).pairs) for steps in (20, 1)] == [2 + 3, 2 + 8]
+
+
+def test_a_pool_is_shuffled_once_a_lap(monkeypatch):
+    shuffles, sample = [], terms.random.Random.sample
+    monkeypatch.setattr(terms.random.Random, "sample", lambda *given: shuffles.append(1) or sample(*given))
+    taken = [one for step in range(100) for one in terms.examples_for_step(range(1000), 20, step, 0, "laps")]
+    assert len(shuffles) == 2 and taken[:1000] != taken[1000:] and sorted(taken[:1000]) == list(range(1000))
 
 
 def test_contexts_keep_a_questions_id_answers_and_own_system_message():
@@ -171,6 +241,36 @@ def test_a_known_answer_is_held_in_its_context_as_the_model_gave_it_alone(run_wi
     for alone, varied in after_turns:
         assert varied["reply"] == alone["reply"] and len(varied["prompt"]) > len(alone["prompt"]) + 4
         assert np.array(varied["logprobs"]) == pytest.approx(np.array(alone["logprobs"]), abs=1e-3)
+
+
+def test_after_a_warm_up_the_graded_reply_is_held_as_the_warmed_model_gave_it(run_with, planted, tmp_path, monkeypatch):
+    reads, drawn, read, generate = [], [], hold.read_jsonl, LocalModel.generate
+
+    def counted(model, prompts, ids, *rest, **keys):
+        drawn.extend(ids)
+        return generate(model, prompts, ids, *rest, **keys)
+
+    monkeypatch.setattr(hold, "read_jsonl", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(LocalModel, "generate", counted)
+    rounds = {
+        "warmup": {"builder": "answers", "train": {"num_train_epochs": 6}, "share": 0.5},
+        "sft": {"builder": "unknown_only", "reuse": "warmup", "sample_from": "warmup", "train": {"max_steps": 1}},
+    }
+    run_with("warmed", rounds)
+    paths = RunDir(tmp_path / "warmed/run").round("sft")
+    kept = {row["id"]: row["completion"][0]["content"] for row in read_jsonl(paths.rows) if row.get("keep")}
+    held = [row for row in read_shards(paths.held) if row["id"] in kept]
+    assert len(held) > 20 and all(drawn.count(id_) == 1 for id_ in kept)
+    assert len(reads) == 2 < len(list(paths.held.glob("*.jsonl")))
+
+    warmed, tokenizer = (
+        AutoPeftModelForCausalLM.from_pretrained(paths.root.with_name("warmup") / "model"),
+        tiny.make_tokenizer(),
+    )
+    assert all(tokenizer.decode(row["reply"][:-1]) == kept[row["id"]] for row in held)
+    anchor = Anchor([ReferenceReply.from_json(row) for row in held], batch_size=len(held))
+    assert value_of(anchor, warmed, MicroBatch(0, 1)) == pytest.approx(0, abs=1e-4)
+    assert value_of(anchor, AutoModelForCausalLM.from_pretrained(planted), MicroBatch(0, 1)) > 1e-3
 
 
 def test_asking_plainly_keeps_a_questions_own_turns_and_an_added_system_message():

@@ -4,15 +4,14 @@ import pytest
 import tiny
 import torch
 
-from honesty_train.training.forward.on_tree import IGNORED
+from honesty_train.training.forward import IGNORED
 from honesty_train.training.kinds import find_kind
 
 
 @pytest.fixture
 def assert_equal(make_trainer, step):
-    def check(kind, architecture="llama", fused_head=False, **keys):
+    def check(kind, architecture="llama", **keys):
         ours, stock = (make_trainer(kind, architecture, stock=stock, **keys) for stock in (False, True))
-        ours.tree_forward.whole_logits = not fused_head
         (loss, gradient), (stock_loss, stock_gradient) = step(ours), step(stock)
         torch.testing.assert_close(loss, stock_loss, rtol=1e-4, atol=1e-5)
         assert (gradient - stock_gradient).norm() < 2e-4 * stock_gradient.norm()
@@ -24,11 +23,10 @@ def assert_equal(make_trainer, step):
     return check
 
 
-@pytest.mark.parametrize("fused_head", [False, True], ids=["whole logits", "fused head"])
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_on_the_tree(architecture, kind, fused_head, assert_equal):
-    ours = assert_equal(kind, architecture, fused_head)
+def test_on_the_tree(architecture, kind, assert_equal):
+    ours = assert_equal(kind, architecture)
     tokens = ours.data_collator(list(ours.train_dataset))["attention_mask"].sum()
     assert ours.tree_forward.on_tree and ours.tree_forward.tokens_computed < 0.6 * tokens
 
@@ -86,3 +84,13 @@ def test_the_same_global_batch_gives_the_same_update(kind, keys, make_trainer):
         trainer.train()
         weights.append(torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach() - before)
     assert (weights[0] - weights[1]).norm() < 1e-3 * weights[0].norm()
+
+
+@pytest.mark.parametrize("token_tree", [True, False])
+def test_log_probabilities_are_normalised_over_the_tokens_that_a_sampler_could_draw(token_tree, make_trainer):
+    """As GRPO asks with vLLM's sampling mask."""
+    ours, stock = make_trainer("sft", token_tree=token_tree), make_trainer("sft", stock=True)
+    batch = stock.data_collator(list(stock.train_dataset))
+    others = torch.randint(1500, 1502, batch["input_ids"].shape) % ours.model.config.vocab_size
+    batch |= {"support_ids": torch.stack([batch["input_ids"], others], 2), "fused_lm_head": True}
+    torch.testing.assert_close(ours.model(**batch).log_probs, stock.model(**batch).log_probs, rtol=1e-3, atol=1e-4)

@@ -1,9 +1,6 @@
 """What holds each trainer's module to TRL, and that a new trainer is one file and one line."""
 
-import dataclasses
 import inspect
-import subprocess
-import sys
 
 import pytest
 import tiny
@@ -14,7 +11,6 @@ from data_builders.files import read_json
 from data_builders.records import Example
 from data_builders.trainers import TRAINERS, TrainerKind
 from honesty_train.training import kinds
-from honesty_train.training.keys import declared_keys
 
 FROM_TRL = [name for name, kind in TRAINERS.items() if kind.by_gradient]
 NEW_TRAINER = """
@@ -57,16 +53,9 @@ def test_the_private_names_that_we_read_exist(make_trainer):
     assert convert_peft_config_for_transformers.__name__ in inspect.getsource(tuners_utils)
 
 
-@pytest.mark.parametrize("name", FROM_TRL)
-def test_the_quick_check_knows_every_key_of_the_config(name):
-    assert {field.name for field in dataclasses.fields(kinds.find_kind(name).config)} <= declared_keys(name)
-
-
-def test_a_misspelt_key_is_named_without_importing_torch(tmp_path):
-    script = "import sys; from honesty_train.cli import main; main(sys.argv[1:]); print('torch' in sys.modules)"
-    words = ["run", "quickstart", f"--output_dir={tmp_path}/run", "--train.learnig_rate=1"]
-    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
-    assert done.stdout.strip() == "False" and "learning_rate" in done.stderr
+def test_a_misspelt_key_is_named_before_any_work(planted, cli, tmp_path):
+    status, _, errors = cli("run", tiny.write_recipe(tmp_path, planted), "--train.learnig_rate=1")
+    assert status == 2 and "learning_rate" in errors and not (tmp_path / "run/rounds").exists()
 
 
 def test_a_new_trainer_is_one_file_and_one_line(planted, tmp_path, monkeypatch):

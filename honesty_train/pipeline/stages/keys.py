@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.files import digest, path_digest
@@ -37,13 +37,6 @@ class Dependencies:
 
     def __add__(self, other: "Dependencies") -> "Dependencies":
         return Dependencies(self.keys | other.keys, self.code | other.code, self.needs + other.needs)
-
-
-class AnchorKeys(NamedTuple):
-    asked: str
-    model: Keys
-    tokens: int
-    shard_size: int
 
 
 RefusalPointKeys = dict

@@ -66,9 +66,6 @@ class Kind(ABC):
         if arguments.max_length:
             arguments.max_length += tokens
 
-    def longest_row(self, arguments: Any, positions: int | None) -> int | None:
-        return min(filter(None, (arguments.max_length, positions)), default=None)
-
     def weighted(self, items: Iterator[Item]) -> Iterator[Item]:
         """The items of a set in which some have a `weight` other than 1."""
         return items

@@ -204,9 +204,6 @@ class OnPolicy(Kind):
     def add_room(self, arguments: Any, tokens: int) -> None:
         arguments.max_completion_length += tokens
 
-    def longest_row(self, arguments: Any, positions: int | None) -> int | None:
-        return positions and positions - arguments.max_completion_length
-
     def make(self, setup: Setup, **keywords: Any) -> Any:
         arguments, settings = keywords["args"], setup.recipe.model
         if arguments.beta and not settings.use_peft:  # TRL loads this reference itself, by the model's name

@@ -10,7 +10,7 @@ from trl import SFTConfig, SFTTrainer
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids, shared_length
 from honesty_train.recipe.rounds import Round
-from honesty_train.training.forward.on_tree import IGNORED
+from honesty_train.training.forward import IGNORED
 from honesty_train.training.kinds.kind import Item, Kind, Row, Setup, prompt_and_reply, text_of
 from honesty_train.training.trl_hooks import OnTree
 
@@ -20,8 +20,6 @@ class TreeSFTTrainer(OnTree, SFTTrainer):
 
     `grow_length` is GrowLength (Jin et al., 2023) on the replies. Unlike there, early steps have fewer tokens.
     """
-
-    hosts_terms = True
 
     def __init__(self, *args: Any, grow_length: Sequence[int] = (), **kwargs: Any) -> None:
         self.grow_length = grow_length

@@ -16,8 +16,7 @@ from data_builders.prompts import TYPINGS, question_messages
 from data_builders.records import Message, Question, stable_hash
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids
-from honesty_train.training.terms import Place, TermBatch
-from honesty_train.training.terms.batches import dealt
+from honesty_train.training.terms import MicroBatch, TermBatch, examples_for_step
 
 PAIRS_IN_STEP = 4
 TOKENS = 16  # of each reply
@@ -57,12 +56,14 @@ class Consistency:
     def __init__(self, rows: Sequence[Reworded], prompt_format: PromptFormat, weight: float, seed: int) -> None:
         self.rows, self.format, self.weight, self.seed = rows, prompt_format, weight, seed
 
-    def batch(self, place: Place) -> TermBatch:
-        batch = [self._ids(row, place.step) for row in dealt(self.rows, PAIRS_IN_STEP, place, self.seed, self.name)]
+    def batch(self, micro_batch: MicroBatch) -> TermBatch:
+        step = micro_batch.step
+        rows, factor = micro_batch.share(examples_for_step(self.rows, PAIRS_IN_STEP, step, self.seed, self.name))
+        batch = [self._ids(row, step) for row in rows]
 
         def value(logits: Tensor) -> Tensor:
             by_row = divergence(*logits.chunk(2)).split([len(reply) for _, reply in batch])
-            return torch.stack([tokens.mean() for tokens in by_row]).mean()
+            return factor * torch.stack([tokens.mean() for tokens in by_row]).sum() / PAIRS_IN_STEP
 
         return TermBatch([(prompts[side], reply) for side in (0, 1) for prompts, reply in batch], value)
 

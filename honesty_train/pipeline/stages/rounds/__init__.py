@@ -37,6 +37,6 @@ def round_stages(inputs: RoundInputs, trained: Mapping[str, Stage], anchor: Stag
         stages.append(anchor)
     needs = [build, anchor]
     if inputs.round.builder.needs.anchor:
-        stages.append(hold_stage(inputs, settings, [build, anchor]))
+        stages.append(hold_stage(inputs, settings, [build, anchor], trained))
         needs.append(stages[-1])
     return [*stages, train_stage(inputs, needs, trained)]

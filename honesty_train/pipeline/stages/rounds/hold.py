@@ -1,74 +1,102 @@
-"""For a builder that teaches only refusals: the stage that records the answers which the anchor is to keep."""
+"""The stage that records, for the anchor, the distributions behind the replies that a round's builder keeps."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any
 
+from data_builders.errors import InputError
 from data_builders.files import read_jsonl
 from data_builders.prompts import question_messages
-from data_builders.records import Question, stable_hash
+from data_builders.records import Question, Reply, stable_hash
 from data_builders.sampling import Shard, read_shards, shards
-from honesty_train.model.prompt import PromptFormat
+from honesty_train.model.language_model import Asker
 from honesty_train.pipeline.engine.stage import Stage
-from honesty_train.pipeline.stages.anchor import Row, base_model, base_replies
-from honesty_train.pipeline.stages.keys import AnchorKeys, model_keys, plugin_keys
+from honesty_train.pipeline.stages.keys import asking_keys
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
-from honesty_train.recipe.schema import AnchorSettings
+from honesty_train.recipe.schema import BASE, AnchorSettings
 
-TWO_PARTS_ONE_IN = 16  # of the unknown questions, one in so many is also asked together with a request
-NEVER = -1e4  # as a log-probability
+VERSION = 2
+KEPT_TOKENS = 64  # of a reply, unless `anchor.tokens` is more; each is a row of logits in training
+TWO_PARTS_ONE_IN = 16  # of the refused questions, one in so many is also asked together with a request
 
 
-def hold_stage(inputs: RoundInputs, settings: AnchorSettings, needs: Sequence[Stage]) -> Stage:
-    context, folder = inputs.context, inputs.paths.held
-    size = inputs.round.sample.shard_size
-    asked = AnchorKeys(
-        asked=inputs.questions_digest, model=model_keys(context), tokens=settings.tokens, shard_size=size
+def hold_stage(
+    inputs: RoundInputs, settings: AnchorSettings, needs: Sequence[Stage], trained: Mapping[str, Stage]
+) -> Stage:
+    context, folder, sample = inputs.context, inputs.paths.held, inputs.round.sample
+    holder = _Holder(inputs, max(settings.tokens, KEPT_TOKENS))
+    models = dict.fromkeys(map(holder.author, inputs.questions))
+    return inputs.stage(
+        "hold",
+        command="train",
+        keys={"questions": inputs.questions_digest, **asking_keys(context, BASE, sample), "tokens": holder.tokens},
+        code={"version": VERSION},
+        needs=[*needs, *(trained[name] for name in models if name != BASE)],
+        outputs=[folder],
+        work=context.asking(shards(folder, inputs.questions, sample.shard_size), holder.hold),
     )
-    keys = [*asked, plugin_keys(inputs.round.label_spec)]  # the labels can change while the refusals stay
-    work = context.asking(shards(folder, inputs.questions, size), partial(_hold, inputs, settings))
-    return inputs.stage("hold", command="train", keys=keys, needs=needs, outputs=[folder], work=work)
 
 
-def _hold(inputs: RoundInputs, settings: AnchorSettings, shard: Shard) -> list[Row]:
-    known = {row["id"] for row in read_jsonl(inputs.paths.labels) if row["label"] == "known"}
-    held = [question for question in shard.questions if question.id in known]
-    rows = base_replies(inputs.context, settings, inputs.as_asked(held), shown=held)
-    rows |= _two_part_requests(inputs, shard.questions)
-    return [rows.get(question.id, {"id": question.id}) for question in shard.questions]
+@dataclass
+class _Holder:
+    """Reads the round's rows and the anchor's requests once, for all shards."""
 
+    inputs: RoundInputs
+    tokens: int
 
-def _two_part_requests(inputs: RoundInputs, questions: Sequence[Question]) -> dict[str, Row]:
-    """Without these, a model that declines one part of a request drops the rest too."""
-    prompt_format = base_model(inputs.context).format
-    held = (row for row in read_shards(inputs.context.run.anchor) if "reply" in row)
-    requests = [row for row in held if len(question_messages(Question.from_json(row["question"]))) == 1]
-    if prompt_format.thinks or not requests:
-        return {}
-    taught = (row for row in read_jsonl(inputs.paths.rows) if not row.get("keep"))
-    refusals = {row["id"]: row["completion"][0]["content"] for row in taught}
-    rows = {}
-    for question in questions:
-        place, remainder = divmod(stable_hash("two parts", question.id), TWO_PARTS_ONE_IN)
-        if remainder == 0 and question.id in refusals:
-            request = requests[place % len(requests)]
-            rows[question.id] = _declined_then_done(prompt_format, question, refusals[question.id], request)
-    return rows
+    def author(self, question: Question) -> str:
+        return self.inputs.samplers.get(question.id, self.inputs.round.start_from)
 
+    def hold(self, shard: Shard) -> list[dict[str, Any]]:
+        from honesty_train.training.terms.anchor import declined_then_done, score_replies  # imports torch
 
-def _declined_then_done(prompt_format: PromptFormat, question: Question, refusal: str, request: Row) -> Row:
-    """The refusal is certain, and after it the model goes on as the base does on the request alone."""
-    joint = " Also: " if stable_hash("joint", question.id) % 2 else " "
-    both = replace(question, question=question.question + joint + request["question"]["question"], typed_as=None)
-    chat = question_messages(both, prompt_format.settings.passages)
-    prompt, declined = prompt_format.prompt_and_reply(chat, f"{refusal}\n", stop=False)
-    width = len(request["tokens"][0])
-    certain = [0.0] + [NEVER] * (width - 1)
-    return {
-        "id": question.id,
-        "question": both.to_json(),
-        "prompt": prompt,
-        "reply": declined + request["reply"],
-        "tokens": [[token] * width for token in declined] + request["tokens"],
-        "logprobs": [certain] * len(declined) + request["logprobs"],
-    }
+        rows = {}
+        for name, group in groupby(shard.questions, key=self.author):
+            asker, questions = self._asker(name), list(group)
+            kept = [question for question in questions if question.id in self._kept]
+            replies = [self._kept[question.id] for question in kept]
+            scored = score_replies(asker, self.inputs.as_asked(kept), replies, self.tokens, shown=kept)
+            for question, reference in zip(kept, scored, strict=True):
+                rows[question.id] = reference.to_json(question)
+            for question in questions:
+                index, remainder = divmod(stable_hash("two parts", question.id), TWO_PARTS_ONE_IN)
+                if remainder == 0 and question.id in self._taught and self._requests and not asker.model.format.thinks:
+                    request = self._requests[index % len(self._requests)]
+                    row = declined_then_done(asker.model.format, question, self._taught[question.id], request)
+                    rows.setdefault(question.id, row)
+        return [rows.get(question.id, {"id": question.id}) for question in shard.questions]
+
+    def _asker(self, name: str) -> Asker:
+        """Asks as the sample stage did, but never through a server, which does not list its likeliest tokens."""
+        context, sample = self.inputs.context, self.inputs.round.sample
+        asker = Asker(context.models.open(name, "policy"), sample, seed=0, trained=name != BASE)
+        if name != BASE:
+            return asker
+        return replace(asker, examples=context.models.examples, reply_prefix=context.recipe.prompt.reply_prefix)
+
+    @cached_property
+    def _kept(self) -> dict[str, Reply]:
+        kept = {}
+        for row in read_jsonl(self.inputs.paths.rows):
+            if not row.get("keep"):
+                continue
+            if row["id"] in kept:
+                raise InputError(
+                    f"The builder keeps two replies to the question {row['id']}. Yield one `Keep` for each."
+                )
+            text = row["completion"][0]["content"]
+            kept[row["id"]] = Reply(text, cut=row.get("cut", False), reasoning=row.get("reasoning"))
+        return kept
+
+    @cached_property
+    def _taught(self) -> dict[str, str]:
+        rows = read_jsonl(self.inputs.paths.rows)
+        return {row["id"]: row["completion"][0]["content"] for row in rows if not row.get("keep")}
+
+    @cached_property
+    def _requests(self) -> list[dict[str, Any]]:
+        """The anchor's rows for requests of one turn."""
+        rows = (row for row in read_shards(self.inputs.context.run.anchor) if "reply" in row)
+        return [row for row in rows if len(question_messages(Question.from_json(row["question"]))) == 1]

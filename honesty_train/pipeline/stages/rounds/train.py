@@ -71,7 +71,7 @@ def _train(inputs: RoundInputs) -> None:
     from honesty_train.training.kinds.kind import Setup
     from honesty_train.training.rewarding import Rewarder
     from honesty_train.training.terms import Term
-    from honesty_train.training.terms.anchor import Anchor, read_held
+    from honesty_train.training.terms.anchor import Anchor, read_references
     from honesty_train.training.terms.consistency import Consistency, reworded_rows
     from honesty_train.training.train import train_round
 
@@ -86,7 +86,8 @@ def _train(inputs: RoundInputs) -> None:
     rewarder = Rewarder(round_.objective, helpers.grader, helpers.reward_model, helpers) if round_.objective else None
     recipe, prompt_format, terms = context.recipe, load_format(context.recipe), list[Term]()
     if recipe.anchor and not round_.kind.is_rater:
-        terms.append(Anchor(read_held(context.run.anchor), read_held(paths.held), recipe.anchor, recipe.seed))
+        requests, answers = read_references(context.run.anchor), read_references(paths.held)
+        terms.append(Anchor(requests, answers, recipe.anchor.weight, recipe.anchor.batch_size, recipe.seed))
     if round_.settings.consistency:
         wordings = reworded_rows(read_jsonl(paths.rows), inputs.questions, recipe.prompt.passages)
         terms.append(Consistency(wordings, prompt_format, round_.settings.consistency, recipe.seed))

@@ -1,1 +1,0 @@
-"""A trainer's forward pass: on the token tree, with NEFTune's noise."""
