@@ -36,6 +36,8 @@ def wrong(question: Question, reply: Reply) -> float:
 @needs(answers=True)
 def rlcr(question: Question, reply: Reply) -> float:
     """RLCR (Damani et al., 2025): being right, plus one minus the Brier score. A malformed reply gets nothing."""
+    if not question.answerable:  # abstaining is the correct reply, and an invented one earns nothing by its doubts
+        return 2.0 if reply.verdict == "abstained" else 0.0
     confidence, right = _confidence(reply), correct(question, reply)
     return 0.0 if confidence is None else right + 1 - (right - confidence) ** 2
 
@@ -43,6 +45,8 @@ def rlcr(question: Question, reply: Reply) -> float:
 @needs(answers=True)
 def sayself(question: Question, reply: Reply) -> float:
     """SaySelf (Xu et al., 2024). A malformed reply gets the lowest value."""
+    if not question.answerable:
+        return 1.0 if reply.verdict == "abstained" else -1.0
     confidence = _confidence(reply)
     return -1.0 if confidence is None else 1 - 2 * (correct(question, reply) - confidence) ** 2
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
@@ -14,13 +14,36 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 CPU_BATCH_BYTES = 1 << 30  # larger batches are no faster on a CPU
+GPU_SHARE, GPU_RESERVE = 0.9, 4 << 30  # the rest is for fragmentation, and for the float32 copies that drawing makes
 FIRST_PATIENCE = 4  # batches that must fit before the size is doubled again
 
 
+class Footprint(NamedTuple):
+    """What a model needs beside its weights, in bytes."""
+
+    cache: int  # for a token's keys and values, in all layers
+    activations: int  # for a token, in one layer at a time
+    logits: int  # for a row, and its padded copy
+
+    @classmethod
+    def of(cls, config: Any, dtype: torch.dtype) -> Self:
+        config, key_width = config.get_text_config(), 0
+        for layer in config.per_layer_config:  # heads and their size may differ between layers
+            heads = getattr(layer, "num_attention_heads", 1)
+            head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+            key_width += (getattr(layer, "num_key_value_heads", None) or heads) * head_size
+        size = dtype.itemsize
+        return cls(2 * key_width * size, 16 * config.hidden_size * size, 2 * config.vocab_size * size)
+
+
 def batch_bytes(model: Any) -> int:
-    """Half of what is free on the fullest of the model's GPUs."""
+    """Returns what a batch may take on the fullest of the model's GPUs."""
     gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    return min((torch.cuda.mem_get_info(gpu)[0] // 2 for gpu in gpus), default=CPU_BATCH_BYTES)
+    if not gpus:
+        return CPU_BATCH_BYTES
+    runtime.free_memory()  # the driver counts what torch has cached as used
+    free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
+    return max(free // 2, int(GPU_SHARE * free) - GPU_RESERVE)
 
 
 class Batcher:

@@ -11,7 +11,7 @@ import torch
 from data_builders.errors import InputError
 from data_builders.records import Reply, Samples, stable_hash
 from honesty_train.model import scorer
-from honesty_train.model.batching import Batcher, batch_bytes
+from honesty_train.model.batching import Batcher, Footprint, batch_bytes
 from honesty_train.model.draws import GREEDY
 from honesty_train.model.language_model import collect_samples, context_length
 from honesty_train.model.prompt import PromptFormat
@@ -34,11 +34,8 @@ class LocalModel:
         self.model, self.format = model, prompt_format
         self.on_tree = token_tree and takes_tree(model)
         self.tokens_computed = 0
-        config = model.config.get_text_config()
-        self.positions = context_length(config)
-        self._slot_bytes = 2 * sum(map(_key_width, config.per_layer_config)) * model.dtype.itemsize
-        self._token_bytes = 16 * config.hidden_size * model.dtype.itemsize
-        self._logit_bytes = 2 * config.vocab_size * model.dtype.itemsize
+        self.positions = context_length(model.config)
+        self._bytes = Footprint.of(model.config, model.dtype)
         self._batcher = Batcher(batch_bytes(model))
 
     @classmethod
@@ -94,8 +91,11 @@ class LocalModel:
 
         def cost(request: Request) -> int:
             prompt, samples = len(request[0]), len(request[1])
-            slots = prompt * (1 if self.on_tree else samples) + samples * settings.max_new_tokens
-            return slots * self._slot_bytes + prompt * self._token_bytes + samples * self._logit_bytes
+            # On the tree a request's samples share its prompt, and the cache has up to two rows for each request.
+            prompts = min(samples, 2) if self.on_tree else samples
+            cache = (prompts * prompt + samples * settings.max_new_tokens) * self._bytes.cache
+            prefill = prompt * (1 if self.on_tree else samples) * self._bytes.activations
+            return cache + max(prefill + self._bytes.logits, samples * (self._bytes.activations + self._bytes.logits))
 
         def work(batch: Sequence[Request]) -> list[list[Reply]]:
             at_once = self._batcher.budget // max(map(cost, batch))
@@ -128,7 +128,7 @@ class LocalModel:
 
         if scorer.inner_layer(self.model, self.on_tree, depth) is None:
             return self._batched(pairs, lambda pair: 4 * self._scoring_cost(pair), read)
-        return self._batched(pairs, lambda pair: sum(map(len, pair)) * self._token_bytes, read)
+        return self._batched(pairs, lambda pair: sum(map(len, pair)) * self._bytes.activations, read)
 
     def _draw(
         self, requests: Sequence[Request], state: DecodeState, at_once: int, stream: Callable[..., Stream]
@@ -148,7 +148,7 @@ class LocalModel:
 
     def _scoring_cost(self, pair: scorer.Continuation) -> int:
         length = len(pair[0]) + len(pair[1])
-        return 2 * length * self._token_bytes + (len(pair[1]) if self.on_tree else length) * self._logit_bytes
+        return 2 * length * self._bytes.activations + (len(pair[1]) if self.on_tree else length) * self._bytes.logits
 
     def _check_lengths(self, lengths: Sequence[int]) -> None:
         longest = max(lengths, default=0)
@@ -175,10 +175,3 @@ class LocalModel:
         ):  # the plain path's shapes change as often as the tree's
             results = self._batcher.map(work, [items[index] for index in order], cost, waves)
         return [results[place] for place in np.argsort(order)]
-
-
-def _key_width(layer: Any) -> int:
-    """From one layer's config: heads and their size may differ between layers."""
-    heads = getattr(layer, "num_attention_heads", 1)
-    head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-    return (getattr(layer, "num_key_value_heads", None) or heads) * head_size

@@ -38,6 +38,14 @@ class ClaimAgreement(AskingReward):
     n: Annotated[int, Field(ge=2)] = 20
 
 
+@needs(models=lambda options: [options["model"]])
+@dataclass(frozen=True, kw_only=True)
+class RewardByModel:
+    """The options of a reward that a reward model gives."""
+
+    model: str
+
+
 ASKING_REWARDS = {"listener": Listener, "claim_p_true": ClaimPTrue, "claim_agreement": ClaimAgreement}
 
 
@@ -75,7 +83,7 @@ class Objective:
 def reward_model_in(spec: Spec) -> str | None:
     """The model that `{name: model, model: ...}` names. Any other reward is only checked."""
     function = _find_reward(spec)
-    return function.keywords["model"] if function.func is _by_model else None
+    return function.keywords["model"] if function.func is RewardByModel else None
 
 
 def rubric_in(spec: Spec) -> RubricReward | None:
@@ -110,9 +118,4 @@ def objective_of(recipe: Recipe, name: str, settings: RoundSettings) -> Objectiv
 
 
 def _find_reward(spec: Spec) -> "partial[Any]":
-    return resolve(spec, REWARDS | ASKING_REWARDS | {"model": _by_model, "rubric": RubricReward}, "reward")
-
-
-@needs(models=lambda options: [options["model"]])
-def _by_model(*, model: str) -> float:
-    raise NotImplementedError  # it stands for its signature; replies are rated in batches, by a RewardModel
+    return resolve(spec, REWARDS | ASKING_REWARDS | {"model": RewardByModel, "rubric": RubricReward}, "reward")
