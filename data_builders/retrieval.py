@@ -18,14 +18,13 @@ BM25_WEIGHT = 0.1  # of the best passage's score, beside cosines
 Embed = Callable[[Sequence[str]], Any]  # gives an array with a vector of length one for each text
 
 
-def read_passages(source: str, settings: ReadSettings, *, legacy: bool = False) -> list[Passage]:
+def read_passages(source: str, settings: ReadSettings) -> list[Passage]:
     """A passage is cited by the first naming column that it has, or else by its number."""
     if not settings.passage and is_documents(source):
         return read_documents(source, settings.encoding)
     wanted = (plain(settings.passage),) if settings.passage else TEXT_COLUMNS
-    header = () if legacy else (*wanted, *NAME_COLUMNS)
     passages: list[Passage] = []
-    for place, cells in read_rows(source, settings, columns=header, legacy=legacy):
+    for place, cells in read_rows(source, settings, columns=(*wanted, *NAME_COLUMNS)):
         row = {plain(name): value for name, value in cells.items()}
         present = [name for name in wanted if name in row]
         if not present:
@@ -35,9 +34,8 @@ def read_passages(source: str, settings: ReadSettings, *, legacy: bool = False) 
             )
         text = as_text(row[present[0]], place)
         if text:
-            text = text if legacy else with_plain_spaces(text)
             names = (as_text(row.get(name), place) for name in NAME_COLUMNS)
-            passages.append(Passage(next(filter(None, names), str(len(passages) + 1)), text))
+            passages.append(Passage(next(filter(None, names), str(len(passages) + 1)), with_plain_spaces(text)))
     return passages
 
 

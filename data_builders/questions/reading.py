@@ -15,7 +15,7 @@ from data_builders.questions.merging import counted
 from data_builders.questions.rated import RATINGS, are_classes, is_a_reply, rating, rating_column
 from data_builders.questions.rows import NO_ANSWER, RowReader
 from data_builders.questions.settings import ReadSettings
-from data_builders.questions.sources import bundled_file, is_bundled, read_rows
+from data_builders.questions.sources import BUNDLED, is_bundled, read_rows
 from data_builders.records import Question
 from data_builders.tables.cells import with_plain_spaces
 from data_builders.tables.rows import Rows
@@ -32,24 +32,22 @@ class QuestionRow(NamedTuple):
     question: Question
 
 
-def read_questions(
-    source: str, settings: ReadSettings | None = None, usual_split: str = "train", *, legacy: bool = False
-) -> Iterator[Question]:
+def read_questions(source: str, settings: ReadSettings | None = None, usual_split: str = "train") -> Iterator[Question]:
     """Every row in file order; repeats are not merged. `usual_split` is read where a source has several."""
-    return (entry.question for entry in read_entries(source, settings, usual_split, legacy=legacy))
+    return (entry.question for entry in read_entries(source, settings, usual_split))
 
 
 def read_entries(
-    source: str, settings: ReadSettings | None = None, usual_split: str = "train", *, legacy: bool = False
+    source: str, settings: ReadSettings | None = None, usual_split: str = "train"
 ) -> Iterator[QuestionRow]:
     if is_bundled(source):  # the section's keys describe the user's own files
-        source, settings = bundled_file(source, legacy=legacy), None
+        source, settings = str(BUNDLED[source]), None
     settings = settings or ReadSettings()
-    rows = read_rows(source, settings, usual_split, columns=LOG_COLUMNS if settings.from_log else (), legacy=legacy)
-    return _entries(rows, settings, source, legacy=legacy)
+    rows = read_rows(source, settings, usual_split, columns=LOG_COLUMNS if settings.from_log else ())
+    return _entries(rows, settings, source)
 
 
-def _entries(rows: Rows, settings: ReadSettings, source: str, *, legacy: bool) -> Iterator[QuestionRow]:
+def _entries(rows: Rows, settings: ReadSettings, source: str) -> Iterator[QuestionRow]:
     first = list(islice(rows, 1))
     rows = chain(first, rows)
     if settings.from_log or any(can_only_be_a_log(row, settings, place) for place, row in first):
@@ -58,10 +56,9 @@ def _entries(rows: Rows, settings: ReadSettings, source: str, *, legacy: bool) -
         return
     reader = RowReader(settings)
     entries: Iterator[QuestionRow] = (_entry(reader, row, place) for place, row in rows)
-    if not legacy:
-        if settings.from_log is None:
-            entries = map(_vouched_for, entries)
-        entries = _without_refusals(_without_bad_replies(map(_respaced, entries), source), source)
+    if settings.from_log is None:
+        entries = map(_vouched_for, entries)
+    entries = _without_refusals(_without_bad_replies(map(_respaced, entries), source), source)
     yield from _checked(entries, settings, source)
 
 
@@ -74,7 +71,7 @@ def questions_from_rows(rows: Iterable[Mapping[str, Any]], settings: ReadSetting
                 raise InputError(f"The data, row {number}: expected a dict with a `question`, not {row!r:.60}.")
             yield f"The data, row {number}", {str(key): value for key, value in row.items()}
 
-    return [entry.question for entry in _entries(placed(), settings or ReadSettings(), "The data", legacy=False)]
+    return [entry.question for entry in _entries(placed(), settings or ReadSettings(), "The data")]
 
 
 def question_from_row(row: dict[str, Any], place: str) -> Question:

@@ -33,14 +33,13 @@ def read_rows(
     *,
     columns: Iterable[str] = (),
     as_stored: bool = False,
-    legacy: bool = False,
 ) -> Rows:
     """The raw rows of any source, each with its place. A CSV's or workbook's values are all text.
 
     `columns` are names that mark the header, beside those of questions. The rest is as in TableOptions.
     """
     if is_bundled(path):
-        path, settings = bundled_file(path, legacy=legacy), None
+        path, settings = str(BUNDLED[path]), None
     settings = settings or ReadSettings()
     named = [name for names in named_columns(settings).values() for name in names]
     main_names = frozenset(map(plain, columns))
@@ -54,16 +53,9 @@ def read_rows(
         config=settings.config,
         revision=settings.revision,
         split=SplitChoice(settings.split, usual_split),
-        as_stored=as_stored or legacy,
-        legacy=legacy,
+        as_stored=as_stored,
     )
     return source_rows(path, options, BUNDLED)
-
-
-def bundled_file(name: str, *, legacy: bool = False) -> str:
-    """`legacy`: the set as the first release bundled it, with which that release's runs go on."""
-    earlier = BUNDLED[name].parent / "legacy" / f"{name}.jsonl.gz"
-    return str(earlier if legacy and earlier.exists() else BUNDLED[name])
 
 
 def is_bundled(source: str) -> bool:

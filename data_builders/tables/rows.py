@@ -28,7 +28,6 @@ class TableOptions:
     revision: str | None = None
     split: SplitChoice = field(default_factory=SplitChoice)
     as_stored: bool = False  # a sheet's numbers with every digit, instead of as the sheet shows them
-    legacy: bool = False  # as version 0.1.0 read files, for the runs that it began
 
 
 def filled(lines: Iterable[GridRow]) -> Iterator[GridRow]:

@@ -82,8 +82,7 @@ READERS = {
 def source_rows(source: str, options: TableOptions, other_sources: Iterable[str] = ()) -> Rows:
     """`other_sources` are further names to suggest where `source` is not found."""
     path = Path(os.path.expanduser(source))
-    rows = _all_rows(source, path, options, other_sources)
-    return rows if options.legacy else options.split.rows_of(rows, path)
+    return options.split.rows_of(_all_rows(source, path, options, other_sources), path)
 
 
 def _all_rows(source: str, path: Path, options: TableOptions, other_sources: Iterable[str]) -> Rows:

@@ -83,8 +83,7 @@ def delimited_rows(path: Path, options: TableOptions) -> Rows:
             grid = enumerate((line.rstrip("\r\n").split("\t") for line in chain(head, rest)), 1)
         else:
             grid = _cells(chain(head, rest), delimiter, path)
-        if not options.legacy:
-            grid = (line for line in grid if line[1] != ["```"])  # ends a table that was copied from a chat
+        grid = (line for line in grid if line[1] != ["```"])  # ends a table that was copied from a chat
         yield from table_rows(grid, str(path), options, delimiter)
 
 

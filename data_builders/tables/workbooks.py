@@ -91,7 +91,7 @@ def xlsx_sheets(path: Path, options: TableOptions, stack: ExitStack) -> Sheets:
     def lines(sheet: Any) -> Iterator[GridRow]:
         sheet.reset_dimensions()  # some programs record too small a range, which would drop rows
         rows = ((number, list(map(cell_text, cells))) for number, cells in enumerate(sheet.iter_rows(), 1))
-        yield from filled_down(rows, {} if options.legacy else _xlsx_merged(sheet))
+        yield from filled_down(rows, _xlsx_merged(sheet))
 
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions that we do not read
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
@@ -148,8 +148,8 @@ def _moment(days: float, code: str, *, from_1904: bool) -> Any:
     return from_excel(days, MAC_EPOCH if from_1904 else WINDOWS_EPOCH, timedelta=is_timedelta_format(code))
 
 
-def unformatted_sheets(path: Path, options: TableOptions, stack: ExitStack) -> Sheets:
-    """calamine reads every format, but only the stored values."""
+def xlsb_sheets(path: Path, options: TableOptions, stack: ExitStack) -> Sheets:
+    """calamine gives only the stored values, and no other library reads this format."""
     from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
     def cell_text(cell: Any) -> str:
@@ -157,9 +157,9 @@ def unformatted_sheets(path: Path, options: TableOptions, stack: ExitStack) -> S
         return text if isinstance(cell, str | bool) or options.as_stored else Unformatted(text)
 
     def lines(title: str) -> Iterator[GridRow]:
-        sheet = book.get_sheet_by_name(title, load_merged_cells=not options.legacy)
+        sheet = book.get_sheet_by_name(title, load_merged_cells=True)
         merged: Merged = {}
-        for (above, column), (last, _) in [] if options.legacy else sheet.merged_cell_ranges:
+        for (above, column), (last, _) in sheet.merged_cell_ranges:
             merged.setdefault(above + 1, []).append((column, last + 1))
         grid = sheet.to_python(skip_empty_area=False)
         yield from filled_down(enumerate((list(map(cell_text, cells)) for cells in grid), 1), merged)
@@ -244,17 +244,14 @@ SHEETS = {
     ".xlsm": xlsx_sheets,
     ".xls": xls_sheets,
     ".ods": ods_sheets,
-    ".xlsb": unformatted_sheets,
+    ".xlsb": xlsb_sheets,
 }
 
 
 def workbook_rows(path: Path, options: TableOptions) -> Rows:
     try:
         with ExitStack() as stack:
-            reader = SHEETS[path.suffix.lower()]
-            if options.legacy and reader is not xlsx_sheets:
-                reader = unformatted_sheets
-            sheets = reader(path, options, stack)
+            sheets = SHEETS[path.suffix.lower()](path, options, stack)
             title, lines = _choose(sheets, options, path)
             name = f"{path}, sheet {title}" if len(sheets) > 1 else str(path)
             yield from table_rows(lines, name, options)
@@ -273,7 +270,7 @@ def _choose(sheets: Sheets, options: TableOptions, path: Path) -> tuple[str, Ite
                 return title, lines
         raise InputError(f"{path} has no sheet `{options.sheet}`. Set `sheet` to one of: {', '.join(sheets)}.")
     for title, lines in sheets.items():
-        if options.split.is_named(title) and not options.legacy:
+        if options.split.is_named(title):
             options.split.found = True
             return title, lines
     heads = {title: list(islice(filled(lines), HEAD)) for title, lines in sheets.items()}
