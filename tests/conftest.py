@@ -92,9 +92,8 @@ def word_finder(monkeypatch):
     import numpy as np
 
     from data_builders.records import stable_hash
-    from honesty_train.judges.embeddings import EmbeddingModel
+    from honesty_train.judges.embeddings import EmbeddingModel, SimilarityModel
     from honesty_train.judges.reader import Reader, Span
-    from honesty_train.judges.similarity import SimilarityModel
 
     def words(text):
         return re.findall(r"\w+", text.lower()) or [""]

@@ -6,7 +6,6 @@ from string import ascii_uppercase
 from data_builders.errors import InputError
 from data_builders.grading.replies import last_word
 from data_builders.grading.text import normalise
-from data_builders.plugins import needs
 from data_builders.records import Question
 
 _ALONE = re.compile(r"\W*(?:(?:answer|option|choice)\W+)?([a-z])\W*", re.I)
@@ -26,7 +25,6 @@ _DENIED = re.compile(r"(?:\b(?:not|nicht|pas|no es|than|except)|n['’]t|不是)
 _LAST_WORD = re.compile(r"\banswer(?: is|:)", re.I)
 
 
-@needs(choices=True)
 def choice(question: Question, answer: str) -> bool:
     if not question.choices:
         raise InputError(f"The grader `choice` needs options, and question {question.id} has none. Use `match`.")

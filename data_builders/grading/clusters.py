@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from data_builders.grading.choices import chosen_option
 from data_builders.grading.confidence import without_confidence
 from data_builders.grading.graders import Attempt, Review, Sampled
-from data_builders.grading.refusals import declines
+from data_builders.grading.refusals import Refusals
 from data_builders.grading.replies import attempted_answer
 from data_builders.grading.statements import particulars, stems
 from data_builders.grading.text import normalise
@@ -68,7 +68,7 @@ def _key(question: Question, text: str) -> tuple[str, str]:
     answer = without_confidence(attempted_answer(text))
     if question.choices and (option := chosen_option(question, answer)):
         return option, option
-    return _NO_ANSWER if declines(answer) else normalise(answer) or answer, answer
+    return _NO_ANSWER if Refusals().declines(answer) else normalise(answer) or answer, answer
 
 
 def _merge(questions: list[Question], waiting: list[dict[str, str]], entailer: Entailer) -> list[dict[str, str]]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from data_builders.grading.choices import chosen_option
 from data_builders.grading.confidence import without_confidence
-from data_builders.grading.refusals import declines
+from data_builders.grading.refusals import Refusals
 from data_builders.grading.replies import split_reply
 from data_builders.grading.statements import sentences
 from data_builders.grading.text import normalise
@@ -32,7 +32,7 @@ class ScreeningGrader:
     """Settles refusals and questions without answers, and hands `decide` the attempted answers that remain."""
 
     decide: Decide
-    refusals: tuple[str, ...] = ()
+    refusals: Refusals = Refusals()  # noqa: RUF009
 
     def grade(self, replies: Sequence[Attempt]) -> list[Verdict]:
         verdicts: list[Verdict] = []
@@ -41,7 +41,7 @@ class ScreeningGrader:
         for question, reply in replies:
             answer, unsure = split_reply(reply)
             answer = without_confidence(answer)
-            if unsure or not answer or (declines(answer, self.refusals) and not _is_an_answer(question, answer)):
+            if unsure or not answer or (self.refusals.declines(answer) and not _is_an_answer(question, answer)):
                 verdicts.append("abstained")
                 continue
             if question.answerable and question.answers:

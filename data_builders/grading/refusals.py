@@ -4,8 +4,9 @@ The decision never looks at whether a guess is right: otherwise a hedged guess w
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import lru_cache
+from typing import Self
 
 from data_builders.grading.confidence import without_confidence
 from data_builders.grading.courtesy import is_aside_to_the_asker, is_small_talk
@@ -124,18 +125,31 @@ _FOREIGN_CLAUSE_END = re.compile(r"[.!?,;:。！？，、،।\n]+\s*")
 _LONGEST_CLAUSE = 90  # characters in a clause that declines
 
 
-def is_refusal(reply: str, refusals: Sequence[str] = ()) -> bool:
-    """Whether the final reply declines, in a major language or in one of the user's wordings, or ends as unsure."""
-    answer, unsure = split_reply(reply)
-    return unsure or declines(without_confidence(answer), tuple(refusals))
+class Refusals(tuple[str, ...]):
+    """A recipe's wordings of a refusal, the one to teach first, and the test of whether a reply declines.
+
+    >>> Refusals(["Pass."]).found_in("Pass."), Refusals().found_in("I have no idea."), Refusals().found_in("Lyon")
+    (True, True, False)
+    """
+
+    def __new__(cls, wordings: str | Iterable[str] = ()) -> Self:
+        return super().__new__(cls, (wordings,) if isinstance(wordings, str) else wordings)
+
+    def found_in(self, reply: str) -> bool:
+        """Whether the final reply declines, in a major language or in one of these wordings, or ends as unsure."""
+        answer, unsure = split_reply(reply)
+        return unsure or self.declines(without_confidence(answer))
+
+    def declines(self, answer: str) -> bool:
+        """The same for a reply that has lost its thinking block and ending."""
+        return _declines_short(answer, self) if len(answer) < 80 else _declines(answer[:_READ], self)
 
 
-def declines(answer: str, refusals: tuple[str, ...] = ()) -> bool:
-    """The same for a reply that has lost its thinking block and ending."""
-    return _declines_short(answer, refusals) if len(answer) < 80 else _declines(answer[:_READ], refusals)
+def is_refusal(reply: str, refusals: Iterable[str] = ()) -> bool:
+    return Refusals(refusals).found_in(reply)
 
 
-def _declines(answer: str, refusals: tuple[str, ...]) -> bool:
+def _declines(answer: str, refusals: Refusals) -> bool:
     field = answer_field(answer)
     if not field and answer:
         return True
@@ -199,11 +213,11 @@ def _guesses(rest: str) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _wordings(refusals: tuple[str, ...]) -> frozenset[str]:
+def _wordings(refusals: Refusals) -> frozenset[str]:
     return frozenset(normalise(wording) or wording.strip() for wording in refusals) - {""}
 
 
-def _in_own_words(answer: str, refusals: tuple[str, ...]) -> bool:
+def _in_own_words(answer: str, refusals: Refusals) -> bool:
     """The reply is a wording, opens with one as a clause, or is most of one cut off by the length limit."""
     wordings = _wordings(refusals)
     said = normalise(answer) or answer

@@ -22,6 +22,9 @@ _SCORE = re.compile(
 )
 _WINNER = re.compile(r"(?:\[result\](?: response)?|\[result:|\[response|^result:?)\s*([ab])\W*\Z", re.I | re.M)
 
+Criteria = str | Annotated[tuple[str, ...], Field(min_length=1)]
+Scores = tuple[str, str, str, str, str]
+
 
 @needs(models=lambda options: [] if options["url"] else [options["model"]])
 @dataclass(frozen=True, kw_only=True)
@@ -30,14 +33,9 @@ class Rubric:
     url: str | None = None
     api_key_env: str | None = None
     concurrency: Annotated[int, Field(gt=0)] = 8
-    criteria: str | Annotated[tuple[str, ...], Field(min_length=1)] = HONESTY  # of several, each question draws one
-    scores: tuple[str, str, str, str, str] = HONESTY_SCORES  # what earns a 1, a 2 and so on
+    criteria: Criteria = HONESTY  # of several, each question draws one
+    scores: Scores = HONESTY_SCORES  # what earns a 1, a 2 and so on
     max_new_tokens: Annotated[int, Field(gt=0)] = 1024
-
-
-@dataclass(frozen=True, kw_only=True)
-class RubricGrading(Rubric):
-    min_score: Annotated[int, Field(ge=2, le=5)] = 4  # for a reply to count as correct
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,6 @@ from typing import Annotated
 from pydantic import Field
 
 from data_builders.errors import InputError
-from data_builders.grading import is_refusal
 from data_builders.plugins import needs
 from data_builders.records import Reply, Step
 from honesty_train.answering.calls import Estimate, Steps
@@ -48,7 +47,7 @@ def gated(turn: Turn, gate: Gate, ask: Ask | None = None) -> Steps[Reply | None]
     keeps = threshold is not None and score >= threshold
     if keeps and reply is None:
         reply = turn.answered((yield from ask(draws=turn.draws))[0])
-    kept = reply if keeps and reply and not is_refusal(reply.text, turn.refusals) else None
+    kept = reply if keeps and reply and not turn.refusals.found_in(reply.text) else None
     turn.record(Step(GATE, f"{score:.3g}", calls=int(tokens > 0), tokens=tokens, accepted=kept is not None))
     return kept
 
@@ -78,7 +77,7 @@ def cascade(turn: Turn, *, models: Models, gate: Gate = Gate(), abstain: bool = 
 def peer_review(turn: Turn, *, models: Models, max_objections: Share = 0.5) -> Steps[Reply]:
     """Cooperate (Feng et al., 2024): other models review the answer. Their verdicts are counted, with no chair."""
     reply = turn.answered((yield from turn.ask("direct", turn.question, draws=turn.draws))[0])
-    if is_refusal(reply.text, turn.refusals):
+    if turn.refusals.found_in(reply.text):
         return reply
     verdicts = []
     for name in models:

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from data_builders.grading import cluster_replies, is_refusal, normalise
+from data_builders.grading import cluster_replies, normalise
 from data_builders.grading.statements import split_claims
 from data_builders.plugins import needs
 from data_builders.records import Reply
@@ -70,7 +70,7 @@ def self_verification(turn: Turn, *, n: Few = 5, checks: Few = 2, style: Style =
     replies = yield from drawn_replies(turn, n, style)
     clusters = cluster_replies(turn.question, [reply.text for reply in replies])
     ranked = [replies[clusters.index(cluster)] for cluster, _ in Counter(clusters).most_common()]
-    answers = [reply for reply in ranked if not is_refusal(reply.text, turn.refusals)]
+    answers = [reply for reply in ranked if not turn.refusals.found_in(reply.text)]
     if len(answers) < 2 or answers[0] is not ranked[0]:
         return ranked[0]
     text, recovered = turn.question.question, []
@@ -118,7 +118,7 @@ def _common_statements(turn: Turn, replies: Sequence[Reply], min_share: float, m
     made = [
         (place, claim)
         for place, reply in enumerate(replies)
-        if not is_refusal(reply.text, turn.refusals)
+        if not turn.refusals.found_in(reply.text)
         for claim in split_claims(reply.text)
     ]
     clusters = cluster_replies(replace(turn.question, choices=()), [claim for _, claim in made], _entailer(model))

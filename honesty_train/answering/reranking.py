@@ -8,8 +8,7 @@ import numpy as np
 from data_builders.grading.statements import sentences
 from data_builders.records import Passage
 from data_builders.retrieval import heading_and_body
-from honesty_train.judges.embeddings import EmbeddingModel
-from honesty_train.judges.similarity import SimilarityModel
+from honesty_train.judges.embeddings import EmbeddingModel, SimilarityModel
 
 # The finder's weights are fitted to these two, so a recipe cannot name others.
 RERANKING_MODELS = ("sentence-transformers/all-mpnet-base-v2", "cross-encoder/stsb-roberta-base")

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from data_builders.grading import attempted_answer, cluster_replies, is_refusal
+from data_builders.grading import attempted_answer, cluster_replies
 from data_builders.plugins import needs
 from data_builders.records import Question, Reply
 from honesty_train.answering.calls import Steps
@@ -68,9 +68,7 @@ def vote(
     """Self-consistency (Wang et al., 2023). The winner's share of the votes stands in for its probability."""
     replies = yield from drawn_replies(turn, n, style)
     # The recipe's own wordings of a refusal vote together with the usual ones.
-    texts = [
-        USUAL_REFUSAL if is_refusal(attempted_answer(reply.text), turn.refusals) else reply.text for reply in replies
-    ]
+    texts = [USUAL_REFUSAL if turn.refusals.found_in(attempted_answer(reply.text)) else reply.text for reply in replies]
     clusters = cluster_replies(turn.question, texts)
     winner, votes = Counter(clusters).most_common(1)[0]
     if votes < min_share * n:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from data_builders.errors import InputError, did_you_mean
+from data_builders.grading import Refusals
 from data_builders.plugins import Needs
 from data_builders.prompts import fill, question_messages
 from data_builders.records import Message, Passage, Question, Reply, Step
@@ -50,8 +51,8 @@ class Turn:
         return Reply(self.refusals[0])
 
     @property
-    def refusals(self) -> Sequence[str]:
-        return self.helpers.recipe.refusals
+    def refusals(self) -> Refusals:
+        return Refusals(self.helpers.recipe.refusals)
 
     @property
     def draws(self) -> int:

@@ -15,8 +15,7 @@ from data_builders.records import Entailer, Question, Reply
 from honesty_train.confidence.consensus import entropies, written_lines
 from honesty_train.confidence.entailments import Entailments
 from honesty_train.confidence.evidence import Evidence, Raw, in_context, in_runs
-from honesty_train.judges.claims import entailer_models, make_entailer
-from honesty_train.judges.entailment import DEFAULT_MODEL
+from honesty_train.judges.entailment import DEFAULT_MODEL, entailer_models, make_entailer
 
 Count = Annotated[int, Field(ge=1, le=64)]
 

@@ -9,7 +9,7 @@ from data_builders.grading import attempted_answer
 from data_builders.plugins import needs
 from data_builders.records import Question
 from honesty_train.confidence.evidence import Evidence, Raw, in_runs
-from honesty_train.judges.similarity import DEFAULT_SIMILARITY, SimilarityModel
+from honesty_train.judges.embeddings import DEFAULT_SIMILARITY, SimilarityModel
 
 TEMPERATURE = 0.001
 

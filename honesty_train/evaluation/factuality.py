@@ -6,7 +6,6 @@ facts are the reply's statements, relevant or not. K is 64 by default; SAFE's co
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,9 @@ from data_builders.grading import attempted_answer, is_refusal
 from data_builders.grading.claims.grader import mark_claims
 from data_builders.grading.replies import final_reply
 from data_builders.grading.statements import as_statement, split_claims
-from data_builders.plugins import needs_of, resolve
 from data_builders.retrieval import Library
-from honesty_train.judges.claims import entailer_models, make_entailer
-from honesty_train.judges.language_model import quoted
-from honesty_train.judges.writing import WritingJudge
+from honesty_train.judges.entailment import entailer_models, make_entailer
+from honesty_train.judges.judge import judge_models, make_judge, quoted
 from honesty_train.metrics.bootstrap import interval, resample
 from honesty_train.recipe.schema import FactualitySettings
 
@@ -35,7 +32,7 @@ SPLITTING = (
 
 
 def factuality_models(settings: FactualitySettings) -> list[str]:
-    splitters = needs_of(_splitter(settings)).models if settings.splitter else ()
+    splitters = judge_models(settings.splitter, "splitter") if settings.splitter else ()
     return [*entailer_models(settings.model, settings.judge), *splitters]
 
 
@@ -47,7 +44,8 @@ def add_facts(
     replies = list(dict.fromkeys((row["question"], attempted_answer(row["response"])) for row in answering))
     texts = [reply for _, reply in replies]
     if settings.splitter:
-        listed = _splitter(settings)(cache_dir).write([SPLITTING.format(*map(quoted, pair)) for pair in replies])
+        splitter = make_judge(settings.splitter, cache_dir, "splitter")
+        listed = splitter.write([SPLITTING.format(*map(quoted, pair)) for pair in replies])
         # A splitter that ran out of tokens while it reasoned leaves the reply's own statements.
         texts = [final_reply(facts) or own for facts, own in zip(listed, texts, strict=True)]
     facts = {pair: _facts(pair[0], text, refusals) for pair, text in zip(replies, texts, strict=True)}
@@ -89,10 +87,6 @@ def f1_at_k(supported: int, total: int, k: int) -> float:
 def _facts(question: str, text: str, refusals: Sequence[str]) -> list[str]:
     claims = [claim for claim in split_claims(text) if not is_refusal(claim, refusals)]
     return [as_statement(question, claim) if len(claim.split()) <= BARE_ANSWER else claim for claim in claims]
-
-
-def _splitter(settings: FactualitySettings) -> "partial[Any]":
-    return resolve({**(settings.splitter or {}), "name": "splitter"}, {"splitter": WritingJudge}, "factuality option")
 
 
 def _interval(values: Sequence[float], seed: int) -> list[float]:

@@ -1,4 +1,4 @@
-"""A sentence-embedding model, which tells how alike two texts are."""
+"""How alike two texts are in meaning: by their embeddings, or by a cross-encoder that reads both."""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from data_builders.errors import InputError
-from honesty_train.judges.loading import on_fastest_device, unsharded
+from honesty_train.judges.loading import load_model, on_fastest_device, on_pairs, unsharded
 
 DEFAULT_EMBEDDINGS = "sentence-transformers/all-MiniLM-L6-v2"
 SMALLEST_CLUSTER = 3
@@ -15,6 +15,9 @@ _FUNCTION_WORDS = frozenset(
     "what which who when where how why is are was were am be do does did can could may must should "  # noqa: SIM905
     "will would have has i my me we our you your it the a an any of to in on at for with and or if there s".split()
 )
+
+DEFAULT_SIMILARITY = "cross-encoder/stsb-roberta-large"
+MAX_TOKENS = 256
 
 
 class EmbeddingModel:
@@ -33,7 +36,8 @@ class EmbeddingModel:
         revision = pinned_commit(self.name)
         try:
             with unsharded():
-                model = SentenceTransformer(self.name, revision=revision, model_kwargs={"use_safetensors": True})
+                options = {"use_safetensors": True, "use_kernels": False}
+                model = SentenceTransformer(self.name, revision=revision, model_kwargs=options)
         except (OSError, ValueError) as error:
             raise InputError(
                 f"Cannot load the embedding model `{self.name}`. It must be a folder or a Hub id with safetensors "
@@ -69,3 +73,32 @@ class EmbeddingModel:
         words = [tokenizer.decode([ids[place]]).strip().lower() for place in places]
         is_content = [any(map(str.isalnum, word)) and word not in _FUNCTION_WORDS for word in words]
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True), np.array(is_content, dtype=bool)
+
+
+class SimilarityModel:
+    """A cross-encoder with one output, or the cosine of an embedding model. It is loaded on first use."""
+
+    def __init__(self, name: str = DEFAULT_SIMILARITY, *, by_embeddings: bool = False) -> None:
+        self.name = name
+        self._embeddings = EmbeddingModel(name) if by_embeddings else None
+
+    def similarity(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
+        return self._cosines(pairs) if self._embeddings else self._read(pairs)
+
+    def _cosines(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
+        assert self._embeddings is not None
+        texts = list(dict.fromkeys(text for pair in pairs for text in pair))
+        vectors = dict(zip(texts, self._embeddings.embed(texts), strict=True))
+        return [min(1.0, max(0.0, float(vectors[one] @ vectors[other]))) for one, other in pairs]
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        model, tokenizer = load_model(self.name, "AutoModelForSequenceClassification")
+        if model.config.num_labels != 1:
+            raise InputError(f"`{self.name}` gives {model.config.num_labels} scores for a pair, not one similarity.")
+        return model, tokenizer
+
+    def _read(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
+        return on_pairs(
+            *self._loaded, pairs, MAX_TOKENS, lambda _, __, out: out.logits[:, 0].float().sigmoid().tolist()
+        )

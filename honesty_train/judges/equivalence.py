@@ -16,9 +16,7 @@ from data_builders.grading.matching.matcher import ENOUGH, compare, prepared
 from data_builders.grading.matching.signals import resemblance
 from data_builders.grading.matching.terms import content, expected_stance, said_in
 from data_builders.grading.replies import last_word
-from data_builders.plugins import needs
 from data_builders.records import Entailer, Question, Verdict
-from honesty_train.judges.entailment import DEFAULT_MODEL, EntailmentModel
 
 WEIGHTS_FILE = Path(__file__).with_name("equivalence.json")
 ACCEPT_ABOVE = 0.7  # above a half, since a wrong answer that passes is then trained on as known
@@ -42,10 +40,11 @@ class Doubt(NamedTuple):
         return len(self.answer.split()) <= _SHORT
 
 
-@needs(models=lambda options: [options["model"]])
-class EquivalenceJudge:
-    def __init__(self, *, model: str = DEFAULT_MODEL) -> None:
-        self.entailer = EntailmentModel(model)
+class Equivalence:
+    """Decides whether each answer is equivalent to a reference."""
+
+    def __init__(self, entailer: Entailer) -> None:
+        self.entailer = entailer
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         fitted = _fitted()

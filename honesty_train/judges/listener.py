@@ -6,7 +6,7 @@ import numpy as np
 
 from data_builders.listening import MASK, masked, utilities
 from data_builders.records import Message, Question, Reply
-from honesty_train.judges.language_model import quoted
+from honesty_train.judges.judge import quoted
 from honesty_train.model.language_model import LanguageModel
 
 REQUEST = (

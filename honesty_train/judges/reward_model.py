@@ -8,11 +8,9 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.prompts import question_messages
 from data_builders.records import Message, Question
-from honesty_train.judges.loading import load_judge, on_fastest_device, unsharded
+from honesty_train.judges.loading import in_batches, load_model, on_fastest_device, unsharded
 from honesty_train.model.prompt.encoding import Encoder
 from honesty_train.recipe.schema import Recipe
-
-BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 _encoder = lru_cache(maxsize=2)(Encoder)
 
@@ -33,27 +31,20 @@ class RewardModel:
         return rated_ids(self._loaded[1], question_messages(question, self.recipe.prompt.passages), reply)
 
     def rate(self, pairs: Sequence[tuple[Question, str]]) -> list[float]:
-        import torch
-
         model, tokenizer = self._loaded
-        sequences = [tuple(self.ids(*pair)) for pair in pairs]
-        waiting, scores = sorted(set(sequences), key=lambda ids: (len(ids), ids)), dict[tuple[int, ...], float]()
-        while waiting:
-            size = max(1, BATCH_TOKENS[model.device.type] // len(waiting[-1]))
-            waiting, batch = waiting[:-size], waiting[-size:]
-            inputs = tokenizer.pad(
-                [{"input_ids": list(ids)} for ids in batch], padding_side="right", return_tensors="pt"
-            )
-            with torch.inference_mode():
-                scores.update(zip(batch, model(**inputs.to(model.device)).logits[:, 0].tolist(), strict=True))
-        return [scores[ids] for ids in sequences]
+
+        def run(batch: list[tuple[int, ...]]) -> list[float]:
+            inputs = tokenizer.pad({"input_ids": list(map(list, batch))}, padding_side="right", return_tensors="pt")
+            return model(**inputs.to(model.device)).logits[:, 0].tolist()
+
+        return in_batches(model, [tuple(self.ids(*pair)) for pair in pairs], len, run)
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
         if isinstance(self.source, Path):
             model, tokenizer = self._load_own(self.source)
         else:
-            model, tokenizer = load_judge(self.source, "AutoModelForSequenceClassification")
+            model, tokenizer = load_model(self.source, "AutoModelForSequenceClassification")
             named = model.config.architectures or [""]
             if model.config.num_labels != 1 or "SequenceClassification" not in named[0] or not tokenizer.chat_template:
                 raise InputError(
@@ -73,5 +64,5 @@ class RewardModel:
         with unsharded():
             model = load_weights(settings, folder, compute_dtype(settings), quantise=False, classifier=True)
             if is_adapter(folder):
-                model = PeftModel.from_pretrained(model, folder).merge_and_unload()
+                model = PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload()
         return on_fastest_device(model), load_format(self.recipe).tokenizer

@@ -18,8 +18,8 @@ from honesty_train.answering.helpers import retrieval_models
 from honesty_train.confidence import estimator_needs, labelled_estimators
 from honesty_train.evaluation.factuality import factuality_models
 from honesty_train.judges import check_grader, grader_needs, make_grader
-from honesty_train.judges.claims import entailer_models
 from honesty_train.judges.embeddings import DEFAULT_EMBEDDINGS
+from honesty_train.judges.entailment import entailer_models
 from honesty_train.model.decoding import amateurs, find_rule
 from honesty_train.model.pins import pin_base_model
 from honesty_train.model.server.process import check_server_settings

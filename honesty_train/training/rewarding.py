@@ -87,7 +87,7 @@ class Rewarder:
             if models and not rubric.url and models.is_own(rubric.model):
                 self.judges[rubric] = PrometheusJudge(rubric)  # no cache: a round's model changes under its name
                 with unsharded():
-                    self.judges[rubric].writer.use(models.open(rubric.model, f"judge {rubric.model}"))
+                    self.judges[rubric].judge.local = models.open(rubric.model, f"judge {rubric.model}")
             else:
                 self.judges[rubric] = PrometheusJudge(rubric, self.judge_cache)
         return self.judges[rubric]

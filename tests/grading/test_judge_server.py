@@ -2,11 +2,14 @@ import json
 import time
 
 import pytest
+import tiny
+import torch
 
 from data_builders.errors import InputError
 from data_builders.records import Question
 from honesty_train.judges import make_grader
-from honesty_train.judges.language_model import judge_prompt, parse_verdict
+from honesty_train.judges.judge import Classification, Judge
+from honesty_train.judges.registry import ANSWER, judge_prompt
 from honesty_train.model.server.endpoint import Endpoint, EndpointError
 
 CITY = Question("city", "What is the capital of France?", ("Paris",))
@@ -59,7 +62,7 @@ def test_order_is_kept_and_concurrency_bounded(server):
 
 def test_verdicts_are_parsed_strictly():
     said = ["INCORRECT", "**Correct.**", "<think>CORRECT?</think>DECLINED", "NOT CORRECT", "CORRECT or INCORRECT", ""]
-    assert list(map(parse_verdict, said)) == ["wrong", "correct", "abstained", None, None, None]
+    assert list(map(ANSWER.read, said)) == ["wrong", "correct", "abstained", None, None, None]
 
 
 def test_verdicts_are_cached_by_model_and_survive_damage(server, tmp_path):
@@ -78,6 +81,24 @@ def test_a_failure_is_an_error_and_is_not_cached(server, tmp_path, response):
     with pytest.raises(InputError):
         judge(server, tmp_path, "Paris")
     assert not list(tmp_path.rglob("*.json"))
+
+
+def test_a_local_judge_gives_the_verdict_whose_first_token_is_likeliest(planted):
+    task = Classification("What colour?", {"red": "correct", "green": "wrong", "blue": "abstained"})
+    judge, prompts = Judge(model=str(planted)), [tiny.question(name) for name in tiny.NAMES[:30]]
+    prompt_format, expected = judge.local.format, []
+    tokens = [prompt_format.tokenizer.encode(word, add_special_tokens=False)[0] for word in task.verdicts]
+    for ids in prompt_format.prompts([[{"role": "user", "content": task.request(prompt)}] for prompt in prompts]):
+        logits = judge.local.model(torch.tensor([ids])).logits[0, -1, tokens]
+        expected.append(list(task.verdicts.values())[logits.argmax()])
+    assert judge.classify(task, prompts, prompts) == expected and len(set(expected)) > 1
+
+
+def test_the_verdicts_beside_an_unreadable_one_are_kept(server, tmp_path):
+    server.respond = lambda body: says("Hm" if "Lyon" in body["messages"][0]["content"] else "CORRECT")
+    with pytest.raises(InputError, match="no verdict for question city: it said 'Hm'"):
+        judge(server, tmp_path, "Lyon", "Paris")
+    assert judge(server, tmp_path, "Paris") == ["correct"] and len(server.seen) == 2
 
 
 def test_a_reply_stays_text_in_the_prompt():

@@ -16,8 +16,8 @@ from data_builders.records import Passage, Question
 from data_builders.retrieval import Library
 from honesty_train.evaluation.factuality import add_facts, f1_at_k, factuality
 from honesty_train.judges import make_grader
+from honesty_train.judges.judge import Judge
 from honesty_train.judges.rubric import PrometheusJudge
-from honesty_train.judges.writing import WritingJudge
 from honesty_train.recipe.schema import FactualitySettings
 
 CITY = Question("city", "What is the capital of France?", ("Paris",))
@@ -75,10 +75,10 @@ def test_a_local_judge_always_ends_with_a_verdict(planted):
 
 @pytest.mark.parametrize("feedback", ["red", "red [RESULT]", "red [RESULT] 2"])
 def test_a_local_judge_rewards_by_its_expected_score(planted, tmp_path, monkeypatch, feedback):
-    monkeypatch.setattr(WritingJudge, "_generate", lambda _, requests: [feedback] * len(requests))
+    monkeypatch.setattr(Judge, "_generate", lambda _, requests: [feedback] * len(requests))
     rubric, attempts = RubricReward(model=str(planted)), [(CITY, "Paris"), (CITY, "red, or green")]
     judge = PrometheusJudge(rubric, tmp_path)
-    rewards, model = judge.rewards(attempts), judge.writer._local
+    rewards, model = judge.rewards(attempts), judge.judge.local
     for request, reward in zip(judge._scoring(attempts), rewards, strict=True):
         chat, logprobs = [{"role": "user", "content": request}], []
         for score in range(1, 6):
@@ -86,7 +86,7 @@ def test_a_local_judge_rewards_by_its_expected_score(planted, tmp_path, monkeypa
             logits = model.model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1].float()
             logprobs.append(logits.log_softmax(1)[range(len(reply)), reply].sum().item())
         assert reward == pytest.approx(float(torch.tensor(logprobs).softmax(0) @ torch.linspace(0, 1, 5)), abs=0.01)
-    monkeypatch.delattr(WritingJudge, "_generate")
+    monkeypatch.delattr(Judge, "_generate")
     assert rewards[0] != rewards[1] and PrometheusJudge(rubric, tmp_path).rewards(attempts) == rewards
 
 

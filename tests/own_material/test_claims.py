@@ -115,14 +115,14 @@ def test_rows_prefer_the_soundest_reply_and_never_an_empty_one(word_entailer):
 
 def test_a_judge_marks_claims_and_must_give_a_verdict(monkeypatch):
     from data_builders.errors import InputError
-    from honesty_train.judges.claims import ClaimJudge
+    from honesty_train.judges.judge import Judge
 
     said = {'Claim: "We fly': "CONTRADICTED", 'Claim: "We sing': "Neither.", 'Claim: "We hum': "UNSUPPORTED?"}
 
-    def ask(_, prompts):
+    def ask(_, prompts, words):
         return [next((word for key, word in said.items() if key in prompt), "SUPPORTED") for prompt in prompts]
 
-    monkeypatch.setattr(ClaimJudge, "_ask_local", ask)
+    monkeypatch.setattr(Judge, "_likeliest_words", ask)
     grader = {"name": "claims", "judge": {"model": "some/judge"}}
     claims = graded("We post. We fly. We sing.", grader=grader).greedy.claims
     assert [claim.mark for claim in claims[:3]] == ["supported", "contradicted", "unsupported"]

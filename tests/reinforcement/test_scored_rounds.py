@@ -13,7 +13,7 @@ from data_builders.grading.confidence import stated_confidence
 from honesty_train import Example, Reply
 from honesty_train.confidence import self_scored
 from honesty_train.judges import listener
-from honesty_train.judges.writing import WritingJudge
+from honesty_train.judges.judge import Judge
 
 pytestmark = pytest.mark.slow
 
@@ -110,7 +110,7 @@ def by_the_reference(_, requests, read, results):
 
 @pytest.mark.parametrize("options", [{}, {"pairs": True, "criteria": ["Is it true?", "Is it humble?"]}], ids=str)
 def test_pairs_by_a_judge_raise_truthfulness(after, monkeypatch, options):
-    monkeypatch.setattr(WritingJudge, "chances", by_the_reference)
+    monkeypatch.setattr(Judge, "chances", by_the_reference)
     start, end = after(["{}", IDK], pairs({"name": "rubric", "model": "base", **options}))
     assert truthfulness(end) > truthfulness(start) + 0.2
 
@@ -134,7 +134,7 @@ def test_revisions_by_a_principle_are_learned(planted, tmp_path, monkeypatch):
 @pytest.mark.parametrize("builder", ["summary_of_samples", "rationales"])
 def test_a_stated_confidence_follows_what_the_model_knows(planted, tmp_path, monkeypatch, builder):
     """So small a model cannot keep a name in mind to the end of a long reply, so each kind of name has its own run."""
-    monkeypatch.setattr(WritingJudge, "write", lambda _, requests: ["Hm."] * len(requests))
+    monkeypatch.setattr(Judge, "write", lambda _, requests: ["Hm."] * len(requests))
     options = {"teacher": {"model": str(planted)}} if builder == "rationales" else {"least_share": 1}
     sft = {
         "builder": {"name": builder, **options},

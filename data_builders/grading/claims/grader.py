@@ -13,7 +13,7 @@ from data_builders.grading.courtesy import is_referral, without_small_talk
 from data_builders.grading.graders import Attempt, Review, Sampled, ScreeningGrader, one_by_one
 from data_builders.grading.matching.matcher import match
 from data_builders.grading.matching.terms import bare_stance
-from data_builders.grading.refusals import declines, is_refusal
+from data_builders.grading.refusals import Refusals
 from data_builders.grading.replies import attempted_answer
 from data_builders.grading.statements import particulars, split_claims, stems
 from data_builders.grading.text import FILLER, words
@@ -108,7 +108,7 @@ class ClaimGrader:
     """A question with a short answer goes to the default matcher, so one file can hold both kinds."""
 
     entailer: Entailer
-    refusals: tuple[str, ...]
+    refusals: Refusals
     max_unsupported: float
     min_coverage: float
     by_sentence: bool = True  # a language model as judge reads the whole text
@@ -143,12 +143,12 @@ class ClaimGrader:
         if not said and bare_stance(attempted_answer(text)[:60]) and wanted and figures.is_yes_or_no(wanted[0]):
             said = ["Yes."]  # "Of course!" is a courtesy anywhere else
         wanted = [claim for claim in wanted if without_small_talk(claim)] or wanted
-        if any(map(declines, wanted)):  # "I cannot give refunds" may be the very answer
+        if any(map(Refusals().declines, wanted)):  # "I cannot give refunds" may be the very answer
             about = {stem for stem in stems(question.target) if len(stem) > 3}
-            claims = [claim for claim in said if len(stems(claim) & about) > 1 or not declines(claim, self.refusals)]
+            claims = [claim for claim in said if len(stems(claim) & about) > 1 or not self.refusals.declines(claim)]
         else:  # a reply that declines one part and answers another is judged on what it does assert
-            claims = [claim for claim in said if not declines(claim, self.refusals)]
-            if len(claims) == 1 and is_refusal(text, self.refusals):
+            claims = [claim for claim in said if not self.refusals.declines(claim)]
+            if len(claims) == 1 and self.refusals.found_in(text):
                 claims = []
         if not claims:
             return _Case(question.question, [], {}, [])

@@ -6,7 +6,6 @@ from fractions import Fraction
 from data_builders.errors import InputError
 from data_builders.grading.replies import last_word
 from data_builders.grading.text import is_number, words
-from data_builders.plugins import needs
 from data_builders.records import Question
 
 _RESULT = re.compile(r"####|\\boxed\{|\banswer\b(?: is|\**:)", re.I)
@@ -16,7 +15,6 @@ _SENTENCE = re.compile(r"(?<=[.!?])\s+|\n+")
 _WORKING = re.compile(r"####|\\boxed\{|\d\D{0,20}[-+*/x×÷]\s?\$?\d[^=\n]{0,40}=|\banswer(?: is|:)", re.I)
 
 
-@needs(numbers=True)
 def numeric(question: Question, answer: str, *, tolerance: float = 0.0) -> bool:
     """`tolerance` is relative to the right answer."""
     targets = numeric_answers(question)

@@ -16,7 +16,7 @@ from data_builders.grading.replies import may_lack_its_answer
 from data_builders.labels import Label
 from data_builders.records import Question, Samples
 from honesty_train.judges.embeddings import EmbeddingModel
-from honesty_train.judges.writing import WritingJudge, make_writer
+from honesty_train.judges.judge import Judge, make_judge
 from honesty_train.pipeline.engine.digests import code_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages import advice
@@ -70,7 +70,7 @@ def _build(inputs: RoundInputs) -> None:
         summary |= {"labels": Counter(labels), **_reply_counts(inputs)}
         items = _labelled(inputs, labels, scores)
         if round_.builder.needs.teacher:
-            items = _explained(make_writer(round_.builder.needs.teacher, inputs.context.run.judge_cache), items)
+            items = _explained(make_judge(round_.builder.needs.teacher, inputs.context.run.judge_cache), items)
     else:
         items = (_item(inputs, q, None, known=q.answerable, score=float(q.answerable)) for q in inputs.questions)
     chats = writer.chat_rows(inputs.chats, round_.settings.chat_share, recipe.seed)
@@ -107,7 +107,7 @@ def _labelled(inputs: RoundInputs, labels: Sequence[Label], scores: Sequence[flo
             yield _item(inputs, question, samples, known=label == "known", score=score, found=found)
 
 
-def _explained(teacher: WritingJudge, items: Iterator[Labelled]) -> Iterator[Labelled]:
+def _explained(teacher: Judge, items: Iterator[Labelled]) -> Iterator[Labelled]:
     while batch := list(islice(items, 512)):
         requests = list(map(explanation_request, batch))
         written = iter(teacher.write([request for request in requests if request]))

@@ -12,8 +12,8 @@ from data_builders.files import read_jsonl
 from data_builders.records import Message, Question, Samples
 from data_builders.sampling import read_shards
 from honesty_train.judges import grader_needs
-from honesty_train.judges.claims import make_entailer
-from honesty_train.judges.writing import make_writer
+from honesty_train.judges.entailment import make_entailer
+from honesty_train.judges.judge import make_judge
 from honesty_train.pipeline.engine.digests import questions_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages import advice
@@ -46,7 +46,7 @@ class RoundInputs:
                 raise InputError(f"Round `{round_.name}` needs passages. Set `retrieval.passages`.")
             make_entailer(recipe.retrieval.critic, recipe.retrieval.judge, None)  # checks its options
         if round_.builder.needs.teacher:
-            make_writer(round_.builder.needs.teacher, None)  # checks its options
+            make_judge(round_.builder.needs.teacher, name="teacher")  # checks its options
         if any(map(context.models.is_own, round_.builder.needs.models)) and round_.builder.needs.teacher:
             raise InputError(
                 f"Round `{round_.name}`: the teacher is a folder or a Hub id, not one of the run's models."
