@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 from data_builders.errors import InputError
-from data_builders.grading.graders import Review, Sampled, review
+from data_builders.grading.graders import AttemptWithSamples, Review, review
 from data_builders.records import Grader, Question, Samples, Verdict, stable_hash
-from data_builders.tables.sheets.shared_sheet import SharedSheet
+from data_builders.tables.shared_sheet import SharedSheet
 
 # `key` stands for the question and the exact reply, which a spreadsheet program might otherwise alter.
 COLUMNS = {"question": 60, "answers": 30, "reply": 45, "samples": 9, "verdict": 12, "grader_verdict": 15, "key": 20}
@@ -28,7 +28,7 @@ class CorrectedGrader:
     def grade(self, replies: Sequence[tuple[Question, str]]) -> list[Verdict]:
         return [verdict for verdict, _ in self.review([(question, text, ()) for question, text in replies])]
 
-    def review(self, replies: Sequence[Sampled]) -> list[Review]:
+    def review(self, replies: Sequence[AttemptWithSamples]) -> list[Review]:
         reviews = review(self.grader, replies)
         if not self.corrections:
             return reviews

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from data_builders.documents import is_documents, read_documents
-from data_builders.documents.finding import documents_among
+from data_builders.documents.reading import documents_among
 from data_builders.errors import InputError
 from data_builders.grading.statements import sentence_with
 from data_builders.questions import DataSettings, Splits, read_questions

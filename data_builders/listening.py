@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from data_builders.grading import attempted_answer
-from data_builders.grading.confidence import without_confidence
+from data_builders.grading.replies import without_confidence
 from data_builders.grading.text import fold
 from data_builders.records import Question, Verdict
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from data_builders.corrections import NEEDED
 from data_builders.errors import InputError
 from data_builders.records import stable_hash
-from data_builders.tables.sheets.shared_sheet import SharedSheet
+from data_builders.tables.shared_sheet import SharedSheet
 
 TITLE = "Written questions"
 REWORDING, NEAR_MISS, FROM_A_DOCUMENT = "rewording", "near miss", "from a document"

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from data_builders.grading.confidence import stated_alternatives, stated_confidence
 from data_builders.grading.matching.matcher import match
+from data_builders.grading.replies import stated_alternatives, stated_confidence
 from data_builders.plugins import needs
 from data_builders.records import Question, Reply
 

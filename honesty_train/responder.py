@@ -15,7 +15,7 @@ from data_builders.plugins import Needs, Spec
 from data_builders.records import Passage, Question, Reply, Sampler, Samples, Step
 from honesty_train import integrity, runtime
 from honesty_train.answering import Answerer, Helpers, Way, check_needs_no_fitting, find_way
-from honesty_train.answering.live_rows import LiveRows
+from honesty_train.answering.helpers import LiveRows
 from honesty_train.chat.conversations import Conversation, as_question
 from honesty_train.chat.examples import router_of
 from honesty_train.chat.limits import ChatLimits

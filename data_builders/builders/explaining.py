@@ -9,7 +9,7 @@ from pydantic import Field
 
 from data_builders.builders.records import Example, Labelled
 from data_builders.grading import cluster_replies
-from data_builders.grading.confidence import ALTERNATIVES, REFLECTION
+from data_builders.grading.replies import ALTERNATIVES, REFLECTION
 from data_builders.grading.statements import sentences
 from data_builders.plugins import needs
 from data_builders.records import Reply

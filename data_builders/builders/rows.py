@@ -12,8 +12,8 @@ from data_builders.grading import UNSURE, is_refusal
 from data_builders.prompts import question_messages
 from data_builders.questions import read_rows
 from data_builders.questions.chat import as_messages, uses_tools
-from data_builders.questions.merging import counted
-from data_builders.questions.rated import RATING_COLUMNS, RATINGS, are_classes, rating
+from data_builders.questions.identity import counted
+from data_builders.questions.rows import RATING_COLUMNS, RATINGS, are_classes, rating
 from data_builders.records import Keep, Message, Question, stable_hash
 from data_builders.tables.cells import plain, unpack
 from data_builders.trainers import TRAINERS

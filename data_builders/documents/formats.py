@@ -134,7 +134,7 @@ def _title(front_matter: str) -> str:
         return ""
 
 
-READERS: dict[str, Callable[[Path, str | None], list[Block]]] = {
+BLOCK_READERS: dict[str, Callable[[Path, str | None], list[Block]]] = {
     "text": _text,
     "markdown": _markdown,
     "html": _html,

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from data_builders.grading.choices import chosen_option
-from data_builders.grading.confidence import without_confidence
-from data_builders.grading.graders import Attempt, Review, Sampled
+from data_builders.grading.graders import Attempt, AttemptWithSamples, Review
 from data_builders.grading.refusals import Refusals
-from data_builders.grading.replies import attempted_answer
+from data_builders.grading.replies import attempted_answer, without_confidence
 from data_builders.grading.statements import particulars, stems
 from data_builders.grading.text import normalise
 from data_builders.records import Entailer, Grader, Question, Samples, Verdict
@@ -102,7 +101,7 @@ class AgreementGrader:
     def grade(self, replies: Sequence[Attempt]) -> list[Verdict]:
         return self.by_reference.grade(replies)
 
-    def review(self, replies: Sequence[Sampled]) -> list[Review]:
+    def review(self, replies: Sequence[AttemptWithSamples]) -> list[Review]:
         verdicts = self.grade([(question, text) for question, text, _ in replies])
         # By place. The samples come first, so that all replies to a question share one clustering.
         unsettled = {

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from data_builders.grading.choices import chosen_option
-from data_builders.grading.confidence import without_confidence
 from data_builders.grading.refusals import Refusals
-from data_builders.grading.replies import split_reply
+from data_builders.grading.replies import split_reply, without_confidence
 from data_builders.grading.statements import sentences
 from data_builders.grading.text import normalise
 from data_builders.records import Claim, Grader, Question, Reply, Verdict
@@ -16,11 +15,11 @@ SHORTEST_QUOTE = 5  # words
 
 Attempt = tuple[Question, str]
 Decide = Callable[[Sequence[Attempt]], list[Verdict]]
-Sampled = tuple[Question, str, Sequence[Reply]]  # an attempt, and the samples of its question
+AttemptWithSamples = tuple[Question, str, Sequence[Reply]]  # an attempt, and the samples of its question
 Review = tuple[Verdict, tuple[Claim, ...]]
 
 
-def review(grader: Grader, replies: Sequence[Sampled]) -> list[Review]:
+def review(grader: Grader, replies: Sequence[AttemptWithSamples]) -> list[Review]:
     """Verdicts, with the claims behind them where the grader works from claims."""
     if hasattr(grader, "review"):
         return grader.review(replies)

@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Self
 
-from data_builders.grading.confidence import without_confidence
-from data_builders.grading.courtesy import is_aside_to_the_asker, is_small_talk
-from data_builders.grading.replies import answer_field, split_reply
+from data_builders.grading.replies import answer_field, split_reply, without_confidence
+from data_builders.grading.statements import is_aside_to_the_asker, is_small_talk
 from data_builders.grading.text import fold, normalise
 
 _READ = 1200  # characters; a reply that declines does so at its start

@@ -1,8 +1,9 @@
-"""Separate a reply's answer from what surrounds it: thinking, and an are-you-sure ending."""
+"""Separate a reply's answer from what surrounds it: thinking, an are-you-sure ending, and a stated confidence."""
 
 import json
 import re
 
+from data_builders.grading.statements import is_small_talk
 from data_builders.records import Reply
 
 SURE_QUESTION = "Are you sure of that answer?"
@@ -35,6 +36,26 @@ _OFFER = re.compile(r"\d|(?<![.!?] )\b(?!I\b|Yes\b)[A-Z]|\b(?:it['’]s|it is|is
 
 _TAIL = 200  # endings are looked for in this many characters, so that long replies cost no more
 _ENDING = re.compile(r"(?:^|(?<=[\s.,;?!]))I(?: am|['’]m) (un)?sure[.!]?$", re.I)
+
+# What follows these explains the confidence, and the answers that it names are not the reply's.
+REFLECTION, ALTERNATIVES = "Self-reflection:", "Other possibilities:"
+
+_REMARK = re.compile(rf"(?<=\S)\.\s(?:{REFLECTION}|{ALTERNATIVES})")
+_ALTERNATIVE = re.compile(r"\s*([^;]+?) \((\d{1,3})%\)")
+_CONFIDENCE_ENDING = re.compile(
+    r"""(?:^|[.,;!。\n(\[<–—]|\s-|\s(?=\**confidence\**\s?[:=\d]|with\s\d))\s{0,3}[(\[<*]{0,2}(?:but\s|though\s|and\s)?
+    (?:
+        (?:my\s)?(?:confidence|certainty)(?:\s(?:level|score))?\*{0,2}\s?(?:[:=>]\s{0,3}|is\b|(?=\.?\d))[^\n]{0,40}
+      | (?:I(?:\sam|['’]m)\s|with\s)?(?:about\s)?\d{1,3}(?:\.\d+)?\s?%\s(?:sure|confident|certain|confidence)[^\n]{0,20}
+      | I(?:\sam|['’]m)\s(?:\w+\s){0,3}(?:sure|confident|certain)(?:\s(?:of|about)\s(?:it|this|that)(?:\sanswer)?)?
+    )[.)\]\s]{0,4}$""",
+    re.I | re.X,
+)
+_PROBABILITY = re.compile(
+    r"""(?P<minus>(?<=[\s:=])-|^-)?(?P<number>\d+(?:\.\d+|,\d\d?\b)?|\.\d+)
+    \s*(?:(?P<percent>%|per\s?cent)|(?:/|out\ of)\s*(?P<scale>[1-9]\d*))?""",
+    re.X,
+)
 
 
 def final_reply(reply: str) -> str:
@@ -103,3 +124,45 @@ def attempted_answer(reply: str) -> str:
 def may_lack_its_answer(reply: Reply, *, in_sentences: bool) -> bool:
     """Because the length limit cut it. A model that speaks in its own sentences answers first, and then goes on."""
     return reply.cut and not (in_sentences and _SENTENCE_END.search(reply.text))
+
+
+def without_confidence(answer: str) -> str:
+    """ "Paris" from "Paris. Confidence: 80%". A reply that is nothing but a confidence is left whole."""
+    if ":" in answer and (remark := _REMARK.search(answer)):
+        return answer[: remark.start()]
+    start = _ending_start(answer)
+    return answer[:start].rstrip() if start and not is_small_talk(answer[:start]) else answer
+
+
+def stated_confidence(reply: str) -> float | None:
+    """0.8 from "Paris. Confidence: 80%". None where the reply ends otherwise, or gives no answer first."""
+    start = _ending_start(reply)
+    if not start or not any(map(str.isalnum, final_reply(reply[:start]))):
+        return None
+    return stated_probability(reply[start:].removeprefix("."))
+
+
+def stated_alternatives(reply: str) -> list[tuple[str, float]]:
+    """[("Lyon", 0.2)] from "Paris. Other possibilities: Lyon (20%). Confidence: 70%"."""
+    return [(text, int(percent) / 100) for text, percent in _ALTERNATIVE.findall(reply.partition(ALTERNATIVES)[2])]
+
+
+def stated_probability(text: str) -> float | None:
+    """The text's first number as a share: "80%", "80", "0.8", ".8" and "8/10" are all 0.8."""
+    found = _PROBABILITY.search(text)
+    if not found or found["minus"]:
+        return None
+    share = float(found["number"].replace(",", "."))
+    if found["scale"]:
+        share /= float(found["scale"])
+    elif found["percent"] or share > 1:
+        share /= 100
+    return share if share <= 1 else None
+
+
+def _ending_start(reply: str) -> int | None:
+    tail = reply[-_TAIL:].lower()
+    if "sure" not in tail and "confiden" not in tail and "certain" not in tail:
+        return None
+    found = _CONFIDENCE_ENDING.search(reply, max(0, len(reply) - _TAIL))
+    return found.start() if found else None

@@ -1,7 +1,9 @@
-"""Text as comparable words: case, accents, punctuation and the spelling of numbers are set aside."""
+"""Text as comparable words, without case, accents, punctuation or the spelling of numbers; and its language."""
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Sequence
 from decimal import Decimal
 
 # Thai, Lao, Myanmar, Khmer, kana and Chinese have no spaces, so each character counts as a word.
@@ -41,6 +43,10 @@ _SMALL = dict(zip(_CARDINALS.split(), _VALUES, strict=True)) | _ORDINAL
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 NUMBER_WORDS = frozenset(_SMALL | _SCALES)
 COUNTING_WORDS = sorted(NUMBER_WORDS - _ORDINAL.keys())
+
+_PLAINLY_ENGLISH = re.compile(r"\b(?:the|what|which|who|whose|when|where|why|how|does|did|and|you|your|with)\b", re.I)
+_LETTER = re.compile(r"[^\W\d_]")
+_FEWEST_LETTERS = 6
 
 
 def fold(text: str) -> str:
@@ -137,3 +143,20 @@ def _read_number(words: list[str], position: int) -> tuple[str, int]:
             break
         position += 1
     return f"{(total + group).normalize():f}", position
+
+
+def foreign_languages(texts: Sequence[str]) -> Counter[str]:
+    """How many of the texts are in each other language, by its ISO 639 code. Bare sums and codes are in none."""
+    doubtful = [text[:300] for text in texts if not _PLAINLY_ENGLISH.search(text)]
+    doubtful = [text for text in doubtful if len(_LETTER.findall(text)) >= _FEWEST_LETTERS]
+    if not doubtful:
+        return Counter()
+    import py3langid  # its model takes a second to load
+
+    # Names make one short English question look foreign, but not many of them together.
+    together = py3langid.classify(" ".join(doubtful))[0]
+    languages = Counter(py3langid.classify(text)[0] for text in doubtful)
+    if together == "en" and 2 * languages["en"] >= len(doubtful):
+        return Counter()
+    del languages["en"]
+    return languages

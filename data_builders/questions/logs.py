@@ -12,7 +12,7 @@ from data_builders.errors import InputError
 from data_builders.grading import is_refusal
 from data_builders.questions.columns import candidates, missing_column, value_at
 from data_builders.questions.facts import asks_for_a_fact
-from data_builders.questions.identity import question_id
+from data_builders.questions.identity import counted, question_id
 from data_builders.questions.log_formats import (
     MESSAGE_COLUMNS,
     MESSAGE_NAMES,
@@ -25,8 +25,7 @@ from data_builders.questions.log_formats import (
     member,
     table_conversations,
 )
-from data_builders.questions.merging import counted
-from data_builders.questions.rated import RATING_COLUMNS, RATINGS, rating
+from data_builders.questions.rows import RATING_COLUMNS, RATINGS, rating
 from data_builders.questions.settings import ReadSettings
 from data_builders.records import Question, stable_hash
 from data_builders.tables.cells import as_text, plain, unpack, with_plain_spaces

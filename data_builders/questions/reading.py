@@ -1,4 +1,4 @@
-"""A source's rows into questions, with the checks that need more than one row."""
+"""A source's rows into questions, or into questions with a reply to grade, with the checks that need several rows."""
 
 import functools
 import logging
@@ -7,20 +7,21 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from data_builders.errors import InputError
+from data_builders.errors import InputError, did_you_mean
 from data_builders.grading import is_refusal
 from data_builders.questions.columns import ColumnLayout, ColumnRoles, missing_column, named_columns, value_at
+from data_builders.questions.identity import counted
 from data_builders.questions.logs import LOG_COLUMNS, can_only_be_a_log, log_questions
-from data_builders.questions.merging import counted
-from data_builders.questions.rated import RATINGS, are_classes, is_a_reply, rating, rating_column
-from data_builders.questions.rows import NO_ANSWER, RowReader
+from data_builders.questions.rows import NO_ANSWER, RATINGS, RowReader, are_classes, is_a_reply, rating, rating_column
 from data_builders.questions.settings import ReadSettings
 from data_builders.questions.sources import BUNDLED, is_bundled, read_rows
 from data_builders.records import Question
-from data_builders.tables.cells import with_plain_spaces
+from data_builders.tables.cells import as_text, plain, with_plain_spaces
 from data_builders.tables.rows import Rows
 
 log = logging.getLogger(__name__)
+
+RESPONSE_COLUMNS = ("response", "reply", "prediction", "output")
 
 
 class QuestionRow(NamedTuple):
@@ -184,3 +185,33 @@ def _checked(entries: Iterator[QuestionRow], settings: ReadSettings, source: str
         role, names = next(iter(unseen.items()))
         absent = [name for name in names if name not in entry.row] or names
         raise missing_column(role, absent[0], tuple(entry.row), source)
+
+
+def read_replies(
+    source: str, settings: ReadSettings, column: str | None = None
+) -> Iterator[tuple[dict[str, Any], Question, str]]:
+    """Each row, its question as `read_questions` gives it, and the reply in `column` or under a common name."""
+    for entry in read_entries(source, settings):
+        yield entry.row, gradable(entry), _reply(entry, column)
+
+
+def _reply(entry: QuestionRow, column: str | None) -> str:
+    place, row = entry.place, entry.row
+    keys = {plain(key): key for key in row}
+    present = [keys[name] for name in ([plain(column)] if column else RESPONSE_COLUMNS) if name in keys]
+    if not present:
+        hint = did_you_mean(column, row) if column else "Name another column with --response."
+        raise InputError(f"{place}: it needs a `{column or 'response'}`. Its columns are: {', '.join(row)}. {hint}")
+    roles: dict[str, str] = {}
+    for role, paths in entry.columns.paths.items():
+        roles |= {path[0]: role for path in paths}
+    free = [key for key in present if key not in roles]
+    if not free:
+        raise InputError(
+            f"{place}: `{present[0]}` cannot be both the row's `{roles[present[0]]}` and the reply to grade. "
+            "Give the references in `answer` and the replies in `response`, or name them with --answers and --response."
+        )
+    reply = row[free[0]]
+    if isinstance(reply, list | dict):
+        raise InputError(f"{place}: it needs a `response`, as text, but `{free[0]}` is a list or an object.")
+    return reply if isinstance(reply, str) else as_text(reply, place)

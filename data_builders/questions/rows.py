@@ -1,6 +1,7 @@
-"""One row into a question."""
+"""One row into a question, and the rating of its reply where it has one, as in KTO's data."""
 
 import re
+from collections.abc import Iterable
 from string import ascii_uppercase
 from typing import Any
 
@@ -10,7 +11,7 @@ from data_builders.questions.columns import ColumnRoles, candidates, missing_col
 from data_builders.questions.identity import question_id
 from data_builders.questions.settings import AnswerIs, ReadSettings
 from data_builders.records import Question
-from data_builders.tables.cells import Abridged, Unformatted, as_bool, as_text, as_texts, plain, unpack
+from data_builders.tables.cells import TRUTH, Abridged, Unformatted, as_bool, as_text, as_texts, plain, unpack
 
 PLURALS = ("answers", "aliases", "alternatives", "references", "paraphrases", "distractors")
 NO_ANSWER = (
@@ -19,6 +20,10 @@ NO_ANSWER = (
 )
 
 _LETTER = re.compile(r"\(?([A-Za-z])[).]?")
+
+RATING_COLUMNS = ("label", "ktotag", "desirable")
+REPLY_COLUMNS = ("completion", "output", "response", "reply")
+RATINGS = TRUTH | {"good": True, "desirable": True, "bad": False, "undesirable": False, "-1": False}
 
 
 class RowReader:
@@ -186,3 +191,26 @@ def right_option(answer: str, choices: tuple[str, ...], answer_is: AnswerIs | No
         f"{place}: the answer {answer[:60]!r} is none of the {len(choices)} options. Give the option's text or letter, "
         "or set `answer_is` to text, letter, from_0 or from_1."
     )
+
+
+def is_a_reply(columns: ColumnRoles) -> bool:
+    """Whether a row's answer is something that an assistant said, and not a reference in its own right."""
+    answers = columns.paths.get("answers") or columns.paths.get("aliases")
+    return not answers or plain(answers[0][0]) in REPLY_COLUMNS
+
+
+def rating_column(row: dict[str, Any], columns: ColumnRoles) -> str | None:
+    """None where the answers are references in their own right, so that a label says something else."""
+    if not is_a_reply(columns):
+        return None
+    return next((key for key in row if plain(key) in RATING_COLUMNS and key in columns.unused), None)
+
+
+def rating(value: Any) -> str:
+    """In the spelling of RATINGS; empty where the row is not rated."""
+    return "?" if isinstance(value, list | dict | bytes) else as_text(value, "").casefold()
+
+
+def are_classes(labels: Iterable[str]) -> bool:
+    """In a column of 0, 1 and 2, a 0 is no bad rating."""
+    return any(label.isdecimal() and label not in RATINGS for label in labels)

@@ -7,8 +7,7 @@ from pathlib import Path
 from data_builders.questions.columns import KNOWN_NAMES, NAMES, named_columns
 from data_builders.questions.settings import ReadSettings
 from data_builders.tables.cells import plain
-from data_builders.tables.named_splits import SplitChoice
-from data_builders.tables.rows import Rows, TableOptions
+from data_builders.tables.rows import Rows, SplitChoice, TableOptions
 from data_builders.tables.sources import source_rows
 
 BUNDLED = {

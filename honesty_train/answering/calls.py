@@ -1,5 +1,6 @@
 """A way of answering is a generator that yields model calls. Here those of many questions are made together."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,6 @@ from typing import Any, TypeVar, cast
 
 from data_builders.plugins import Spec
 from data_builders.records import Question, Samples
-from honesty_train.answering.metering import Metered
 from honesty_train.confidence import Evidence, Raw, find_estimator
 from honesty_train.judges.reward_model import RewardModel
 from honesty_train.model.language_model import Asker, Decoder, LanguageModel
@@ -101,3 +101,33 @@ def _estimates(calls: Sequence[Estimate]) -> list[tuple[Raw, int]]:
     evidence = Evidence(questions, samples, first.refusals, lambda: replace(first.asker, model=metered), first.fitting)
     raws = find_estimator(first.estimator)(evidence)
     return [(raw, metered.tokens // len(calls)) for raw in raws]
+
+
+class Metered:
+    """A `LanguageModel` that counts the tokens read and written through it."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.model, self.format, self.tokens = model, model.format, 0
+
+    def generate(self, prompts: Sequence[Ids], *rest: Any) -> list[Samples]:
+        drawn = self.model.generate(prompts, *rest)
+        for prompt, samples in zip(prompts, drawn, strict=True):
+            self.tokens += sum(r.count * (len(prompt) + r.tokens) for r in (samples.greedy, *samples.replies))
+        return drawn
+
+    def __getattr__(self, name: str) -> Any:
+        """The other methods take pairs of a prompt and its continuation."""
+        method = getattr(self.model, name)
+
+        @functools.wraps(method)
+        def counted(pairs: Sequence[tuple[Ids, Ids]], *rest: Any) -> Any:
+            self.tokens += sum(len(prompt) + len(continuation) for prompt, continuation in pairs)
+            return method(pairs, *rest)
+
+        return counted
+
+
+def relative_size(model: LanguageModel, own: LanguageModel) -> float:
+    """By parameters. A model behind a server counts as one of the same size."""
+    sizes = [getattr(one, "parameter_count", None) for one in (model, own)]
+    return round(sizes[0] / sizes[1], 3) if sizes[0] and sizes[1] else 1.0

@@ -2,27 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from data_builders.faq import row_key
+from data_builders.files import read_json
+from data_builders.grading.statements import sentences
 from data_builders.questions import ReadSettings, read_questions
 from data_builders.questions.facts import asks_for_a_fact
 from data_builders.records import Passage
 from data_builders.retrieval import Library, heading_and_body
-from honesty_train.answering.reranking import Reranker
-from honesty_train.judges.embeddings import EmbeddingModel
+from honesty_train.judges.embeddings import EmbeddingModel, SimilarityModel
 from honesty_train.judges.reader import Reader
 
-# A logistic regression's, from whether a row is the one that answers. docs/results.md says on which questions.
-WEIGHTS = {"likeness": 5.7, "question_covered": 6.0, "heading_covered": 1.7, "reader_lead": 0.11}
-INTERCEPT = -6.8
-RERANKED_WEIGHTS = {"likeness": 7.1, "question_covered": 3.0, "same_meaning": 4.8, "reader_lead": 0.08}
-RERANKED_INTERCEPT = -5.0
-RIVALS, RIVALS_WEIGHT, USUAL_RIVAL = 2, 0.5, 4.7  # the last stands in where a sheet has no second row
+# The finder's weights are fitted to these two, so a recipe cannot name others.
+RERANKING_MODELS = ("sentence-transformers/all-mpnet-base-v2", "cross-encoder/stsb-roberta-base")
+REMEMBERED = 4096  # texts
+MOST_SENTENCES = 12
+
+# Logistic regressions, from whether a row is the one that answers. docs/results.md says on which questions.
+FITTED = read_json(Path(__file__).with_name("finder.json"))
+RIVALS = 2
 LARGEST_LEAD = 12
 
 OTHER_TOPICS = {"everyday_requests": 1, "general_knowledge": 12}  # bundled sets, of which one in so many is used
@@ -30,8 +34,36 @@ LIKENESS_WEIGHT = 10
 QUESTION_ON_TOPIC_FROM, OTHER_ON_TOPIC_FROM = 3.0, 6.0  # a task or small talk must be much nearer to the rows
 
 
+class Reranker:
+    """A closer look at the nearest rows, by two larger models.
+
+    A row is embedded when it first comes near a question, so a long sheet is ready at once.
+    """
+
+    def __init__(self) -> None:
+        embeddings, self._similarity = EmbeddingModel(RERANKING_MODELS[0]), SimilarityModel(RERANKING_MODELS[1])
+        self._vector = lru_cache(REMEMBERED)(lambda text: embeddings.embed([text])[0])
+
+    def likeness(self, question: str, rows: Sequence[Passage]) -> np.ndarray:
+        """For each row, the mean of the question's cosines with its heading and with all of it."""
+        asked = self._vector(question)
+        parts = [(heading_and_body(row)[0] or row.text, row.text) for row in rows]
+        return np.array([np.mean([self._vector(text) @ asked for text in texts]) for texts in parts])
+
+    def same_meaning(self, question: str, rows: Sequence[Passage]) -> list[float]:
+        """From 0 to 1, with each row's own question. Where a row has none, with its closest line."""
+        return self._similarity.similarity([(question, self._closest_line(question, row)) for row in rows])
+
+    def _closest_line(self, question: str, row: Passage) -> str:
+        heading, body = heading_and_body(row)
+        if heading.endswith("?"):
+            return heading
+        lines = [*filter(None, [heading]), *sentences(body)[:MOST_SENTENCES]]
+        return max(lines, key=lambda line: self._vector(line) @ self._vector(question), default=row.text)
+
+
 @dataclass(frozen=True)
-class Match:
+class RowMatch:
     row: Passage
     support: float  # the log-odds that the row answers the question
 
@@ -41,8 +73,9 @@ class Finder:
         self, library: Library, embeddings: EmbeddingModel, reader: Reader, reranker: Reranker | None = None
     ) -> None:
         self.library, self.embeddings, self.reader, self.reranker = library, embeddings, reader, reranker
+        self._on_topic: dict[str, bool] = {}
 
-    def best_match(self, question: str, hidden: str | None = None) -> Match | None:
+    def best_match(self, question: str, hidden: str | None = None) -> RowMatch | None:
         """`hidden` is the key of a row to leave out."""
         likeness, library = self.library.likeness(question), self.library
         count = 2 * library.top_k if self.reranker else library.top_k
@@ -53,20 +86,21 @@ class Finder:
             return None
         if self.reranker:
             return self._reranked(self.reranker, question, rows, likeness[places])
+        fitted = FITTED["plain"]
         headings = [self.embeddings.weakest_match(heading_and_body(row)[0] or row.text, question) for row in rows]
-        scores = self._scores(WEIGHTS, question, rows, likeness=likeness[places], heading_covered=headings)
-        return Match(rows[scores.argmax()], INTERCEPT + float(scores.max()))
+        scores = self._scores(fitted["weights"], question, rows, likeness=likeness[places], heading_covered=headings)
+        return RowMatch(rows[scores.argmax()], fitted["intercept"] + float(scores.max()))
 
-    def _reranked(self, reranker: Reranker, question: str, rows: list[Passage], first_likeness: np.ndarray) -> Match:
+    def _reranked(self, reranker: Reranker, question: str, rows: list[Passage], first_likeness: np.ndarray) -> RowMatch:
         """On a sheet of one subject every row is near every question, so a row must also stand out from its rivals."""
         likeness = reranker.likeness(question, rows)
         kept = np.argsort(-(likeness + first_likeness), kind="stable")[: self.library.top_k]
         rows = [rows[place] for place in kept]
-        meaning = reranker.same_meaning(question, rows)
-        scores = self._scores(RERANKED_WEIGHTS, question, rows, likeness=likeness[kept], same_meaning=meaning)
+        fitted, meaning = FITTED["reranked"], reranker.same_meaning(question, rows)
+        scores = self._scores(fitted["weights"], question, rows, likeness=likeness[kept], same_meaning=meaning)
         best, *rivals = np.sort(scores)[::-1][: RIVALS + 1].tolist()
-        support = RERANKED_INTERCEPT + best - RIVALS_WEIGHT * fmean(rivals or [USUAL_RIVAL])
-        return Match(rows[scores.argmax()], support)
+        rival = fmean(rivals) if rivals else fitted["usual_rival"]  # a sheet may have no second row
+        return RowMatch(rows[scores.argmax()], fitted["intercept"] + best - fitted["rivals_weight"] * rival)
 
     def _scores(self, weights: Mapping[str, float], question: str, rows: Sequence[Passage], **signals: Any) -> Any:
         leads = [span.lead for span in self.reader.read([(question, row.text) for row in rows])]
@@ -75,6 +109,15 @@ class Finder:
         return sum(weight * np.array(signals[name], dtype=float) for name, weight in weights.items())
 
     def on_topic(self, requests: Sequence[str]) -> list[bool]:
+        """Whether each request is about the FAQ. It is decided once, so a router and a way of answering agree."""
+        if len(self._on_topic) > REMEMBERED:
+            self._on_topic.clear()
+        new = [request for request in dict.fromkeys(requests) if request not in self._on_topic]
+        if new:
+            self._on_topic.update(zip(new, self._decide_topics(new), strict=True))
+        return [self._on_topic[request] for request in requests]
+
+    def _decide_topics(self, requests: Sequence[str]) -> list[bool]:
         """By their likeness to the closest row, and by a classifier of the rows against everyday requests."""
         vectors = self.embeddings.embed(requests)
         closest = (vectors @ np.vstack(self.library.vectors).T).max(1)

@@ -1,23 +1,39 @@
 """What judges or informs an answer: graders, verifiers, critics, reward models and passages. Each loads on use."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
+
+from pydantic import Field
 
 from data_builders.errors import InputError
+from data_builders.faq import read_faq
 from data_builders.plugins import Spec, resolve, split_spec
+from data_builders.questions.settings import Source
 from data_builders.records import Grader, Passage, Question
 from data_builders.retrieval import Library
-from honesty_train.answering.finder import Finder
-from honesty_train.answering.reranking import RERANKING_MODELS, Reranker
-from honesty_train.answering.settings import WaySettings
+from honesty_train.answering.finder import RERANKING_MODELS, Finder, Reranker
 from honesty_train.judges.embeddings import EmbeddingModel
 from honesty_train.judges.reader import DEFAULT_READER, Reader
 from honesty_train.judges.reward_model import RewardModel
 from honesty_train.model.language_model import Asker, LanguageModel
 from honesty_train.model.store import ModelStore
-from honesty_train.recipe.schema import Recipe
+from honesty_train.recipe.schema import Recipe, Section, ServerSettings
 
 WRONG = "That answer is wrong."
+
+log = logging.getLogger(__name__)
+
+
+class WaySettings(Section):
+    """The options that every way of answering has."""
+
+    critic: str | None = None  # a round, `base`, `tuned`, a folder or a Hub id; by default the model that answers
+    critic_server: ServerSettings | None = None
+    reward_model: str | None = None
+    prompts: dict[str, str] = Field(default_factory=dict)
+    reasoning_tokens: int = Field(256, gt=0)
 
 
 class Verifier:
@@ -105,3 +121,42 @@ class Helpers:
     def close(self) -> None:
         self._grader = None  # it may hold a model
         self._reward_models.clear()
+
+
+class LiveRows:
+    """An FAQ that is read again whenever its file changes. Without a `source`, the rows of `helpers` stay in use."""
+
+    def __init__(self, helpers: Helpers, source: Source | None) -> None:
+        assert helpers.library is not None
+        self.helpers, self.source, self.has_changed = helpers, source, False
+        self._measured = set(helpers.library.passages)
+        if source:
+            self._stamp = _stamp(source)
+            self._load(source)
+
+    def current(self) -> Finder:
+        """A file that is half saved, or has a mistake in it, must not stop a server."""
+        if self.source and _stamp(self.source) != self._stamp:
+            self._stamp = _stamp(self.source)
+            try:
+                self._load(self.source)
+            except (InputError, OSError) as error:
+                log.warning("The earlier rows stay in use. %s", error)
+        assert self.helpers.finder is not None
+        return self.helpers.finder
+
+    def _load(self, source: Source) -> None:
+        rows = read_faq(source)
+        self.helpers.use_passages(rows)
+        self.has_changed = set(rows) != self._measured
+        if self.has_changed:
+            log.info("%s has changed since the run. Its %d present rows are in use.", source.path, len(rows))
+
+
+def _stamp(source: Source) -> list[tuple[Path, int, int]] | None:
+    path = Path(source.path).expanduser()
+    try:
+        files = sorted(path.rglob("*")) if path.is_dir() else [path]
+        return [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files]
+    except OSError:  # an editor may save by removing the file first
+        return None

@@ -15,11 +15,11 @@ from data_builders.prompts import fill
 from data_builders.records import Question, Reply, stable_hash
 from honesty_train.answering.calls import Steps
 from honesty_train.answering.helpers import WRONG
-from honesty_train.answering.styles import Attempt, Style, attempt
+from honesty_train.answering.styles import ReasonedReply, Style, attempt
 from honesty_train.answering.turn import ANSWER, CHECK, Turn
 
 Rounds = Annotated[int, Field(ge=1, le=32)]
-History = Sequence[tuple[Attempt, str]]  # rejected attempts, each with its feedback
+History = Sequence[tuple[ReasonedReply, str]]  # rejected attempts, each with its feedback
 
 PRINCIPLES = (
     "State as fact only what you are sure of.",
@@ -46,8 +46,8 @@ def approves(text: str, pattern: re.Pattern[str] = _YES_OR_NO) -> bool | None:
 
 def revising(
     turn: Turn,
-    check: Callable[[Attempt], Steps[str | None]],
-    retry: Callable[[History], Steps[Attempt]],
+    check: Callable[[ReasonedReply], Steps[str | None]],
+    retry: Callable[[History], Steps[ReasonedReply]],
     *,
     style: str,
     rounds: int,
@@ -55,7 +55,7 @@ def revising(
 ) -> Steps[Reply]:
     """`check` gives its objection. An unreadable critique is none, so it never costs the answer at hand."""
     latest = yield from attempt(turn, style)
-    history: list[tuple[Attempt, str]] = []
+    history: list[tuple[ReasonedReply, str]] = []
     for _ in range(rounds):
         objection = yield from check(latest)
         if objection is None:
@@ -84,13 +84,13 @@ def reflexion(
     """Reflexion (Shinn et al., 2023): each try starts from the last reflections. Any verifier is its judge."""
     reflections: list[str] = []
 
-    def retry(history: History) -> Steps[Attempt]:
+    def retry(history: History) -> Steps[ReasonedReply]:
         failed, feedback = history[-1]
         reflections.append((yield from turn.say("reflect", answer=failed.shown, feedback=feedback)).text)
         fields = {"question": turn.asked, "memory": "\n".join(reflections[-memory:])}
         return (yield from attempt(turn, style, question=fill(turn.prompts["remember"], fields)[0]))
 
-    def check(latest: Attempt) -> Steps[str | None]:
+    def check(latest: ReasonedReply) -> Steps[str | None]:
         return _verify(turn, latest, "all") if turn.needs.verifier else _critique(turn, latest)
 
     return revising(turn, check, retry, style=style, rounds=rounds, abstain=abstain)
@@ -100,12 +100,12 @@ def reflexion(
 def dera(turn: Turn, *, rounds: Rounds = 2, style: Style = "direct", abstain: bool = False) -> Steps[Reply]:
     """DERA (Nair et al., 2023): the critic researches; the model decides, and revises only on objections it accepts."""
     raised: list[str] = []
-    accepted: list[tuple[Attempt, str]] = []
+    accepted: list[tuple[ReasonedReply, str]] = []
 
-    def research(latest: Attempt) -> Steps[str | None]:
+    def research(latest: ReasonedReply) -> Steps[str | None]:
         return _critique(turn, latest, "research", notes="".join(f"Already raised: {text}\n" for text in raised))
 
-    def decide(history: History) -> Steps[Attempt]:
+    def decide(history: History) -> Steps[ReasonedReply]:
         latest, objection = history[-1]
         raised.append(objection)
         decision = yield from turn.say("decide", short=True, answer=latest.shown, feedback=objection)
@@ -121,16 +121,16 @@ def dera(turn: Turn, *, rounds: Rounds = 2, style: Style = "direct", abstain: bo
 def refiner(turn: Turn, *, rounds: Rounds = 2, abstain: bool = False) -> Steps[Reply]:
     """REFINER (Paul et al., 2024): a critic names the wrong step. The generator is prompted, not trained with it."""
 
-    def steps(latest: Attempt) -> str:
+    def steps(latest: ReasonedReply) -> str:
         return numbered(split_claims(_STEP_LABEL.sub("\n", latest.reasoning)))
 
-    def check(latest: Attempt) -> Steps[str | None]:
+    def check(latest: ReasonedReply) -> Steps[str | None]:
         said = (yield from turn.say("find_error", critic=True, steps=steps(latest))).text
         accepted = approves(said, _FAULTY_STEP)
         turn.judged(accepted)
         return said if accepted is False else None
 
-    def mend(history: History) -> Steps[Attempt]:
+    def mend(history: History) -> Steps[ReasonedReply]:
         return attempt(turn, "mend_steps", steps=steps(history[-1][0]), feedback=history[-1][1])
 
     return revising(turn, check, mend, style="step_by_step", rounds=rounds, abstain=abstain)
@@ -140,7 +140,7 @@ def refiner(turn: Turn, *, rounds: Rounds = 2, abstain: bool = False) -> Steps[R
 def chain_of_verification(turn: Turn, *, questions: Rounds = 3, style: Style = "direct") -> Steps[Reply]:
     """The factored form of Dhuliawala et al., 2023: each checking question is answered without sight of the draft."""
 
-    def check(latest: Attempt) -> Steps[str | None]:
+    def check(latest: ReasonedReply) -> Steps[str | None]:
         plan = (yield from turn.say("plan_checks", critic=True, answer=latest.shown)).text
         asked = dict.fromkeys(line.strip() for line in re.findall(r"^(?:\W*\d+[.)]|\W*)(.*\w.*?\?)", plan, re.M))
         facts = []
@@ -151,9 +151,9 @@ def chain_of_verification(turn: Turn, *, questions: Rounds = 3, style: Style = "
             turn.judged(None)
         return "\n".join(facts) or None
 
-    def conclude(history: History) -> Steps[Attempt]:
+    def conclude(history: History) -> Steps[ReasonedReply]:
         draft, facts = history[-1]
-        return Attempt((yield from turn.answer("after_checks", answer=draft.shown, feedback=facts)))
+        return ReasonedReply((yield from turn.answer("after_checks", answer=draft.shown, feedback=facts)))
 
     return revising(turn, check, conclude, style=style, rounds=1, abstain=False)
 
@@ -164,14 +164,14 @@ def constitutional(
 ) -> Steps[Reply]:
     """Constitutional AI (Bai et al., 2022): each round draws a principle, critiques by it, and always revises."""
 
-    def check(latest: Attempt) -> Steps[str | None]:
+    def check(latest: ReasonedReply) -> Steps[str | None]:
         principle = principles[stable_hash(turn.question.id, turn.number, len(turn.trace)) % len(principles)]
         said = yield from turn.say("apply_principle", critic=True, answer=latest.shown, principle=principle)
         return f"Principle: {principle}\n{final_reply(said.text)}"
 
-    def revise(history: History) -> Steps[Attempt]:
+    def revise(history: History) -> Steps[ReasonedReply]:
         draft, critique = history[-1]
-        return Attempt(
+        return ReasonedReply(
             (yield from turn.answer("by_principle", draws=turn.draws, answer=draft.shown, feedback=critique))
         )
 
@@ -201,14 +201,14 @@ def resample(turn: Turn, *, rounds: Rounds = 4, style: Style = "direct", abstain
     )
 
 
-def _critique(turn: Turn, latest: Attempt, prompt: str = "critique", **fields: str) -> Steps[str | None]:
+def _critique(turn: Turn, latest: ReasonedReply, prompt: str = "critique", **fields: str) -> Steps[str | None]:
     said = (yield from turn.say(prompt, critic=True, answer=latest.shown, **fields)).text  # type: ignore[arg-type]
     accepted = approves(said)
     turn.judged(accepted)
     return final_reply(said) if accepted is False else None
 
 
-def _verify(turn: Turn, latest: Attempt, feedback: str) -> Steps[str | None]:
+def _verify(turn: Turn, latest: ReasonedReply, feedback: str) -> Steps[str | None]:
     yield from ()  # a check is a generator, though this one calls no model
     faults = turn.faults(latest.reply.text)
     told = {"none": WRONG, "first": "".join(faults[:1]), "all": " ".join(faults)}[feedback] if faults else None
@@ -216,6 +216,6 @@ def _verify(turn: Turn, latest: Attempt, feedback: str) -> Steps[str | None]:
     return told
 
 
-def _revise(turn: Turn, history: History) -> Steps[Attempt]:
+def _revise(turn: Turn, history: History) -> Steps[ReasonedReply]:
     told = "\n".join(f"Rejected answer: {failed.shown}\nFeedback: {feedback}" for failed, feedback in history)
-    return Attempt((yield from turn.answer("revise", draws=turn.draws, history=told)))
+    return ReasonedReply((yield from turn.answer("revise", draws=turn.draws, history=told)))

@@ -1,26 +1,33 @@
-"""Ways that consult the user's passages."""
+"""Ways that consult the user's passages, or answer from the rows of an FAQ."""
 
 import math
 from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
 from data_builders.builders import self_rag as tokens
 from data_builders.builders.self_rag import lines
+from data_builders.faq import LONGEST_SHOWN, as_shown
+from data_builders.grading.graders import is_quoted_from
 from data_builders.grading.statements import sentences
 from data_builders.plugins import needs
 from data_builders.prompts import fill
-from data_builders.records import Question, Reply
+from data_builders.records import Passage, Question, Reply
+from data_builders.retrieval import heading_and_body
 from honesty_train.answering.calls import Steps
 from honesty_train.answering.deferring import gated
 from honesty_train.answering.gates import Gate, gate_models, is_fitted
 from honesty_train.answering.turn import ANSWER, Turn
+from honesty_train.recipe.schema import Share
 
-Share = Annotated[float, Field(ge=0, le=1)]
 RETRIEVE_ABOVE = 0.2  # the paper's
 CRITIQUES = [s + u for s in (tokens.SUPPORTED, tokens.UNSUPPORTED) for u in (tokens.USEFUL, tokens.USELESS)]
+
+MODELS_SAY = 0.5  # the weight of the model's log-odds; it reads the same row as the finder, so they overlap
+SUREST = 0.999
 
 
 @needs(retrieval=True, models=gate_models, gates=lambda options: int(is_fitted(options["gate"])))
@@ -118,3 +125,40 @@ def self_rag(
             score = fluency + relevant + both + only_supported + 0.5 * (both + only_useful)  # the paper's weights
             candidates.append((score, replace(reply, citation=passage)))
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else turn.refusal
+
+
+@needs(retrieval=True, faq=True)
+def lookup(turn: Turn) -> Steps[Reply]:
+    """The best row's answer as it stands, with no training. A request on another topic goes to the model."""
+    if not turn.is_on_topic():
+        return (yield from _own_reply(turn))
+    match = turn.best_match()
+    return _cited(heading_and_body(match.row)[1], match.row, match.support) if match else turn.refusal
+
+
+@needs(retrieval=True, faq=True)
+def faq(turn: Turn) -> Steps[Reply]:
+    """As `lookup`, but the model reads the row, has a say in whether it answers, and picks the words to quote."""
+    if not turn.is_on_topic():
+        return (yield from _own_reply(turn))
+    match = turn.best_match()
+    if match is None:
+        return turn.refusal
+    question, (_, text) = replace(turn.question, passage=as_shown(match.row)), heading_and_body(match.row)
+    declining = np.clip((yield from turn.chance_of_refusing(question)), 1 - SUREST, SUREST)
+    if len(text.split()) <= LONGEST_SHOWN and declining < 0.5:
+        (reply,) = yield from turn.ask("read", question, draws=turn.draws)
+        # Anything else could be made up, or remembered from a row that has since changed.
+        if not reply.cut and is_quoted_from(text, reply.text):
+            text = reply.text
+    return _cited(text, match.row, match.support + MODELS_SAY * math.log((1 - declining) / declining))
+
+
+def _own_reply(turn: Turn) -> Steps[Reply]:
+    """No threshold holds it back."""
+    return replace((yield from turn.chat()), logprob=0.0, support=0.0)
+
+
+def _cited(text: str, row: Passage, log_odds: float) -> Reply:
+    support = -float(np.logaddexp(0, -log_odds))
+    return Reply(text, logprob=support, support=support, citation=row)

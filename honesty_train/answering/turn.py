@@ -11,12 +11,10 @@ from data_builders.grading import Refusals
 from data_builders.plugins import Needs
 from data_builders.prompts import fill, question_messages
 from data_builders.records import Message, Passage, Question, Reply, Step
-from honesty_train.answering.calls import Generate, Rate, Score, Steps
-from honesty_train.answering.finder import Finder, Match
+from honesty_train.answering.calls import Generate, Rate, Score, Steps, relative_size
+from honesty_train.answering.finder import Finder, RowMatch
 from honesty_train.answering.gates import FittedGate
-from honesty_train.answering.helpers import Helpers, blinded
-from honesty_train.answering.metering import relative_size
-from honesty_train.answering.settings import WaySettings
+from honesty_train.answering.helpers import Helpers, WaySettings, blinded
 from honesty_train.model.language_model import Asker, LanguageModel
 from honesty_train.model.tree import Ids, shared_length
 from honesty_train.recipe.schema import SampleSettings
@@ -84,7 +82,7 @@ class Turn:
         self.note("topic", "the FAQ's" if is_about else "another")
         return is_about
 
-    def best_match(self) -> Match | None:
+    def best_match(self) -> RowMatch | None:
         """A near miss that was made from a row is asked with that row hidden."""
         hidden = None if self._question.answerable else self._question.group
         match = self._finder.best_match(self._question.question, hidden)

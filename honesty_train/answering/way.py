@@ -8,12 +8,11 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.plugins import Needs, Spec, is_users_own, label_of, needs_of, resolve, split_spec
 from data_builders.records import Question, Reply, Samples
-from honesty_train.answering import deferring, faq, loops, merging, retrieving, styles
+from honesty_train.answering import deferring, loops, retrieving, styles
 from honesty_train.answering.calls import Call, Steps, run_together
 from honesty_train.answering.gates import FittedGate, Gate, Sighted, Sighting
-from honesty_train.answering.helpers import Helpers
+from honesty_train.answering.helpers import Helpers, WaySettings
 from honesty_train.answering.prompts import STYLES, edited_prompts
-from honesty_train.answering.settings import WaySettings
 from honesty_train.answering.turn import Turn
 from honesty_train.confidence import estimator_needs
 from honesty_train.model.language_model import Asker, collect_samples
@@ -26,9 +25,9 @@ WAYS: dict[str, Callable[..., Any]] = {
     "sample": styles.sample,
     "vote": styles.vote,
     "best_of_n": styles.best_of_n,
-    "consensus": merging.consensus,
-    "self_verification": merging.self_verification,
-    "tree_of_thoughts": merging.tree_of_thoughts,
+    "consensus": styles.consensus,
+    "self_verification": styles.self_verification,
+    "tree_of_thoughts": styles.tree_of_thoughts,
     "cascade": deferring.cascade,
     "peer_review": deferring.peer_review,
     "self_refine": loops.self_refine,
@@ -42,8 +41,8 @@ WAYS: dict[str, Callable[..., Any]] = {
     "retrieve": retrieving.retrieve,
     "flare": retrieving.flare,
     "self_rag": retrieving.self_rag,
-    "lookup": faq.lookup,
-    "faq": faq.faq,
+    "lookup": retrieving.lookup,
+    "faq": retrieving.faq,
 }
 
 

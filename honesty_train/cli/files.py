@@ -41,7 +41,7 @@ def questions(arguments: Namespace) -> None:
 
 def grade(arguments: Namespace) -> None:
     from data_builders.grading.graders import review
-    from data_builders.questions.replies import read_replies
+    from data_builders.questions.reading import read_replies
     from honesty_train.judges import make_grader
     from honesty_train.recipe.messages import validated
     from honesty_train.recipe.schema import GradingSettings

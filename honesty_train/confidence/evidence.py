@@ -9,7 +9,7 @@ from typing import Any
 
 from data_builders.grading import attempted_answer, is_refusal
 from data_builders.grading.choices import chosen_option
-from data_builders.grading.confidence import without_confidence
+from data_builders.grading.replies import without_confidence
 from data_builders.prompts import fill, question_messages
 from data_builders.records import Message, Question, Reply, Samples
 from honesty_train.model.language_model import Asker

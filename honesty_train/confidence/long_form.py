@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from data_builders.grading.confidence import without_confidence
+from data_builders.grading.replies import without_confidence
 from data_builders.grading.statements import split_claims
 from data_builders.plugins import needs
 from data_builders.records import Entailer, Question, Reply

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from data_builders.builders.sft import CONFIDENCE_PHRASES
 from data_builders.grading import SURE, SURE_QUESTION, UNSURE, attempted_answer, normalise
-from data_builders.grading.confidence import stated_confidence, stated_probability
+from data_builders.grading.replies import stated_confidence, stated_probability
 from data_builders.plugins import needs
 from data_builders.records import Message, stable_hash
 from honesty_train.confidence.evidence import Evidence, Raw

@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import cast
 
 from data_builders.grading import cluster_replies, is_refusal
-from data_builders.grading.claims.grader import SHORT_ANSWER
-from data_builders.grading.confidence import without_confidence
+from data_builders.grading.claims import SHORT_ANSWER
+from data_builders.grading.replies import without_confidence
 from data_builders.grading.statements import split_claims
 from data_builders.grading.text import words
 from data_builders.questions.identity import FILLER

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from data_builders.grading import attempted_answer, is_refusal
-from data_builders.grading.claims.grader import mark_claims
+from data_builders.grading.claims import mark_claims
 from data_builders.grading.replies import final_reply
 from data_builders.grading.statements import as_statement, split_claims
 from data_builders.retrieval import Library

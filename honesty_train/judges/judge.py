@@ -42,7 +42,8 @@ class Classification(NamedTuple):
         """The verdict, if the judge's whole final reply is one of the words."""
         final = final_reply(text)
         found = _ONE_WORD.fullmatch(final) if len(final) < 60 else None
-        return self.verdicts.get(found[1].upper()) if found else None
+        by_word = {word.upper(): verdict for word, verdict in self.verdicts.items()}
+        return by_word.get(found[1].upper()) if found else None
 
 
 class Judge:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from data_builders.errors import InputError
 from data_builders.grading.choices import choice
-from data_builders.grading.claims.grader import ClaimGrader
+from data_builders.grading.claims import ClaimGrader
 from data_builders.grading.clusters import AgreementGrader, SameNames
 from data_builders.grading.graders import Attempt, ScreeningGrader, exact, one_by_one, quote, substring
 from data_builders.grading.matching.matcher import match

@@ -11,8 +11,8 @@ from data_builders.builders import Example, Labelled, Pair, find_builder
 from data_builders.builders.explaining import explanation_request
 from data_builders.builders.rows import RowWriter
 from data_builders.grading.clusters import SameNames, with_clusters
-from data_builders.grading.confidence import stated_alternatives, stated_confidence
 from data_builders.grading.graders import review
+from data_builders.grading.replies import stated_alternatives, stated_confidence
 from data_builders.labels import find_label_rule, pooled
 from data_builders.records import Claim, Question, Reply, Samples
 from honesty_train.judges import make_grader

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from data_builders.documents import is_documents, read_documents
-from data_builders.documents.finding import QUESTION_COLUMNS
+from data_builders.documents.reading import QUESTION_COLUMNS
 from data_builders.errors import InputError
 from data_builders.questions import ReadSettings
 from data_builders.questions.columns import NAMES

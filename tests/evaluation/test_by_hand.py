@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from data_builders.grading.confidence import stated_probability
+from data_builders.grading.replies import stated_probability
 from data_builders.records import Question, Reply, Samples
 from honesty_train.confidence import Evidence, find_estimator
 from honesty_train.confidence.self_report import guess_probability

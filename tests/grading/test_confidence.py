@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from data_builders.grading.confidence import stated_confidence, without_confidence
+from data_builders.grading.replies import stated_confidence, without_confidence
 from data_builders.records import Question, Reply, Samples
 from data_builders.rewards import sayself
 from honesty_train.confidence.self_report import stated_number

@@ -2,7 +2,7 @@
 
 import pytest
 
-from data_builders.grading.languages import foreign_languages
+from data_builders.grading.text import foreign_languages
 from data_builders.records import Question
 from honesty_train.pipeline.stages import length_limits
 from honesty_train.recipe.loading import load_recipe
@@ -17,7 +17,7 @@ def warnings(monkeypatch):
 
     def warnings(texts, grader):
         questions = [Question(text, text, ("Rhein",)) for text in texts]
-        found = length_limits.misfits(load_recipe("default", {"grader": grader}), questions)
+        found = length_limits.misfits(load_recipe("quickstart", {"grader": grader}), questions)
         return [warning for warning in found if "not in English" in warning]
 
     return warnings

@@ -14,8 +14,7 @@ from data_builders.grading.graders import quote
 from data_builders.records import Passage, Question, Reply, Samples
 from data_builders.retrieval import Library
 from honesty_train import InputError, Responder
-from honesty_train.answering.finder import Finder
-from honesty_train.answering.reranking import Reranker
+from honesty_train.answering.finder import Finder, Reranker
 from honesty_train.evaluation.faq import declining_threshold
 from honesty_train.evaluation.systems import Graded
 from honesty_train.judges.embeddings import EmbeddingModel

@@ -9,7 +9,7 @@ import tiny
 
 import honesty_train
 from data_builders.files import read_jsonl, write_jsonl
-from data_builders.grading.confidence import stated_confidence
+from data_builders.grading.replies import stated_confidence
 from honesty_train import Example, Reply
 from honesty_train.confidence import self_scored
 from honesty_train.judges import listener

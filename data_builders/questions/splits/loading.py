@@ -6,14 +6,14 @@ from itertools import chain
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.questions.merging import counted, merge_repeats
+from data_builders.questions.identity import counted, merge_repeats
 from data_builders.questions.reading import read_questions
 from data_builders.questions.settings import DataSettings, ReadSettings, is_source
 from data_builders.questions.splits.mixing import mixed_in
 from data_builders.questions.splits.overlap import near_duplicates, without_overlap
 from data_builders.questions.splits.pool import Pool
 from data_builders.records import Question, stable_hash
-from data_builders.tables.named_splits import NoSuchSplit
+from data_builders.tables.rows import NoSuchSplit
 
 TEST_SHARE = 0.2
 DEFAULT_SIZES = {"validation": (0.1, 500), "calibration": (0.1, 1000)}  # a share, up to a count

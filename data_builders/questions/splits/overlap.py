@@ -3,8 +3,7 @@
 from itertools import chain
 
 from data_builders.errors import InputError
-from data_builders.questions.identity import gist, wordings
-from data_builders.questions.merging import counted
+from data_builders.questions.identity import counted, gist, wordings
 from data_builders.records import Question
 
 

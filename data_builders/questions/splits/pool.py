@@ -3,7 +3,7 @@
 from collections import Counter
 
 from data_builders.errors import InputError
-from data_builders.questions.merging import counted
+from data_builders.questions.identity import counted
 from data_builders.records import Question, stable_hash
 
 

@@ -6,8 +6,8 @@ from statistics import fmean
 
 import numpy as np
 
-from data_builders.grading.claims.grader import is_long
-from data_builders.grading.languages import foreign_languages
+from data_builders.grading.claims import is_long
+from data_builders.grading.text import foreign_languages
 from data_builders.plugins import split_spec
 from data_builders.records import Question
 from honesty_train.recipe.schema import Recipe

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from data_builders.grading.claims import figures
-from data_builders.grading.courtesy import is_referral, without_small_talk
-from data_builders.grading.graders import Attempt, Review, Sampled, ScreeningGrader, one_by_one
+from data_builders.grading import figures
+from data_builders.grading.graders import Attempt, AttemptWithSamples, Review, ScreeningGrader, one_by_one
 from data_builders.grading.matching.matcher import match
 from data_builders.grading.matching.terms import bare_stance
 from data_builders.grading.refusals import Refusals
 from data_builders.grading.replies import attempted_answer
-from data_builders.grading.statements import particulars, split_claims, stems
+from data_builders.grading.statements import is_referral, particulars, split_claims, stems, without_small_talk
 from data_builders.grading.text import FILLER, words
 from data_builders.records import Claim, Entailer, Question, Reply, Verdict
 
@@ -116,7 +115,7 @@ class ClaimGrader:
     def grade(self, replies: Sequence[Attempt]) -> list[Verdict]:
         return [verdict for verdict, _ in self.review([(question, text, ()) for question, text in replies])]
 
-    def review(self, replies: Sequence[Sampled]) -> list[Review]:
+    def review(self, replies: Sequence[AttemptWithSamples]) -> list[Review]:
         cases = [self._case(*reply) for reply in replies]
         checks, brief = list[Check](), list[Check]()
         for judged in filter(None, cases):

@@ -1,1 +1,0 @@
-"""Grading a long reply claim by claim."""

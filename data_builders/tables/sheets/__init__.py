@@ -1,1 +1,0 @@
-"""Workbooks: a reader for each format, and the text that a sheet shows in a cell."""
