@@ -83,7 +83,8 @@ def test_a_failure_is_an_error_and_is_not_cached(server, tmp_path, response):
     assert not list(tmp_path.rglob("*.json"))
 
 
-def test_a_local_judge_gives_the_verdict_whose_first_token_is_likeliest(planted):
+def test_a_local_judge_gives_the_verdict_whose_first_token_is_likeliest(planted, monkeypatch):
+    monkeypatch.setattr(Classification, "request", lambda _, prompt: prompt)  # the tiny model knows only its question
     task = Classification("What colour?", {"red": "correct", "green": "wrong", "blue": "abstained"})
     judge, prompts = Judge(model=str(planted)), [tiny.question(name) for name in tiny.NAMES[:30]]
     prompt_format, expected = judge.local.format, []

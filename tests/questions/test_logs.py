@@ -215,7 +215,7 @@ def many_chats(write):
 
 
 def test_a_conversation_stays_in_one_split(write):
-    splits = load_splits(DataSettings(train=many_chats(write)), seed=0)
+    splits = load_splits(DataSettings(train=many_chats(write)), seed=0, certifies=True)
     parts = [splits.train, splits.validation, splits.calibration, splits.tests["test"]]
     numbers = [{question.question[8:] for question in part} for part in parts]
     assert all(numbers)

@@ -16,7 +16,7 @@ def rows(count, word="Mine", **more):
 
 
 def splits(**keys):
-    return load_splits(DataSettings(**keys), 0)
+    return load_splits(DataSettings(validation=10, calibration=10, **keys), 0)
 
 
 def test_only_training_grows(write):
@@ -58,7 +58,7 @@ def test_it_needs_training_questions_to_add_to(write):
 
 def test_the_flag_takes_a_name_a_list_or_null():
     for value, sources in (("cities", ["cities"]), (["a.csv", "cities"], ["a.csv", "cities"]), (None, [])):
-        assert load_recipe("untrained", {"data.mix_in": value}).data.mix_in == sources
+        assert load_recipe("quickstart", {"data.mix_in": value}).data.mix_in == sources
 
 
 def test_the_base_model_is_measured_as_without_it(planted, tmp_path):
@@ -71,6 +71,7 @@ def test_the_base_model_is_measured_as_without_it(planted, tmp_path):
     assert alone["sft.build"] != mixed["sft.build"]
 
 
-def test_material_to_teach_is_not_mixed(tmp_path):
+def test_material_to_teach_is_not_mixed(planted, write, tmp_path):
+    keys = {"model.model_name_or_path": str(planted), "data.train": write(rows(9)), "output_dir": str(tmp_path / "run")}
     with pytest.raises(InputError, match=r"`data\.mix_in` as your own"):
-        make_plan("own_knowledge", {"data.mix_in": "general_knowledge", "output_dir": str(tmp_path / "run")})
+        make_plan("own_knowledge", keys | {"data.mix_in": "general_knowledge"})

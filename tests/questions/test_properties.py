@@ -59,9 +59,9 @@ def test_any_bytes_are_read_or_refused(read, content, start):
 def test_splits_are_a_partition_by_group_whatever_the_row_order(write, repeats, group_size, random, seed):
     pairs = [(i, "x") for i in range(40)] + repeats
     rows = [{"question": f"What is {i}?", "answer": answer, "group": i // group_size} for i, answer in pairs]
-    splits = load_splits(DataSettings(train=write(rows)), seed)
+    splits = load_splits(DataSettings(train=write(rows)), seed, certifies=True)
     random.shuffle(rows)
-    assert load_splits(DataSettings(train=write(rows)), seed) == splits
+    assert load_splits(DataSettings(train=write(rows)), seed, certifies=True) == splits
     parts = [splits.train, splits.validation, splits.calibration, splits.tests["test"]]
     assert sorted(q.question for part in parts for q in part) == sorted({row["question"] for row in rows})
     for one, other in combinations(parts, 2):
