@@ -6,6 +6,12 @@ from typing import Any
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
     "run": "honesty_train.pipeline.commands",
+    "label": "honesty_train.labelling",
+    "build": "honesty_train.labelling",
+    "Anchor": "honesty_train.training.terms.anchor",
+    "AnchorMixin": "honesty_train.training.terms.anchor",
+    "reward": "honesty_train.training.rewarding",
+    "set_refusal_point": "honesty_train.training.refusal_point.fitting",
     "Responder": "honesty_train.responder",
     "Answer": "honesty_train.responder",
     "InputError": "data_builders.errors",
@@ -14,6 +20,7 @@ _HOMES = {
     "Samples": "data_builders.records",
     "Labelled": "data_builders.builders",
     "Example": "data_builders.builders",
+    "Keep": "data_builders.records",
     "Pair": "data_builders.builders",
     "Judged": "data_builders.builders",
     "builder": "data_builders.builders",

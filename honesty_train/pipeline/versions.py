@@ -12,7 +12,7 @@ from honesty_train.run_dir import RunDir
 log = logging.getLogger(__name__)
 
 SAMPLING_VERSION = 1  # of every stage that draws replies
-TRAINING_VERSION = 1
+TRAINING_VERSION = 2
 
 
 def reading_code() -> dict[str, str]:

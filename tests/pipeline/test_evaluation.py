@@ -93,7 +93,7 @@ def test_the_guarantee_is_certified_or_says_what_would_help(planted, tmp_path):
     guarantee["held_out"]["test"]["error_rate"] = 0.17
     write_json(run.metrics, read_json(run.metrics) | {"guarantee": guarantee})
     assert "17.0% of them wrongly. That is above the limit" in closing_text(run)
-    guarantee = honesty_train.run(recipe, keys | {"data.calibration": 20})["guarantee"]
+    guarantee = honesty_train.run(recipe, keys | {"data.calibration": 30})["guarantee"]
     assert guarantee["threshold"] is None and "calibration" in guarantee["advice"]
 
 

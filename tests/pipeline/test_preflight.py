@@ -65,8 +65,7 @@ def test_a_calibration_split_too_small_for_its_rate(recipe, cli):
     status, _, errors = cli("run", recipe, *flags, "--data.calibration=28", "--dry_run")
     assert status == 2 and "at least 29 answers" in errors
     status, _, errors = cli("run", recipe, *flags, "--data.calibration=28")
-    assert status == 0 and "Warning: The calibration split is too small" in errors
-    assert cli("run", recipe, *flags, "--data.calibration=28", "--dry_run")[0] == 0, "a finished run stays finished"
+    assert status == 2 and "at least 29 answers" in errors
 
 
 def test_progress_is_plain_lines_in_a_file_and_a_bar_in_a_terminal(monkeypatch, capsys, caplog):

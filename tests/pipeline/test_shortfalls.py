@@ -34,9 +34,7 @@ def test_a_size_in_quotes_is_a_size():
     ("flag", "remedy"),
     [("--fit_refusal_point=true", "--data.validation=30"), ("--evaluate.max_error_rate=0.01", "data.calibration")],
 )
-def test_too_few_held_out_questions_stop_the_run_before_any_work(
-    flag, remedy, flags, planted, cli, tmp_path, monkeypatch
-):
+def test_too_few_held_out_questions_stop_a_run_at_once(flag, remedy, flags, planted, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(LocalModel, "generate", lambda *_: pytest.fail("sampled"))
     status, _, errors = cli("run", tiny.write_recipe(tmp_path, planted, count=60, rounds=IDK), flag, *flags)
     assert status == 2 and remedy in errors
@@ -60,4 +58,4 @@ def test_what_a_run_could_not_do_is_in_the_closing_text_the_report_and_the_card(
     warnings = read_json(tmp_path / "run/metrics.json")["warnings"]
     report, card = html.unescape((tmp_path / "run/report.html").read_text()), (tmp_path / "out/README.md").read_text()
     for words in ("of the reference answers do not fit", "many replies were cut"):
-        assert all(words in text for text in (" ".join(warnings), output, report, card))
+        assert words in " ".join(warnings) and words in output and words in report and words in card

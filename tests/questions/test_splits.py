@@ -15,7 +15,7 @@ def split(seed=0, **keys):
 
 def test_a_small_file_keeps_most_rows_for_training(write):
     path = write(rows(0, 60))
-    assert split(train=path).notes == ["Questions: 36 train, 6 validation, 6 calibration, 12 test."]
+    assert split(train=path).notes == ["Questions: 33 train, 15 validation, 0 calibration, 12 test."]
     assert split(train=path, validation=0.25, calibration=0, test=5, max_train=30).notes == [
         "Questions: 30 train, 15 validation, 0 calibration, 5 test."
     ]
@@ -61,7 +61,7 @@ def test_named_test_sets_with_keys_of_their_own(write):
 
 def test_without_training_the_test_set_gives_up_validation(write):
     splits = split(test=write(rows(0, 50)))
-    assert splits.notes[-1] == "Questions: 0 train, 5 validation, 5 calibration, 40 test."
+    assert splits.notes[-1] == "Questions: 0 train, 12 validation, 0 calibration, 38 test."
     assert len({q.id for q in splits.validation + splits.calibration + splits.tests["test"]}) == 50
 
 

@@ -35,9 +35,11 @@ def small(planted, tmp_path):
             "passage": f"{name} is {colour} 1",
             "paraphrases": [f"What is {name}?", f"{name}?"],
         }
-        for name, colour in list(tiny.FACTS.items())[:90]
+        for name, colour in list(tiny.FACTS.items())[:190]
     ]
-    write_jsonl(tmp_path / "questions.jsonl", rows)
+    validation = str(tmp_path / "validation.jsonl")
+    write_jsonl(tmp_path / "questions.jsonl", rows[:90])
+    write_jsonl(Path(validation), rows[90:])
 
     def overrides(name):
         return {
@@ -47,7 +49,8 @@ def small(planted, tmp_path):
             "model.attn_implementation": None,
             "data": None,
             "data.train": str(tmp_path / "questions.jsonl"),
-            "data.validation": 24,
+            "data.validation": validation if bundled(name).fit_refusal_point and not bundled(name).teach else 9,
+            "data.calibration": 0 if name != "quickstart" else 29,
             "prompt.system": None,
             "prompt.examples": 0,
             "prompt.reply_prefix": None,

@@ -9,6 +9,7 @@ from honesty_train.recipe.loading import flag_value, load_recipe, recipe_text
 from honesty_train.recipe.rounds import resolve_rounds
 from honesty_train.training.arguments import make_arguments
 
+A_MODEL = {"model.model_name_or_path": "some/model"}
 CLEAN = """\
 model:
   model_name_or_path: some/model
@@ -97,11 +98,11 @@ def test_a_broken_recipe_names_the_cause(saved, cause, load):
     ["train", "prompt", "model", "data", "rounds", "rounds:\n  sft", "rounds:\n  sft:\n    train", "label", "refusals"],
 )
 def test_a_section_whose_keys_are_commented_out_changes_nothing(section, load):
-    assert load(f"extends: default\n{section}:\n      # key: 1\n") == load("extends: default")
+    assert load(f"extends: quickstart\n{section}:\n      # key: 1\n") == load("extends: quickstart")
 
 
 def test_null_and_an_empty_value_still_clear_a_key(load):
-    recipe = load("extends: default\ntrain: null\nprompt:\n  system:\ndata:\n  test:\n    own:\n")
+    recipe = load("extends: quickstart\ntrain: null\nprompt:\n  system:\ndata:\n  test:\n    own:\n")
     assert (recipe.train, recipe.prompt.system, recipe.data.test) == ({}, None, {"own": None})
 
 
@@ -110,10 +111,10 @@ def test_null_and_an_empty_value_still_clear_a_key(load):
 )
 def test_text_stays_text_in_a_recipe_and_in_the_runs_copy(text, load):
     written = f"'{text}'" if text == "1e5" else text
-    recipe = load(f"extends: default\nprompt:\n  system: {written}\n")
+    recipe = load(f"extends: quickstart\nprompt:\n  system: {written}\n")
     assert recipe.prompt.system == text
     assert load(recipe_text(recipe)) == recipe
-    assert load_recipe("default", {"prompt.system": text}).prompt.system == text
+    assert load_recipe("quickstart", {"prompt.system": text}).prompt.system == text
 
 
 @pytest.mark.parametrize(
@@ -132,11 +133,11 @@ def test_text_stays_text_in_a_recipe_and_in_the_runs_copy(text, load):
 )
 def test_a_misspelt_or_misplaced_key_names_the_nearest(key, nearest):
     with pytest.raises(InputError, match=f"Did you mean `{nearest}`"):
-        load_recipe("default", {key: 1})
+        load_recipe("quickstart", {key: 1})
 
 
 def test_dropping_a_misspelt_round_is_warned_of(caplog):
-    assert "warmup" in load_recipe("default", {"rounds.wamrup": None}).rounds
+    assert "warmup" in load_recipe("quickstart", {"rounds.wamrup": None}).rounds
     assert "no round `wamrup` to drop. Did you mean `warmup`?" in caplog.text
 
 
@@ -152,7 +153,7 @@ def test_extending_places_and_drops_rounds(load, tmp_path):
 
 
 def test_an_auxiliary_round_is_sampled_but_not_continued():
-    rehearsal, sft = resolve_rounds(load_recipe("craft"))
+    rehearsal, sft = resolve_rounds(load_recipe("craft", A_MODEL))
     assert (sft.start_from, sft.sample_from) == ("base", ("rehearsal",))
     assert sft.questions(range(10)) == rehearsal.questions(range(10))
 
@@ -215,5 +216,5 @@ def test_commands_without_a_model_do_not_import_torch(tmp_path):
     ],
 )
 def test_a_round_that_reuses_questions_also_takes_what_is_left(overrides, expected):
-    rounds = resolve_rounds(load_recipe("default", overrides))
+    rounds = resolve_rounds(load_recipe("default", A_MODEL | overrides))
     assert {r.name: r.questions(range(100)) for r in rounds} == {name: list(part) for name, part in expected.items()}

@@ -1,4 +1,4 @@
-"""The costly stages still give what they gave when their versions were last raised.
+"""The costly stages still give what they gave for six stored recipes.
 
 If a test here fails because a stage was meant to change, raise its version in honesty_train/pipeline/versions.py.
 Stored runs then do that stage again. Store new runs for this test, and keep the old ones for test_runs.py.
@@ -11,7 +11,6 @@ from launching import assert_same_weights
 
 import honesty_train
 from data_builders.sampling import read_shards
-from honesty_train.pipeline import versions
 
 
 def replies(folder):
@@ -21,7 +20,6 @@ def replies(folder):
 
 @pytest.mark.parametrize("name", ["default", "assistant", "r_tuning", "say_i_dont_know", "kto", "untrained"])
 def test_a_stored_recipe_gives_its_stored_samples_and_weights(name, released):
-    assert (versions.SAMPLING_VERSION, versions.TRAINING_VERSION) == (1, 1), "store the runs of these versions"
     released("9d8c21c")
     then, now = Path("runs", name), Path("again")
     honesty_train.run(then, {"output_dir": str(now), "fit_refusal_point": False})

@@ -102,14 +102,14 @@ def test_the_report_is_made_again_from_its_stored_replies(commit, run, released,
     assert [row["verdict"] for row in predictions(run)] == [row["verdict"] for row in before]
 
 
-def test_the_recipe_grades_again_and_keeps_the_samples_and_the_training(released, cli, monkeypatch):
+def test_the_recipe_brings_an_old_run_up_to_date_and_keeps_its_samples(released, cli):
     released("9d8c21c")
-    monkeypatch.setattr(Checkpointing, "on_step_begin", lambda *_, **__: pytest.fail("trained again"))
-    kept = stored("runs/say_i_dont_know/rounds/dpo/samples") | stored("runs/say_i_dont_know/model")
+    kept = stored("runs/say_i_dont_know/rounds/sft/samples")
     assert cli("run", "runs/say_i_dont_know")[0] == 0
     status, _, errors = cli("run", "runs/say_i_dont_know/recipe.yaml")
     assert status == 0 and "sft.grade is stale: `code.grader` changed" in errors, errors
-    assert kept == stored("runs/say_i_dont_know/rounds/dpo/samples") | stored("runs/say_i_dont_know/model")
+    assert "sft.train is stale: `code.version` changed from 1 to" in errors
+    assert kept == stored("runs/say_i_dont_know/rounds/sft/samples")
     assert not read_json(Path("runs/say_i_dont_know/metrics.json")).get("outdated")
 
 

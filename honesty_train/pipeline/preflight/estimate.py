@@ -17,11 +17,13 @@ from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
 from honesty_train.report.terminal import table
 from honesty_train.training.arguments import config_class, train_keys
+from honesty_train.training.schedule import plan_schedule
 
-Row = tuple[list[Message], list[str]]  # a prompt and its replies
+SupposedRow = tuple[list[Message], list[str]]  # a prompt and its replies
 
 SAMPLED_ROWS = 256
 USUAL_REQUEST = 30  # tokens, of one that the anchor holds
+KEPT_PER_REQUEST = 4  # right answers that the anchor holds in a step
 ACTIVATIONS_PER_LAYER = 40  # values kept for the backward pass, for each token, in hidden sizes
 
 
@@ -45,26 +47,40 @@ def round_cost(plan: Plan, round_: Round) -> RoundCost:
     def setting(name: str) -> Any:
         return keys.get(name, getattr(defaults, name))
 
-    batch, together = setting("per_device_train_batch_size"), setting("gradient_accumulation_steps")
-    together *= runtime.world_size()
-    group = setting("num_generations") if round_.objective else 1
+    group, draws = setting("num_generations") if round_.objective else 1, round_.kind.draws_replies
     questions = round_.questions(plan.train)
     rows = _supposed_rows(plan.recipe, round_, questions)
+    batch, _, steps = plan_schedule(
+        len(rows),
+        batch_size=setting("per_device_train_batch_size"),
+        accumulation=setting("gradient_accumulation_steps"),
+        ranks=runtime.world_size(),
+        epochs=setting("num_train_epochs"),
+        max_steps=setting("max_steps"),
+        min_steps=plan.recipe.min_steps,
+        generations=group * setting("num_iterations") if draws else 1,
+        may_shrink=not draws,
+    )
+    together = setting("gradient_accumulation_steps") * runtime.world_size()
     sizes = _batch_sizes(plan.recipe, rows[:: math.ceil(len(rows) / SAMPLED_ROWS)], max(1, batch // group))
-    steps = setting("max_steps")
-    if steps <= 0:
-        steps = math.ceil(setting("num_train_epochs") * math.ceil(len(rows) * group / (batch * together)))
     samples = len(questions) * (round_.sample.n + 1) if round_.builder.needs.samples else 0
     if round_.objective:
         samples = steps * batch * together
-    tokens, memory = round(steps * together * fmean(sizes)), _memory(plan.recipe, round_, keys, max(sizes))
-    anchor = plan.recipe.anchor
-    if anchor and not round_.kind.is_rater:
-        tokens += steps * max(anchor.batch_size, together) * (USUAL_REQUEST + anchor.tokens)
+    anchored = _anchor_tokens(plan.recipe, round_)
+    tokens = round(steps * (together * fmean(sizes) + anchored))
+    memory = _memory(plan.recipe, round_, keys, max(sizes) + math.ceil(anchored / together))
     return RoundCost(round_.name, len(questions), samples, tokens, steps, memory)
 
 
-def _supposed_rows(recipe: Recipe, round_: Round, questions: Sequence[Question]) -> list[Row]:
+def _anchor_tokens(recipe: Recipe, round_: Round) -> int:
+    """In one step, over all ranks."""
+    if not recipe.anchor or round_.kind.is_rater:
+        return 0
+    replies = recipe.anchor.batch_size * (1 + KEPT_PER_REQUEST if round_.builder.needs.anchor else 1)
+    return replies * (USUAL_REQUEST + recipe.anchor.tokens)
+
+
+def _supposed_rows(recipe: Recipe, round_: Round, questions: Sequence[Question]) -> list[SupposedRow]:
     """One for each wording that is taught: the answer and, but for SFT, the refusal. Then the user's own pairs."""
     rows = []
     for question in questions:
@@ -78,7 +94,7 @@ def _supposed_rows(recipe: Recipe, round_: Round, questions: Sequence[Question])
     return rows
 
 
-def _batch_sizes(recipe: Recipe, rows: Sequence[Row], rows_in_batch: int) -> list[int]:
+def _batch_sizes(recipe: Recipe, rows: Sequence[SupposedRow], rows_in_batch: int) -> list[int]:
     """In tokens, after sharing."""
     prompt_format, sizes = load_format(recipe), []
     for start in range(0, len(rows), rows_in_batch):

@@ -86,8 +86,7 @@ class RoundInputs:
     def _given(self) -> dict[str, Question]:
         return {question.id: question for question in self.context.material.train}
 
-    def stage(self, kind: str, *, keys: Any, **fields: Any) -> Stage:
-        keys = keys if isinstance(keys, dict) else {"keys": keys}
+    def stage(self, kind: str, *, keys: dict[str, Any], **fields: Any) -> Stage:
         return Stage(f"{self.round.name}.{kind}", keys={"stage": kind, **keys}, round=self.round.name, **fields)
 
     def graded(self) -> Iterator[tuple[Question, Samples]]:
