@@ -103,7 +103,7 @@ def test_the_refusal_point_undoes_what_quantising_did(finished, tmp_path, monkey
     """The tiny model survives four bits too well, so its readiness to refuse is changed on the way."""
     run, set_point, moves = finished(), exporting.set_refusal_point, []
     asked = [Question.from_json(row) for row in read_jsonl(run / "questions/validation.jsonl")]
-    logits = -16 if harm == "more wrong answers" else 12
+    logits = -16 if harm == "more wrong answers" else 16
 
     def harmed(file, start, reference, *rest):
         rows = {token: row + logits * reference.marker for token, row in reference.rows.items()}
