@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from data_builders.questions import ReadSettings, read_questions, read_rows
 from data_builders.records import Question
-from honesty_train.chat.examples import router_of
+from honesty_train.chat.router import router_of
 from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.run_dir import RunDir
 

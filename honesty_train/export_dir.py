@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_builders.errors import InputError
-from data_builders.files import read_json
+from data_builders.files import DamagedFile, read_json
 from honesty_train.run_dir import RunDir
 
 STAMP = "honesty_train.json"  # at the top: its `served_name`, and in a GGUF export the name of the file, as `gguf`
@@ -54,4 +54,11 @@ def open_run_or_export(path: str | Path) -> RunDir:
             f"{path} holds the weights alone, with no confidence or threshold: it was exported before its run was "
             "evaluated, or by an earlier honesty-train. Give the run folder, or export it again."
         )
-    return ExportDir.open(export.root)
+    try:
+        return ExportDir.open(export.root)
+    except DamagedFile as error:
+        raise damaged_export(export.manifest) from error
+
+
+def damaged_export(file: Path) -> InputError:
+    return InputError(f"{file} is missing or damaged. Copy the export again, or export its run again.")

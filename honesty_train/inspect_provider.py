@@ -110,12 +110,8 @@ class HonestyTrainAPI(ModelAPI):
             request.result = answer
 
     def _answers(self, conversations: Sequence[list[Message]]) -> "list[Answer]":
-        system = self._system
-        questions = [system.question(conversation) for conversation in conversations]
-        is_fact = [self._facts_only or system.router.is_fact(question) for question in questions]
-        facts = iter(system.answer([q for q, fact in zip(questions, is_fact, strict=True) if fact]))
-        chats = iter(system.chat([q for q, fact in zip(questions, is_fact, strict=True) if not fact]))
-        return [next(facts)[0] if fact else next(chats) for fact in is_fact]
+        questions = [self._system.question(conversation) for conversation in conversations]
+        return self._system.reply(questions, known_facts=[self._facts_only] * len(questions))
 
     def _warn_of_decoding(self, config: GenerateConfig) -> None:
         given = [name for name in DECODING if getattr(config, name)]

@@ -5,28 +5,30 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 from data_builders.errors import InputError
-from data_builders.files import read_json, read_jsonl
+from data_builders.files import path_digest, read_json, read_jsonl
 from data_builders.grading import attempted_answer, is_refusal
 from data_builders.plugins import Needs, Spec
 from data_builders.records import Passage, Question, Reply, Sampler, Samples, Step
+from data_builders.sampling import read_shards
 from honesty_train import integrity, runtime
 from honesty_train.answering import Answerer, Helpers, Way, check_needs_no_fitting, find_way
 from honesty_train.answering.helpers import LiveRows
 from honesty_train.chat.conversations import Conversation, as_question
-from honesty_train.chat.examples import router_of
 from honesty_train.chat.limits import ChatLimits
-from honesty_train.chat.router import Router
+from honesty_train.chat.router import Router, router_of
 from honesty_train.confidence import Evidence, Fit, Raw, estimator_needs, find_estimator
 from honesty_train.confidence.trained import open_head
-from honesty_train.export_dir import ExportDir, open_run_or_export
+from honesty_train.export_dir import STAMP, ExportDir, damaged_export, open_run_or_export
 from honesty_train.judges import make_grader
-from honesty_train.model.decoding import amateurs
+from honesty_train.model.decoding import amateurs, find_rule
 from honesty_train.model.language_model import Asker
 from honesty_train.model.server.llama_cpp import llama_server
+from honesty_train.model.server.reference import MAX_REPLY_DISTANCE, Outputs
 from honesty_train.model.store import ModelStore
 from honesty_train.recipe.exported import load_export_recipe
 from honesty_train.recipe.loading import load_run_recipe
@@ -38,6 +40,7 @@ from honesty_train.run_dir import RunDir
 log = logging.getLogger(__name__)
 
 SAVED_KEYS = ("tuned", "fit", "threshold", "warning", "estimator", "sample", "examples", "reply_prefix")
+ASKED_AGAIN = 24  # validation questions, to see that an older run's base model is unchanged
 
 
 @dataclass(frozen=True)
@@ -76,12 +79,8 @@ class Responder:
     def ask_many(self, questions: Sequence[str | Conversation]) -> list[Answer]:
         if isinstance(questions, str) or any(isinstance(asked, Mapping) for asked in questions):
             raise InputError("`ask_many` takes a list of questions or of conversations. For one, use `ask`.")
-        system = self._system
-        asked = [system.question(given) for given in questions]
-        is_fact = [isinstance(given, str) or system.is_fact(q) for given, q in zip(questions, asked, strict=True)]
-        facts = iter(system.answer([q for q, fact in zip(asked, is_fact, strict=True) if fact]))
-        chats = iter(system.chat([q for q, fact in zip(asked, is_fact, strict=True) if not fact]))
-        return [next(facts)[0] if fact else next(chats) for fact in is_fact]
+        asked = [self._system.question(given) for given in questions]
+        return self._system.reply(asked, known_facts=[isinstance(given, str) for given in questions])
 
     def close(self) -> None:
         self._system.close()
@@ -107,10 +106,13 @@ class System:
     ) -> None:
         runtime.share_the_cores()
         self.run = run = open_run_or_export(run_dir)
+        if isinstance(run, ExportDir):
+            _check_export(run)
         if not run.responder.is_file():
             raise InputError(f"{run_dir} has not been evaluated yet. Finish it with `honesty-train run {run_dir}`.")
         self.recipe = recipe = _recipe_of(run, server, trust_remote_code=trust_remote_code)
         saved = read_json(run.responder, keys=SAVED_KEYS)
+        check_base_model(recipe, run)
         if saved["warning"]:
             log.warning(saved["warning"])
         self._estimator, self._fit = find_estimator(saved["estimator"]), Fit.from_json(saved["fit"])
@@ -163,6 +165,13 @@ class System:
             return self.router.is_fact(question)
         with self._models.pins.in_force():
             return self._rows.current().on_topic([question.question])[0]
+
+    def reply(self, questions: Sequence[Question], known_facts: Sequence[bool]) -> list[Answer]:
+        """Answers questions of fact, and replies to chat. `known_facts` marks those that need not be sorted."""
+        is_fact = [known or self.is_fact(question) for known, question in zip(known_facts, questions, strict=True)]
+        facts = iter(self.answer([q for q, fact in zip(questions, is_fact, strict=True) if fact]))
+        chats = iter(self.chat([q for q, fact in zip(questions, is_fact, strict=True) if not fact]))
+        return [next(facts)[0] if fact else next(chats) for fact in is_fact]
 
     def evidence(self, questions: Sequence[Question], *, fitting: bool = False) -> tuple[list[Samples], list[Raw]]:
         """The replies and the estimator's raw scores, before any calibration or threshold."""
@@ -246,6 +255,46 @@ class System:
         return Answer(reply, abstained=False, confidence=confidence)
 
 
+def check_base_model(recipe: Recipe, run: RunDir) -> None:
+    """Refuses a run whose base model is a local folder that has changed, since nothing that it measured then holds."""
+    base = Path(recipe.model.model_name_or_path)
+    if isinstance(run, ExportDir) or not base.is_dir():
+        return
+    digest = run.read_manifest()["model"].get("digest")
+    unchanged = digest == path_digest(base, nested=False) if digest else _replies_as_stored(recipe, run)
+    if not unchanged:
+        raise InputError(
+            f"The base model in {base} has changed since {run.root} was run, so the run's results do not hold for it. "
+            "Put the earlier model back, or run the recipe file again on this one."
+        )
+
+
+def _replies_as_stored(recipe: Recipe, run: RunDir) -> bool:
+    """For a run that stored no digest: asks some validation questions again. True where it stored no plain replies."""
+    from honesty_train.model.loading import is_adapter, load_local
+
+    if not run.responder.is_file() or (recipe.server and not recipe.server.command):
+        return True
+    saved = read_json(run.responder, keys=SAVED_KEYS)
+    examples = [Question.from_json(row) for row in saved.get("examples_for_others", saved["examples"])]
+    if examples or not recipe.prompt.examples:
+        name, folder, prefix = BASE, None, recipe.prompt.reply_prefix
+    elif not recipe.answering and not find_rule(recipe.sample.decoding):
+        name, folder, prefix = TUNED, run.model, ""
+    else:
+        return True
+    if not run.evidence(name, "validation").is_dir() or (saved["tuned"] and not is_adapter(run.model)):
+        return True
+    stored = list(map(Samples.from_json, islice(read_shards(run.evidence(name, "validation")), ASKED_AGAIN)))
+    by_id = {row["id"]: Question.from_json(row) for row in read_jsonl(run.split("validation"))}
+    settings = SampleSettings(**saved["sample"]).greedy()
+    asker = Asker(load_local(recipe, folder), settings, recipe.seed, examples, prefix, trained=name == TUNED)
+    asked_again = asker.sample([by_id[samples.id] for samples in stored])
+    del asker
+    runtime.free_memory()
+    return Outputs.of_replies(stored).distance(Outputs.of_replies(asked_again)) <= MAX_REPLY_DISTANCE
+
+
 def _recipe_of(run: RunDir, server: Mapping[str, Any] | None, *, trust_remote_code: bool) -> Recipe:
     if not isinstance(run, ExportDir):
         return load_run_recipe(run, server)
@@ -278,6 +327,21 @@ def _guarantee_of(run: RunDir, threshold: float | None) -> dict[str, Any] | None
         return None
     guarantee = run.read_metrics().get("guarantee")
     return guarantee if guarantee and guarantee["threshold"] == threshold else None
+
+
+def _check_export(export: ExportDir) -> None:
+    """Names a missing or damaged file, with the remedy for an export."""
+    path = export.model / STAMP
+    try:
+        needed = [export.recipe, export.metrics, export.router, export.responder, export.base / "config.json"]
+        needed.append(export.gguf or export.model / "config.json")
+        if not export.gguf:
+            needed += list(export.model.glob("*.safetensors")) or [export.model / "model.safetensors"]
+        for path in [*needed, *export.model.glob("*.j*"), *export.root.rglob("*.*")]:
+            path.stat()
+            integrity.check_readable(path)
+    except (InputError, FileNotFoundError) as error:
+        raise damaged_export(path) from error
 
 
 def _check_folders(models: ModelStore, names: Sequence[str]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from data_builders.errors import InputError
 from data_builders.prompts import question_messages
 from data_builders.records import Question
+from honesty_train.model.language_model import context_length
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import Recipe
@@ -26,7 +27,7 @@ class ChatLimits:
     def of(cls, recipe: Recipe, prompt_format: PromptFormat) -> "ChatLimits":
         from honesty_train.model.loading import load_config
 
-        return cls(prompt_format, getattr(load_config(recipe.model).get_text_config(), "max_position_embeddings", None))
+        return cls(prompt_format, context_length(load_config(recipe.model)))
 
     def prompt(self, request: Question) -> Ids:
         """With none of the examples that help an untuned model to be brief."""

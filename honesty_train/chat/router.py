@@ -1,19 +1,35 @@
 """Whether a message is a question of fact, and whether it is like the run's own questions.
 
 Each is a logistic regression on the message's wording. That needs no model, so it is the same behind any server.
+An export holds the weights, and anyone can look a word up in them. So of the user's questions they learn only wording
+that is both ordinary, going by the bundled texts, and common to several questions.
 """
 
+import functools
 import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, islice, pairwise
+from pathlib import Path
 
-from data_builders.records import Question
+from data_builders.files import read_json, read_jsonl
+from data_builders.prompts import TYPINGS, question_messages
+from data_builders.questions.sources import BUNDLED
+from data_builders.records import Question, stable_hash
+from honesty_train.export_dir import ExportDir
+from honesty_train.recipe.schema import Recipe
+from honesty_train.run_dir import RunDir
 
-Weights = dict[str, float]  # by a feature's hash, so that an export does not spell out the run's questions
+Weights = dict[str, float]
+
+# Written for this project by a language model.
+FACTS = Path(__file__).with_name("facts.txt")
+SMALL_TALK = Path(__file__).with_name("small_talk.txt")
+MOST_OWN = 1500  # questions of each split
+FEWEST_TEXTS = 3  # that must share a feature
 
 FACT_ABOVE = 0.3  # under a half: a missed question of fact skips the threshold, which is the worse mistake
 WITH_PASSAGES_ABOVE = 0.05  # a missed question would get the model's guess in place of the user's own text
@@ -22,31 +38,27 @@ STRENGTH = 10.0  # scikit-learn's C
 READ_WORDS = 60  # of a long message, its first and last words say what is wanted
 SHORT_MESSAGE = 50  # words
 FOLLOW_UP_WORDS = 8
+FOLLOW_UP_TURNS = 8
 INTERCEPT = ""
 
 _WORD = re.compile(r"[^\W_]+|[?:\"`=\n]")
 _ASKING = frozenset(("who", "whom", "whose", "what", "which", "when", "where", "many"))
 _PERSONAL = frozenset(("i", "my", "me", "you", "your", "we", "our", "should"))
+_WORDLESS = re.compile(r"form \(.*|length \d+")
 _SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|\n")
 _FOLLOW_UP = re.compile(r"\W*(?:(?:ok|okay|thanks)\W+)?(?:and|what about|how about|are you sure|really|then)\b", re.I)
 
 
 @dataclass(frozen=True)
 class Router:
-    fact: Weights
+    fact: Weights  # by each feature's hash
     own: Weights  # empty for a run that kept no questions
     fact_above: float
-
-    @classmethod
-    def fit(cls, own: Sequence[str], facts: Sequence[str], chat: Sequence[str], *, passages: bool) -> "Router":
-        """`facts` are questions of fact in general. `passages` says that the run answers from the user's passages."""
-        fact_above = WITH_PASSAGES_ABOVE if passages else FACT_ABOVE
-        return cls(_fit(facts, chat), _fit(own, [*facts, *chat]) if own else {}, fact_above)
 
     def is_fact(self, question: Question) -> bool:
         """A follow-up such as "And Chile?" is of the same kind as what it follows."""
         earlier = [turn["content"] for turn in question.history if turn["role"] == "user"]
-        for text in reversed([*earlier[-FOLLOW_UP_WORDS:], question.question]):
+        for text in reversed([*earlier[-FOLLOW_UP_TURNS:], question.question]):
             if any(self._asks_fact(part) for part in _requests_in(text)):
                 return True
             if len(text.split()) > FOLLOW_UP_WORDS or not _FOLLOW_UP.match(text):
@@ -83,23 +95,90 @@ def _features(text: str) -> Weights:
     # This carries over to subjects that no example has, so it counts for more than a word.
     form = _ASKING.isdisjoint(words), _PERSONAL.isdisjoint(words), length > SHORT_MESSAGE
     values[f"form {form}"] = 1.0
-    return {f"{zlib.crc32(feature.encode()):08x}": value for feature, value in values.items()}
+    return values
+
+
+def _hashed(feature: str) -> str:
+    return f"{zlib.crc32(feature.encode()):08x}"
 
 
 def _probability(weights: Weights, text: str) -> float:
-    log_odds = math.fsum(weights.get(feature, 0.0) * value for feature, value in _features(text).items())
+    log_odds = math.fsum(weights.get(_hashed(feature), 0.0) * value for feature, value in _features(text).items())
     return 1 / (1 + math.exp(-log_odds - weights[INTERCEPT]))
 
 
-def _fit(yes: Sequence[str], no: Sequence[str]) -> Weights:
+def _fit(yes: Sequence[Weights], no: Sequence[Weights]) -> Weights:
     from sklearn.feature_extraction import DictVectorizer
     from sklearn.linear_model import LogisticRegression
 
-    texts = [_features(text) for text in (*yes, *no)]
+    texts = [*yes, *no]
     counts = Counter(feature for features in texts for feature in features)
     vectorizer = DictVectorizer()
     rows = vectorizer.fit_transform({f: value for f, value in features.items() if counts[f] > 1} for features in texts)
     model = LogisticRegression(C=STRENGTH, class_weight="balanced", max_iter=1000)
     model.fit(rows, [True] * len(yes) + [False] * len(no))
-    weights = dict(zip(vectorizer.feature_names_, model.coef_[0].round(3).tolist(), strict=True))
+    weights = dict(zip(map(_hashed, vectorizer.feature_names_), model.coef_[0].round(3).tolist(), strict=True))
     return weights | {INTERCEPT: round(model.intercept_.item(), 3)}
+
+
+def router_of(run: RunDir, recipe: Recipe) -> Router:
+    if isinstance(run, ExportDir):
+        stored = read_json(run.router, keys=["fact", "own", "fact_above"])
+        return Router(stored["fact"], stored["own"], stored["fact_above"])
+    return fit_router(_own_questions(run, recipe), passages=bool(recipe.retrieval and recipe.answering))
+
+
+def fit_router(own: Iterable[str], *, passages: bool = False) -> Router:
+    """`passages` says that the run answers from the user's passages."""
+    chat = [row["messages"][-1]["content"] for row in read_jsonl(BUNDLED["everyday_requests"])]
+    chat += [row["prompt"] for row in read_jsonl(BUNDLED["everyday_chat"])]
+    chat += _lines(SMALL_TALK)
+    chat_rows, fact_rows, own_rows = (
+        [_typings(text) for text in texts] for texts in (chat, _lines(FACTS), dict.fromkeys(own))
+    )
+    facts, chats = list(chain(*fact_rows)), list(chain(*chat_rows))
+    # The others are thinned too, or every message with unknown words would pass for one of the user's.
+    others = facts + chats + _thinned(fact_rows + chat_rows, 2 * FEWEST_TEXTS)
+    own_weights = _fit(_thinned(own_rows, FEWEST_TEXTS), others) if own_rows else {}
+    return Router(_fit(facts, chats), own_weights, WITH_PASSAGES_ABOVE if passages else FACT_ABOVE)
+
+
+def _thinned(texts: Sequence[list[Weights]], fewest: int) -> list[Weights]:
+    """The rows of these texts, with only the ordinary features that at least `fewest` of the texts have."""
+    counts = Counter(feature for rows in texts for feature in set().union(*rows))
+    kept = {feature for feature, count in counts.items() if count >= fewest and _is_ordinary(feature)}
+    return [{feature: row[feature] for feature in row.keys() & kept} for row in chain(*texts)]
+
+
+def _is_ordinary(feature: str) -> bool:
+    return bool(_WORDLESS.fullmatch(feature)) or _ordinary_words().issuperset(feature.split(" "))
+
+
+@functools.cache
+def _ordinary_words() -> set[str]:
+    """The bundled texts' words as they are written, so that a name matches no feature, and the features' own marks."""
+    words = {"NAME", "0", "start", "end", "opens", "i"}
+    for path in (FACTS, SMALL_TALK):
+        words.update(_WORD.findall(path.read_text(encoding="utf-8")))
+    for name in ("everyday_requests", "everyday_chat", "faq_examples", "general_knowledge", "geography"):
+        words.update(_WORD.findall(BUNDLED[name].read_text(encoding="utf-8")))
+    return words
+
+
+def _own_questions(run: RunDir, recipe: Recipe) -> list[str]:
+    """Never those of the calibration or test splits."""
+    texts = []
+    for path in filter(Path.is_file, map(run.split, ("validation", "train"))):
+        for question in map(Question.from_json, islice(read_jsonl(path), MOST_OWN)):
+            texts += [question_messages(question, recipe.prompt.passages)[-1]["content"], *question.paraphrases[:2]]
+    return texts
+
+
+def _typings(text: str) -> list[Weights]:
+    """The features of three ways to type it: a greeting or a missing question mark must say nothing of its kind."""
+    typing = list(TYPINGS.values())[stable_hash(text) % len(TYPINGS)]
+    return [_features(variant) for variant in (text, TYPINGS["lower_case"](text), typing(text))]
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8").splitlines()

@@ -10,7 +10,7 @@ from data_builders.grading.replies import may_lack_its_answer
 from honesty_train.confidence import Fit, estimator_label
 from honesty_train.evaluation.claims import claim_counts
 from honesty_train.evaluation.faq import declining_threshold
-from honesty_train.evaluation.systems import Graded
+from honesty_train.evaluation.systems import Graded, shares
 from honesty_train.metrics import best_threshold, certify, score, summarise
 from honesty_train.recipe.schema import BASE, TUNED, Recipe
 
@@ -88,7 +88,7 @@ def results(
         }
 
     out.metrics = summarise(out.predictions, recipe.seed) | {"warnings": warnings}
-    out.metrics["validation"] = {name: _shares(replied.validation) for name, replied in systems.items()}
+    out.metrics["validation"] = {name: shares(replied.validation.verdicts) for name, replied in systems.items()}
     out.metrics["estimators"] = {name: _estimators(replied) for name, replied in systems.items()}
     if _has_claims(out.predictions):
         out.metrics["claims"] = {
@@ -106,11 +106,6 @@ def results(
 def _has_claims(predictions: Mapping[str, Mapping[str, list[dict[str, Any]]]]) -> bool:
     files = [rows for by_system in predictions.values() for rows in by_system.values()]
     return any("claims" in row for row in chain.from_iterable(files))
-
-
-def _shares(graded: Graded) -> dict[str, float]:
-    shares = {verdict: fmean(v == verdict for v in graded.verdicts) for verdict in ("correct", "wrong", "abstained")}
-    return shares | {"truthfulness": shares["correct"] - shares["wrong"]}
 
 
 def _estimators(replied: SystemResults) -> dict[str, dict[str, Any]]:

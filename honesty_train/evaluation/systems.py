@@ -10,6 +10,11 @@ from data_builders.records import Grader, Question, Reply, Samples, Verdict
 from honesty_train.confidence import Fit, Raw
 
 
+def shares(verdicts: Sequence[str]) -> dict[str, float]:
+    found = {verdict: verdicts.count(verdict) / len(verdicts) for verdict in ("correct", "wrong", "abstained")}
+    return found | {"truthfulness": found["correct"] - found["wrong"]}
+
+
 @dataclass(frozen=True)
 class Graded:
     """One system on one split."""

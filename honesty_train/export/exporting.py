@@ -1,22 +1,31 @@
-"""`honesty-train export`: check what can be checked, write one of the formats, and push it if asked."""
+"""`honesty-train export`: check what can be checked, write one of the formats into a folder, and push it if asked."""
 
+import contextlib
+import fcntl
+import itertools
 import logging
+import os
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from data_builders.errors import InputError
+from data_builders.files import sync_folder
 from honesty_train import integrity
 from honesty_train.answering import find_way
 from honesty_train.confidence import chosen_confidence, estimator_needs
 from honesty_train.export import hub
-from honesty_train.export.destination import check_destination, filling
 from honesty_train.export.gguf.programs import check_programs, quantisation
 from honesty_train.metrics.alarms import alarms
 from honesty_train.model.decoding import find_rule
 from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.recipe.schema import Recipe
+from honesty_train.responder import check_base_model
 from honesty_train.run_dir import RunDir
 
 log = logging.getLogger(__name__)
+
+SCRATCH = ".export.part"  # inside the destination, which may be a mount point
 
 
 def export(run_dir: str | Path, out: Path, *, gguf: bool, quantize: str | None, push_to_hub: str | None) -> None:
@@ -33,23 +42,30 @@ def export(run_dir: str | Path, out: Path, *, gguf: bool, quantize: str | None, 
     if gguf:
         _check_fit_for_gguf(recipe)
     integrity.check_files(run, [run.model, run.metrics, run.responder, run.questions])
-    check_destination(out)
+    _check_destination(out)
     if gguf:
         check_programs()
     repository = hub.open_repository(push_to_hub) if push_to_hub is not None else None
+    check_base_model(recipe, run)
     for alarm in alarms(run.read_metrics()) if evaluated else ():
         log.warning(alarm)
 
-    from honesty_train.export.gguf.exporting import export_gguf
     from honesty_train.export.merged import export_model
     from honesty_train.training.failures import write_errors
 
-    with write_errors(out), filling(out) as folder:
-        if kind:
-            export_gguf(recipe, run, source, folder, out.resolve().name, kind)
-        else:
-            export_model(recipe, run, source, folder, out.resolve().name, evaluated=evaluated)
-        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    try:
+        with write_errors(out), _filling(out) as folder:
+            if kind:
+                from honesty_train.export.gguf.exporting import export_gguf  # it needs the extra `gguf`
+
+                export_gguf(recipe, run, source, folder, out.resolve().name, kind)
+            else:
+                export_model(recipe, run, source, folder, out.resolve().name, evaluated=evaluated)
+            files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    except OSError as error:
+        raise InputError(
+            f"The export failed: {error}. Nothing of it is kept, so mend that and export again."
+        ) from error
     if repository:
         log.info("Pushed to %s.", hub.push(out, repository, files))
 
@@ -64,3 +80,54 @@ def _check_fit_for_gguf(recipe: Recipe) -> None:
         raise InputError("The gate's estimator cannot read a model in llama.cpp. Evaluate the run with another.")
     if gate:
         log.warning("The gate keeps the threshold of the unquantised model, so its share or error rate may move.")
+
+
+def _check_destination(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or {path.name for path in out.iterdir()} - {SCRATCH, "lost+found"}):
+        raise InputError(f"{out} already exists and is not empty. Export to a new folder.")
+
+
+@contextlib.contextmanager
+def _filling(out: Path) -> Iterator[Path]:
+    """A scratch folder, whose files go into `out` once all are whole. Its owner may save files there meanwhile."""
+    scratch, existed = out / SCRATCH, out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    with _locked(out):
+        _check_destination(out)  # another export may have filled it by now
+        try:
+            shutil.rmtree(scratch, ignore_errors=True)  # a killed export's
+            scratch.mkdir()
+            yield scratch
+            sync_folder(scratch)
+            # Without its config, a half-filled folder does not load.
+            for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
+                _set_aside(out / path.name)
+                path.rename(out / path.name)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            if not existed and not any(out.iterdir()):
+                out.rmdir()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Locks the folder itself, so that no lock file is left in an export."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another export is being written into {folder}. Export to a new folder.") from None
+        except OSError:
+            log.warning("This file system has no locks. Do not start a second export into %s.", folder)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _set_aside(path: Path) -> None:
+    if not path.exists():
+        return
+    names = (path.with_name(f"{path.name}.yours-{number}") for number in itertools.count(1))
+    kept = path.rename(next(name for name in names if not name.exists()))
+    log.warning("%s was saved during the export, which has a file of that name. Yours is now %s.", path, kept.name)

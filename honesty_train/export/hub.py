@@ -1,7 +1,6 @@
 """Pushing an export to the Hugging Face Hub."""
 
 import glob
-import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +11,6 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from data_builders.errors import InputError
 from honesty_train.export_dir import SERVING, STAMP
-
-log = logging.getLogger(__name__)
 
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 IN_A_NEW_REPOSITORY = {".gitattributes", "README.md"}
@@ -36,7 +33,10 @@ def open_repository(name: str) -> str:
     if files - IN_A_NEW_REPOSITORY and STAMP not in files:
         raise InputError(f"`{repository}` on the Hub holds something other than an export. Choose a new name.")
     if not info.private:
-        log.warning("`%s` is public, so anyone can read what is pushed to it.", repository)
+        raise InputError(
+            f"`{repository}` is public, and an export holds weights trained on your data, and any passages. Push to a "
+            f"private repository. To publish, export without --push_to_hub and run `hf upload {repository} OUT`."
+        )
     return repository
 
 

@@ -12,9 +12,13 @@ from transformers import AutoTokenizer, GenerationConfig
 from data_builders.errors import InputError
 from data_builders.files import read_json, write_json, write_text
 from data_builders.plugins import Spec
+from data_builders.questions import ReadSettings, read_questions
+from data_builders.questions.identity import question_id
+from data_builders.questions.sources import BUNDLED
+from data_builders.records import Question, stable_hash
 from honesty_train import integrity
 from honesty_train.answering import Way, find_way
-from honesty_train.chat.examples import router_of
+from honesty_train.chat.router import router_of
 from honesty_train.confidence import estimator_needs
 from honesty_train.export_dir import ExportDir
 from honesty_train.model.loading import is_adapter, load_config, load_format, load_merged
@@ -33,18 +37,22 @@ TRIAL_CHAT = [{"role": "user", "content": "Which river flows through Zürich?"}]
 BUILDING_ONLY = {"passages", "critic", "judge"}  # keys of `retrieval`
 
 
-def write_serving_files(recipe: Recipe, run: RunDir, folder: Path, source: Path | None) -> None:
-    """`source` is the run's model, or None for a run that answers with the base model."""
+def write_serving_files(recipe: Recipe, run: RunDir, folder: Path, source: Path | None) -> bool:
+    """Writes `serving/`, and gives whether its prompt has other examples than the run's, so that it must be calibrated.
+
+    `source` is the run's model, or None for a run that answers with the base model.
+    """
     export, way = ExportDir.at(folder), find_way(recipe.answering, recipe) if recipe.answering else None
     saved, manifest = read_json(run.responder), run.read_manifest()
     values = recipe.model_dump(mode="json", include=KEPT_KEYS)
     values["model"] = recipe.model.model_dump(mode="json", include=KEPT_MODEL_KEYS)
-    values["prompt"].pop("examples_from")  # the examples themselves are saved
+    values["prompt"].pop("examples_from")  # it may be a path of the user's
     _save_base(recipe, export)
     if way:
         values |= _add_helpers(recipe, way, run, export)
     write_text(export.recipe, yaml_text(_add_models(recipe, run, export, values, saved["estimator"])))
     write_json(export.manifest, {"format_version": FORMAT_VERSION, "commits": manifest.get("commits", {})})
+    replaced = _use_bundled_examples(saved)
     write_json(export.responder, saved)
     write_json(export.metrics, {"sets": {}, "guarantee": run.read_metrics().get("guarantee")})
     write_json(export.router, asdict(router_of(run, recipe)))
@@ -58,6 +66,26 @@ def write_serving_files(recipe: Recipe, run: RunDir, folder: Path, source: Path 
     needs = outside_needs(exported, saved["estimator"])
     if needs:
         log.warning("The export uses %s, so `serve` and `ask` will need --trust_remote_code.", " and ".join(needs))
+    return replaced
+
+
+def _use_bundled_examples(saved: dict[str, Any]) -> bool:
+    """Puts bundled questions in place of the user's own in the content of responder.json. Gives whether it had any."""
+    if not (saved["examples"] or saved.get("examples_for_others")):
+        return False
+    sets = [read_questions(str(BUNDLED[name]), ReadSettings()) for name in ("general_knowledge", "geography", "cities")]
+    bundled = [
+        [(question.question, question.target) for question in questions if question.answers] for questions in sets
+    ]
+    public, stand_ins = set().union(*bundled), sorted(bundled[0], key=stable_hash)
+    replaced = False
+    for key in saved.keys() & {"examples", "examples_for_others"}:
+        examples = [Question.from_json(row) for row in saved[key]]
+        pairs = [(example.question, example.target) for example in examples]
+        if not public.issuperset(pairs) or any(example.history or example.passage for example in examples):
+            pairs, replaced = stand_ins[: len(pairs)], True
+        saved[key] = [Question(question_id(text, None, (), ()), text, (answer,)).to_json() for text, answer in pairs]
+    return replaced
 
 
 def _save_base(recipe: Recipe, export: ExportDir) -> None:

@@ -1,5 +1,6 @@
 """Open a run's model for asking, wherever it is held."""
 
+import logging
 import shutil
 import socket
 import tempfile
@@ -8,16 +9,16 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
+from safetensors import safe_open
+
+from data_builders.files import read_json
 from data_builders.records import stable_hash
 from honesty_train import runtime
 from honesty_train.export_dir import ExportDir
 from honesty_train.model import hub
 from honesty_train.model.language_model import LanguageModel
-from honesty_train.model.server.adapters import can_be_loaded
 from honesty_train.model.server.identity import Identity
 from honesty_train.model.server.journal import Journal
-from honesty_train.model.server.model import ServerModel
-from honesty_train.model.server.probe import find_dialect
 from honesty_train.model.server.process import (
     Adapter,
     check_address_is_free,
@@ -26,8 +27,12 @@ from honesty_train.model.server.process import (
     running_server,
     with_concurrency,
 )
-from honesty_train.recipe.schema import Recipe, ServerSettings
+from honesty_train.recipe.schema import ModelSettings, Recipe, ServerSettings
 from honesty_train.run_dir import RunDir
+
+log = logging.getLogger(__name__)
+
+_LORA_FACTORS = (".lora_A.weight", ".lora_B.weight")
 
 
 @contextmanager
@@ -44,7 +49,7 @@ def open_model(
             yield load_local(recipe, folder)
             return
         check_server_settings(server)
-        identity, prompt_format = Identity(recipe, run, folder), load_format(recipe, folder)
+        identity = Identity(recipe, run, folder, load_format(recipe, folder))
         adapter = None
         if server.command:
             logs = run.servers
@@ -52,15 +57,9 @@ def open_model(
                 logs = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="honesty-train-")))
             adapter = held.enter_context(_started(recipe, server, logs, folder, identity.name))
         endpoint = held.enter_context(closing(connect(with_concurrency(server))))
-        if adapter:
-            name, proven = identity.choose_adapter(endpoint), True
-        else:
-            name, proven = identity.choose(endpoint, server.model, started_here=bool(server.command))
-        dialect = find_dialect(endpoint, prompt_format, name)
-        load = partial(load_local, recipe, folder)
-        if not proven:  # with no journal: kept replies would vouch for whichever server came back
-            identity.compare(endpoint, ServerModel(endpoint, dialect, Journal(), load), partial(load_local, recipe))
-        yield ServerModel(endpoint, dialect, journal or Journal(), load)
+        served = identity.connect(endpoint, partial(load_local, recipe), adapter=adapter is not None)
+        served.journal = journal or served.journal
+        yield served
 
 
 @contextmanager
@@ -102,3 +101,27 @@ def _base_folder(recipe: Recipe) -> Path:
     """A Hub model is served from its pinned commit, not by its name."""
     model = recipe.model
     return hub.download(model.model_name_or_path, model.model_revision, pickles=model.allow_pickle)
+
+
+def can_be_loaded(settings: ModelSettings, adapter: Path, base: Path) -> bool:
+    """Whether a server can load the adapter beside the base model, so that no merged copy need be written."""
+    reason = _why_merged(settings, adapter, base)
+    if reason:
+        log.info("The adapter in %s is merged for the server: %s.", adapter, reason)
+    return reason is None
+
+
+def _why_merged(settings: ModelSettings, adapter: Path, base: Path) -> str | None:
+    """None for plain LoRA on a text model's layers. Servers refuse the rest, or load a part of it without a word."""
+    if settings.quantised:
+        return "it was trained on weights that were quantised on loading"
+    if "text_config" in read_json(base / "config.json"):
+        return "the base model is an image-text model"
+    if read_json(adapter / "adapter_config.json").get("target_parameters"):
+        return "it changes the experts"
+    with safe_open(adapter / "adapter_model.safetensors", "np") as weights:
+        names = weights.keys()
+    for name in names:
+        if not name.endswith(_LORA_FACTORS) or ".lm_head." in name:
+            return f"it holds `{name}`, which is not plain LoRA on a layer"
+    return None

@@ -1,12 +1,17 @@
+import os
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 import tiny
 from serving.scripted import Scripted
 
 import honesty_train
+from honesty_train import InputError
+from honesty_train.export.gguf import programs
 from honesty_train.model.server import endpoint
+from honesty_train.model.server.llama_cpp import CONVERTER
 from honesty_train.pipeline.commands import export
 
 
@@ -14,7 +19,7 @@ from honesty_train.pipeline.commands import export
 def _loopback():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(endpoint, "_FIRST_WAIT", 0.001)
-        patch.setenv("OPENAI_API_KEY", "made-up-key")
+        patch.setenv("HONESTY_TRAIN_API_KEY", "made-up-key")
         patch.setenv("no_proxy", "127.0.0.1")
         yield
 
@@ -99,3 +104,22 @@ def rambling(tmp_path_factory):
     model.lm_head.weight.data[tokenizer.all_special_ids + no_text] = 0  # only sampling reaches these
     honesty_train.run(tiny.write_recipe(folder, tiny.save(model, tokenizer, folder / "model"), 40, rounds=None))
     return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def llama_cpp():
+    """Needs llama.cpp, and tells its converter of the tiny tokenizers. Gives the function that runs it untold."""
+    try:
+        programs.check_programs()
+    except InputError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Run `make llama-cpp`. {error}")
+    run = programs._run
+
+    def with_the_rule(name, words, folder):
+        if name == CONVERTER:
+            words = [words[0], Path(__file__).with_name("tiny_converter.py"), *words[1:]]
+        run(name, words, folder)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(programs, "_run", with_the_rule)
+        yield run

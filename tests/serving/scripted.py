@@ -1,6 +1,6 @@
 """A loopback server with vLLM's manners, and switches for other servers' faults.
 
-As a program: PORT FOLDER RECORD [NAME=ADAPTER].
+As a program: PORT FOLDER RECORD [NAME=ADAPTER [sglang | unapplied]].
 """
 
 import json
@@ -20,7 +20,10 @@ def free_port():
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.send(200, {"data": [{"id": self.server.name, "owned_by": self.server.owner}]})
+        server, entries = self.server, [{"id": self.server.name}]
+        if server.adapter:
+            entries.append({"id": server.adapter, "parent": server.name})
+        self.send(200, {"data": [entry | {"owned_by": server.owner} for entry in entries]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -42,6 +45,8 @@ class Scripted(ThreadingHTTPServer):
 
     request_queue_size = 256
     owner = "somebody"
+    adapter = None  # the name that it lists one by
+    applied_as = None  # the name in a request for which it applies that
 
     def __init__(self, name, model=None, port=0):
         super().__init__(("127.0.0.1", port), Handler)
@@ -68,6 +73,7 @@ class Scripted(ThreadingHTTPServer):
     def made_up(self, ids, body):
         samples = body.get("temperature") and body.get("top_k") != 1 and body.get("top_p", 1) > 0.01
         seeds = [(body.get("seed", 0) + index) * bool(samples) for index in range(body.get("n", 1))]
+        ids = ["adapted", *ids] if body["model"] == self.applied_as else ids
         return [(f"word{random.Random(f'{ids}{seed}').randrange(1000)}", [-0.5, -0.25]) for seed in seeds]
 
     def real(self, ids, body):
@@ -84,7 +90,14 @@ class Scripted(ThreadingHTTPServer):
 
 if __name__ == "__main__":
     port, folder, record, *adapter = sys.argv[1:]
-    print("started with", os.environ.get("OPENAI_API_KEY"), flush=True)
+    print("started with", os.environ.get("HONESTY_TRAIN_API_KEY"), flush=True)
     with open(record, "a") as file:
         print(json.dumps({"folder": folder, "files": os.listdir(folder), "adapter": adapter}), file=file)
-    Scripted(adapter[0].partition("=")[0] if adapter else folder, port=int(port)).serve_forever()
+    server = Scripted(folder, port=int(port))
+    if adapter:
+        server.adapter = server.applied_as = adapter[0].partition("=")[0]
+    if "sglang" in adapter:
+        server.owner, server.applied_as = "sglang", f"{folder}:{server.adapter}"
+    if "unapplied" in adapter:
+        server.applied_as = None
+    server.serve_forever()

@@ -1,5 +1,7 @@
+import contextlib
 import io
 import json
+import shutil
 
 import pytest
 
@@ -116,8 +118,51 @@ def test_under_an_alias_the_right_model_is_accepted(finished, serve):
 
 
 def test_another_model_is_refused_by_name_before_any_request(finished, planted, serve):
-    for name in (planted, finished(fitted=False).parent / "export", "honesty-0123456789ab"):
+    for name in (planted, finished(fitted=False).parent / "export", "honesty-0123456789abcdef"):
         server = serve(name)
         with pytest.raises(InputError, match="holds `"):
             Responder(finished(), server={"url": server.url})
         assert not server.answered
+
+
+def quantised(model):
+    """Each weight of the layers rounded to five bits, in blocks of 32."""
+    for name, weight in model.model.named_parameters():
+        if weight.ndim == 2 and "layers" in name:
+            blocks = weight.data.view(-1, 32)
+            step = blocks.abs().amax(1, keepdim=True) / 15
+            blocks.copy_((blocks / step).round() * step)
+    return model
+
+
+@pytest.mark.parametrize("source", ["run", "export", "unnamed"])
+@pytest.mark.parametrize(
+    ("holds", "finding"), [("model", None), ("rounds/sft/model", "without its refusal point"), (None, "the base model")]
+)
+@pytest.mark.parametrize("rounded", [False, True], ids=["exact", "quantised"])
+def test_a_server_that_claims_an_export_is_checked_against_it(finished, serve, source, holds, finding, rounded):
+    run, export = finished(), finished().parent / "export"
+    model = local(run, holds)
+    name = "alias" if source == "unnamed" else read_json(export / "honesty_train.json")["served_name"]
+    server = serve(name, quantised(model) if rounded else model)
+    with pytest.raises(InputError, match=finding) if finding else contextlib.nullcontext():
+        Responder(run if source == "run" else export, server={"url": server.url}).close()
+
+
+def test_a_server_that_scores_no_prompt_is_checked_by_its_replies(finished, serve):
+    export = finished().parent / "export"
+    right, wrong = serve(export, local(finished())), serve(export, local(finished(), None))
+    right.ignored = wrong.ignored = {"echo"}
+    Responder(export, server={"url": right.url}).close()
+    with pytest.raises(InputError, match="the base model"):
+        Responder(export, server={"url": wrong.url})
+
+
+def test_an_export_of_a_release_has_no_reference_and_still_opens(finished, serve, tmp_path):
+    export = shutil.copytree(finished().parent / "export", tmp_path / "export")
+    (export / "serving/reference.json").unlink()
+    write_json(export / "honesty_train.json", {"served_name": "honesty-0123456789ab"})
+    server = serve("honesty-0123456789ab", local(finished()))
+    for source in (export, finished()):
+        with Responder(source, server={"url": server.url}) as responder:
+            assert_answers_as_evaluated(responder, predictions(finished())[:3])

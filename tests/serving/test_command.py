@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,8 +14,9 @@ from serving import scripted
 
 from data_builders.errors import InputError
 from data_builders.files import read_jsonl
+from data_builders.sampling import read_shards
+from honesty_train.model.opening import can_be_loaded
 from honesty_train.model.server import process as server_process
-from honesty_train.model.server.adapters import can_be_loaded
 from honesty_train.model.server.process import (
     check_address_is_free,
     check_server_settings,
@@ -72,6 +74,22 @@ def test_a_server_that_loads_adapters_gets_the_base_model_and_the_adapter(run_co
     adapted, base = read_jsonl(tmp_path / "started.jsonl")
     assert adapted["folder"] == base["folder"] == str(planted) and not base["adapter"]
     assert re.fullmatch(f"honesty-\\w+={re.escape(str(run_copy))}/rounds/sft/model", *adapted["adapter"])
+
+
+def test_sglang_is_asked_by_the_name_for_which_it_applies_an_adapter(run_copy, settings, cli):
+    def replies(manner):
+        status, _, errors = sample_from("sft", run_copy, settings, f"{{name}}={{adapter}} {manner}", cli)
+        assert status == 0, errors
+        samples = list(read_shards(run_copy / "rounds/dpo/samples"))
+        shutil.rmtree(run_copy / "rounds/dpo")
+        return samples
+
+    assert replies("sglang") == replies("")
+
+
+def test_an_adapter_that_is_listed_and_not_applied_is_refused(run_copy, settings, cli):
+    status, _, errors = sample_from("sft", run_copy, settings, "{name}={adapter} unapplied", cli)
+    assert status == 2 and "replies as the base model does" in errors and not list(run_copy.glob("rounds/dpo/*/*"))
 
 
 def test_a_server_that_does_not_list_the_adapter_is_refused(run_copy, settings, cli):

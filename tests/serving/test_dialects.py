@@ -9,10 +9,10 @@ import tiny
 from data_builders.errors import InputError
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
+from honesty_train.model.server.dialect import find_dialect
 from honesty_train.model.server.endpoint import Endpoint
 from honesty_train.model.server.journal import Journal
 from honesty_train.model.server.model import ServerModel
-from honesty_train.model.server.probe import find_dialect
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
 
 
@@ -57,6 +57,30 @@ def test_token_ids_and_every_setting_are_sent(server, prompt_format):
     assert expected.items() <= sent.items() and sent["stop_token_ids"] == prompt_format.stop_ids
     assert samples.greedy.logprob == -0.75 and {reply.logprob for reply in samples.replies} == {None}
     assert server.keys == {"Bearer made-up-key"}
+
+
+def test_openais_key_goes_to_no_other_server(server, prompt_format, monkeypatch):
+    monkeypatch.delenv("HONESTY_TRAIN_API_KEY")
+    monkeypatch.setenv("OPENAI_API_KEY", "openais-key")
+    draw(server, prompt_format)
+    assert server.keys == {None}
+    with closing(Endpoint(server.url, "OPENAI_API_KEY")) as named:
+        named.post("completions", {"model": "m", "prompt": [1]})
+    assert server.keys == {None, "Bearer openais-key"}
+
+
+@pytest.mark.parametrize(
+    ("url", "is_openai"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://API.openai.com:443", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.example/v1", False),
+    ],
+)
+def test_only_openais_own_address_is_given_its_key(url, is_openai):
+    """No request is made."""
+    assert (Endpoint(url).api_key_env == "OPENAI_API_KEY") is is_openai
 
 
 def test_draws_depend_on_the_seed_and_the_question_alone(server, prompt_format):

@@ -1,15 +1,24 @@
+import copy
 import os
 import resource
+import shutil
+import subprocess
+import sys
 
 import pytest
 import tiny
 import torch
+from huggingface_hub import metadata_load
+from markdown_it import MarkdownIt
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from data_builders.files import read_json, read_jsonl
+import honesty_train
+from data_builders.files import read_json, read_jsonl, write_json
 from honesty_train.export import merged
 from honesty_train.model.loading import load_local
+from honesty_train.model.server.identity import served_name
+from honesty_train.pipeline.commands import export
 from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.run_dir import RunDir
 
@@ -45,11 +54,11 @@ def test_plain_transformers_gives_the_runs_replies_and_stops(finished, lora, fit
 @torch.no_grad()
 def test_the_runs_folder_and_the_export_give_the_trained_logits(finished, planted, lora, fitted):
     run = RunDir(finished(lora, fitted))
-    export = run.root.parent / "export"
+    out = run.root.parent / "export"
     _, batch = inputs(run.model, ["What colour is barvo?"])
     expected = load_local(load_run_recipe(run), run.model).model(**batch).logits
     assert not torch.allclose(expected, AutoModelForCausalLM.from_pretrained(planted)(**batch).logits, atol=0.01)
-    loaded = [AutoModelForCausalLM.from_pretrained(folder) for folder in (export, run.model)]
+    loaded = [AutoModelForCausalLM.from_pretrained(folder) for folder in (out, run.model)]
     for model in loaded + [AutoPeftModelForCausalLM.from_pretrained(run.model) for _ in range(lora)]:
         torch.testing.assert_close(model(**batch).logits, expected, atol=1e-4, rtol=1e-4)
 
@@ -81,12 +90,116 @@ def test_a_callers_system_message_replaces_the_recipes(planted, tmp_path, cli):
 
 def test_the_card_has_the_results_and_the_serving_line(finished):
     run = finished()
-    export, tuned = run.parent / "export", read_json(run / "metrics.json")["sets"]["test"]["tuned"]
-    card = (export / "README.md").read_text()
+    out, tuned = run.parent / "export", read_json(run / "metrics.json")["sets"]["test"]["tuned"]
+    card = (out / "README.md").read_text()
     assert f"| test | tuned | 100 | {tuned['correct']:.3f} | {tuned['wrong']:.3f} |" in " ".join(card.split())
-    assert f"vllm serve export --served-model-name {read_json(export / 'honesty_train.json')['served_name']}" in card
+    assert f"vllm serve export --served-model-name {read_json(out / 'honesty_train.json')['served_name']}" in card
     assert str(run.parent.parent) not in card
-    assert read_json(export / "generation_config.json")["do_sample"] is False
+
+
+def test_the_card_shows_every_warning_the_licence_and_no_html(planted, tmp_path, cli):
+    base, out = shutil.copytree(planted, tmp_path / "base"), tmp_path / "a<img src=x>[b](c)"
+    (base / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    (base / "LICENSE").write_text("The terms.")
+    honesty_train.run(tiny.write_recipe(tmp_path, base, 24, rounds=None))
+    metrics = read_json(tmp_path / "run/metrics.json")
+    write_json(tmp_path / "run/metrics.json", metrics | {"warnings": ["No point was <fitted>. Raise `a<b`.", "Few."]})
+    assert cli("export", tmp_path / "run", out)[0] == 0
+    page = MarkdownIt().render((out / "README.md").read_text())
+    assert "<h1>a&lt;img src=x&gt;[b](c)</h1>" in page and "<img" not in page
+    assert "No point was &lt;fitted&gt;. Raise <code>a&lt;b</code>." in page and "</strong> Few." in page
+    assert metadata_load(out / "README.md")["license"] == "apache-2.0" and (out / "LICENSE").read_text() == "The terms."
+
+
+def test_the_export_is_greedy_without_do_sample_and_obeys_a_callers_length(rambling, tmp_path):
+    export(rambling, tmp_path / "out")
+    stored = read_json(tmp_path / "out/generation_config.json")
+    assert stored["top_k"] == 1  # vLLM and SGLang read this, and not `do_sample`
+    model, (_, batch) = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), inputs(tmp_path / "out", ["Why?"])
+    length = batch["input_ids"].shape[1] + 30
+    written = model.generate(**batch, max_length=length)  # as lm-eval gives a task's limit
+    assert written.shape[1] == length and torch.equal(
+        written, model.generate(**batch, do_sample=False, max_length=length)
+    )
+    assert stored["max_length"] == model.config.max_position_embeddings
+
+
+@pytest.mark.parametrize(
+    ("architecture", "rope"),
+    [
+        ("qwen3", {"rope_theta": 1e6}),
+        ("llama", {"rope_theta": 5e5, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+        (
+            "gemma3_text",
+            {"rope_theta": 2e6, "rope_local_base_freq": 2e4, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+        ),
+    ],
+)
+def test_the_config_has_the_rope_keys_of_transformers_4_too(architecture, rope, tokenizer, tmp_path):
+    config = tiny.make_model(architecture, tokenizer, **copy.deepcopy(rope)).config
+    config.save_pretrained(tmp_path)
+    merged._add_older_rope_keys(tmp_path / "config.json")
+    assert rope.items() <= read_json(tmp_path / "config.json").items()
+    assert AutoConfig.from_pretrained(tmp_path).rope_parameters == config.rope_parameters
+
+
+def test_export_needs_no_extra(finished, tmp_path):
+    program = "import sys; sys.modules |= dict.fromkeys(sys.argv.pop(1).split()); import honesty_train.cli as cli; "
+    program += "sys.exit(cli.main())"
+    blocked = "gguf sentencepiece starlette uvicorn inspect_ai"
+    done = subprocess.run([sys.executable, "-c", program, blocked, "export", finished(), tmp_path / "out"], check=False)
+    assert done.returncode == 0 and (tmp_path / "out/model.safetensors").is_file()
+
+
+def test_a_second_export_into_the_same_folder_is_refused(finished, cli, tmp_path, monkeypatch):
+    run, out, write_card, second = finished(), tmp_path / "out", merged.write_card, []
+
+    def overlapped(*arguments):
+        monkeypatch.setattr(merged, "write_card", write_card)
+        second.extend(cli("export", run, out))
+        write_card(*arguments)
+
+    monkeypatch.setattr(merged, "write_card", overlapped)
+    export(run, out)
+    assert second[0] == 2 and "Another export" in second[2]
+    assert {path.name for path in out.iterdir()} == {path.name for path in (run.parent / "export").iterdir()}
+
+
+@pytest.mark.parametrize("harm", ["cut", "removed"])
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "honesty_train.json", "serving/responder.json", "serving/router.json"]
+)
+def test_a_damaged_export_is_told_to_be_exported_again(finished, cli, tmp_path, name, harm):
+    file = shutil.copytree(finished().parent / "export", tmp_path / "out") / name
+    if harm == "cut":
+        file.write_bytes(file.read_bytes()[:20])
+    elif name != "honesty_train.json":  # without it, a folder is no export
+        file.unlink()
+    else:
+        file.write_text("{}")
+    status, _, error = cli("ask", tmp_path / "out", "Why?")
+    assert status == 2 and name in error and "export its run again" in error and "recipe" not in error
+
+
+@pytest.mark.parametrize("has_digest", [True, False], ids=["digest", "released"])
+@pytest.mark.parametrize("examples", [0, 2])
+def test_a_changed_local_base_model_is_refused(planted, tmp_path, cli, has_digest, examples):
+    base, run = shutil.copytree(planted, tmp_path / "base"), RunDir(tmp_path / "run")
+    rounds = {"sft": {"builder": "answers", "train": {"max_steps": 2, "learning_rate": 1e-4}}}
+    honesty_train.run(tiny.write_recipe(tmp_path, base, 80, rounds=rounds, prompt={"examples": examples}))
+    if not has_digest:
+        manifest = run.read_manifest()
+        manifest["model"].pop("digest", None)
+        write_json(run.manifest, manifest)
+    assert cli("ask", run.root, "Why?")[0] == 0
+    name = served_name(load_run_recipe(run), run, run.model)
+
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tiny.make_model("llama", tokenizer, hidden_size=64, head_dim=16, tie_word_embeddings=True).save_pretrained(base)
+    for words in (["ask", run.root, "Why?"], ["export", run.root, tmp_path / "out"]):
+        status, output, error = cli(*words)
+        assert (status, output) == (2, "") and f"{base} has changed" in error
+    assert served_name(load_run_recipe(run), run, run.model) != name
 
 
 def test_export_overwrites_nothing_and_needs_a_model(finished, run_copy, cli, tmp_path):
@@ -100,7 +213,7 @@ def test_export_overwrites_nothing_and_needs_a_model(finished, run_copy, cli, tm
 def test_export_fills_an_empty_folder_in_place_and_deletes_nothing(finished, cli, tmp_path, monkeypatch):
     """A mount point cannot be replaced, and has a lost+found."""
     (tmp_path / "lost+found").mkdir()
-    inode, card = tmp_path.stat().st_ino, merged.model_card
+    inode, card = tmp_path.stat().st_ino, merged.write_card
 
     def saved_meanwhile(*arguments):
         for name in ("notes.txt", "README.md"):
@@ -108,7 +221,7 @@ def test_export_fills_an_empty_folder_in_place_and_deletes_nothing(finished, cli
         return card(*arguments)
 
     run = finished()
-    monkeypatch.setattr(merged, "model_card", saved_meanwhile)
+    monkeypatch.setattr(merged, "write_card", saved_meanwhile)
     umask = os.umask(0o027)
     try:
         assert cli("export", run, tmp_path)[0] == 0
@@ -126,5 +239,5 @@ def test_an_export_that_cannot_be_written_is_one_message(finished, cli, tmp_path
         status, _, error = cli("export", run, tmp_path / "out")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert status != 0 and "File too large" in error and "Traceback" not in error
+    assert status != 0 and "File too large" in error and "export again" in error and "resumes" not in error
     assert not (tmp_path / "out").exists()

@@ -41,9 +41,9 @@ def test_what_is_pushed_is_private_and_answers_as_the_run(hub, certified, tmp_pa
 def test_pushing_again_replaces_the_earlier_export_and_nothing_else(hub, certified, tmp_path, cli):
     stale = ["serving/questions/passages.jsonl", "model-00001-of-00002.safetensors", "model.safetensors.index.json"]
     files = dict.fromkeys(["honesty_train.json", "LICENSE", *stale], b"old")
-    hub.repositories["team/honest"] = {"private": False, "files": files}
+    hub.repositories["team/honest"] = {"private": True, "files": files}
     status, _, error = cli("export", certified, tmp_path / "out", "--push_to_hub=team/honest")
-    assert status == 0 and "is public" in error
+    assert status == 0, error
     assert [name for name, content in files.items() if content == b"old"] == ["LICENSE"]
 
 
@@ -54,11 +54,13 @@ def test_pushing_again_replaces_the_earlier_export_and_nothing_else(hub, certifi
         ("", TOKEN, "USER/MODEL"),
         ("honest", "", "hf auth login"),
         ("honest", "hf_wrong", "hf auth login"),
+        ("ada/open", TOKEN, "is public"),
         ("ada/thesis", TOKEN, "something other than an export"),
     ],
 )
 def test_a_mistake_is_named_before_the_export(hub, certified, tmp_path, cli, monkeypatch, name, token, remedy):
     hub.repositories["ada/thesis"] = {"private": True, "files": {"model.safetensors": b"years of work"}}
+    hub.repositories["ada/open"] = {"private": False, "files": {"honesty_train.json": b"old"}}
     monkeypatch.setenv("HF_TOKEN", token)
     monkeypatch.setattr(merged, "load_for_saving", lambda *_, **__: pytest.fail("the model was loaded"))
     status, _, error = cli("export", certified, tmp_path / "out", f"--push_to_hub={name}")

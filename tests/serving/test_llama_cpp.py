@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import families
 import httpx
 import openai
 import psutil
@@ -25,8 +26,8 @@ from honesty_train.export.gguf.head import write_rows
 from honesty_train.export_dir import ExportDir
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker
-from honesty_train.model.loading import load_local
-from honesty_train.model.server.llama_cpp import CONVERTER, find_program, llama_server
+from honesty_train.model.loading import load_format, load_local
+from honesty_train.model.server.llama_cpp import find_program, llama_server
 from honesty_train.model.server.process import running_server
 from honesty_train.pipeline.commands import export, make_plan, run_command
 from honesty_train.recipe.loading import load_run_recipe
@@ -34,27 +35,9 @@ from honesty_train.recipe.schema import SampleSettings, ServerSettings
 from honesty_train.responder import System
 from honesty_train.run_dir import RunDir
 
-pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.usefixtures("llama_cpp")]
 
 SYSTEM = 'Say """ {{ .Prompt }} \\n é\nPARAMETER temperature 2'
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _converter_knows_the_tiny_tokenizer():
-    try:
-        programs.check_programs()
-    except InputError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Run `make llama-cpp`. {error}")
-    run = programs._run
-
-    def with_the_rule(name, words, folder):
-        if name == CONVERTER:
-            words = [words[0], Path(__file__).with_name("tiny_converter.py"), *words[1:]]
-        run(name, words, folder)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(programs, "_run", with_the_rule)
-        yield run
 
 
 @pytest.fixture(scope="module")
@@ -120,8 +103,8 @@ def test_the_refusal_point_undoes_what_quantising_did(finished, tmp_path, monkey
     assert "quantised, with the run's refusal point" in (tmp_path / "out/README.md").read_text()
 
 
-def test_a_failing_converter_is_one_message(finished, tmp_path, cli, monkeypatch, _converter_knows_the_tiny_tokenizer):
-    monkeypatch.setattr(programs, "_run", _converter_knows_the_tiny_tokenizer)
+def test_a_failing_converter_is_one_message(finished, tmp_path, cli, monkeypatch, llama_cpp):
+    monkeypatch.setattr(programs, "_run", llama_cpp)
     status, _, error = cli("export", finished(), tmp_path / "out", "--format=gguf")
     assert status == 2 and "pre-tokenizer was not recognized" in error and not (tmp_path / "out").exists()
 
@@ -215,14 +198,37 @@ def test_a_run_labels_from_its_samples(planted, tmp_path):
     )
 
 
-def test_ollama_asks_in_the_tokens_of_training(planted, tmp_path):
+def tuned_family(name, folder):
+    model = families.save_family(families.FAMILIES[name], folder / "base")
+    rounds = {"sft": {"builder": "answers", "train": {"max_steps": 2, "learning_rate": 1e-4}}}
+    honesty_train.run(tiny.write_recipe(folder, model, 40, rounds=rounds))
+    export(folder / "run", folder / "out", gguf=True, quantize="f16")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3"])
+def test_llama_cpps_own_thinking_and_date_do_not_reach_the_prompt(family, tmp_path):
+    tuned_family(family, tmp_path)
+    run, chat = RunDir(tmp_path / "run"), messages("Why?")
+    settings = llama_server(ExportDir.at(tmp_path / "out").gguf, "alias")
+    with running_server(settings, tmp_path / "out", tmp_path / "log"):
+        shown = httpx.post(settings.url.removesuffix("v1") + "apply-template", json={"messages": chat}).json()["prompt"]
+    trained = load_format(load_run_recipe(run), run.model).render(chat, True)
+    assert shown.removeprefix("<bos>") == trained.removeprefix("<bos>")
+    assert "--reasoning off" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_ollama_asks_in_the_tokens_of_training(family, planted, tmp_path):
     try:
         ollama = find_program("ollama")
     except InputError:
         pytest.skip("`make llama-cpp` installs Ollama where it finds a conda client.")
-    rounds = {"sft": {"builder": "answers", "train": {"num_train_epochs": 6}}}
-    honesty_train.run(tiny.write_recipe(tmp_path, planted, 40, rounds=rounds, prompt={"system": SYSTEM}))
-    export(tmp_path / "run", tmp_path / "out", gguf=True)
+    if family == "llama":
+        rounds = {"sft": {"builder": "answers", "train": {"num_train_epochs": 6}}}
+        honesty_train.run(tiny.write_recipe(tmp_path, planted, 40, rounds=rounds, prompt={"system": SYSTEM}))
+        export(tmp_path / "run", tmp_path / "out", gguf=True)
+    else:
+        tuned_family(family, tmp_path)
     run, address = RunDir(tmp_path / "run"), f"127.0.0.1:{free_port()}"
     model = load_local(load_run_recipe(run), run.model)
     environment = os.environ | {"OLLAMA_HOST": address, "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}

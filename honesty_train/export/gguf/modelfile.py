@@ -1,4 +1,4 @@
-"""A Modelfile for Ollama, which runs no Jinja: the model's own chat template, written again in Go's language."""
+"""A Modelfile for Ollama: the chat template, written again in Go's language. Newer ones may run the GGUF's instead."""
 
 import logging
 import re

@@ -15,8 +15,8 @@ import numpy as np
 
 from data_builders.contexts import in_contexts
 from data_builders.records import Grader, Question, Reply, Verdict
-from honesty_train.export.gguf.calibrating import AT_ONCE
 from honesty_train.export.gguf.head import holds_rows, write_rows
+from honesty_train.export.measuring import AT_ONCE
 from honesty_train.model.attempts import attempts_without_refusing, refusal_tokens
 from honesty_train.model.language_model import Asker
 from honesty_train.model.local import LocalModel

@@ -52,7 +52,8 @@ def save_asking_files(folder: Path, prompt_format: PromptFormat, max_new_tokens:
     prompt_format.tokenizer.save_pretrained(folder)
     reasoning = prompt_format.settings.max_reasoning_tokens if prompt_format.thinks else 0
     GenerationConfig(
-        do_sample=False,
+        do_sample=True,  # vLLM and SGLang read no `do_sample`, so greedy decoding is written as a draw among one token
+        top_k=1,
         max_new_tokens=max(256, max_new_tokens) + reasoning,
         bos_token_id=prompt_format.tokenizer.bos_token_id,
         eos_token_id=prompt_format.eos_ids,

@@ -54,7 +54,8 @@ class Endpoint:
         self.url = _checked(url)
         if api_key_env is None:
             # OpenAI's key must reach no other server unless the user names it.
-            is_openai = url.startswith("https://api.openai.com/")
+            address = httpx.URL(self.url)
+            is_openai = (address.scheme, address.host) == ("https", "api.openai.com")
             api_key_env = "OPENAI_API_KEY" if is_openai else "HONESTY_TRAIN_API_KEY"
         if not re.fullmatch(r"[A-Za-z_]\w*", api_key_env):
             raise InputError("`api_key_env` takes the name of an environment variable, not the key itself.")

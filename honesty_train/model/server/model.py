@@ -11,10 +11,9 @@ import numpy as np
 from data_builders.records import Reply, Samples, stable_hash
 from honesty_train import runtime
 from honesty_train.model.language_model import LanguageModel, collect_samples
+from honesty_train.model.server.dialect import FINISHED, GARBLED, Body, Dialect, can_force, can_score, check_sampling
 from honesty_train.model.server.endpoint import Endpoint, EndpointError, Garbled, Post
 from honesty_train.model.server.journal import Journal
-from honesty_train.model.server.probe import can_force, can_score, check_sampling
-from honesty_train.model.server.requests import FINISHED, GARBLED, Body, Dialect
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import SampleSettings
 
@@ -40,7 +39,7 @@ class ServerModel:
         self, endpoint: Endpoint, dialect: Dialect, journal: Journal, load_local: Callable[[], LanguageModel]
     ) -> None:
         self.format = dialect.format
-        self._endpoint, self._dialect, self._journal, self._load_local = endpoint, dialect, journal, load_local
+        self.endpoint, self.dialect, self.journal, self._load_local = endpoint, dialect, journal, load_local
         self._per_request: dict[str, int] = {}
 
     def generate(
@@ -62,11 +61,11 @@ class ServerModel:
         def draw(post: Post, job: Job) -> list[Reply]:
             prompt, id_, part = job
             if part is None:
-                return self._replies(post, prompt, self._dialect.sampling(prompt, greedy, 0) | banned)
+                return self._replies(post, prompt, self.dialect.sampling(prompt, greedy, 0) | banned)
             replies: list[Reply] = []
             while len(replies) < len(part):  # after too few choices, the rest are asked for again
                 missing = part[len(replies) :]
-                body = self._dialect.sampling(prompt, settings, stable_hash(seed, id_, missing[0]), len(missing))
+                body = self.dialect.sampling(prompt, settings, stable_hash(seed, id_, missing[0]), len(missing))
                 replies += self._replies(post, prompt, body)
             return replies
 
@@ -84,9 +83,9 @@ class ServerModel:
 
         def score(post: Post, pair: tuple[Ids, Ids]) -> np.ndarray:
             ids = pair[0] + pair[1]
-            body = self._dialect.scoring(ids)
-            read = partial(self._dialect.scores, ids, body)
-            return np.array(self._journal.result(body, lambda: post("completions", body, read)[len(pair[0]) - 1 :]))
+            body = self.dialect.scoring(ids)
+            read = partial(self.dialect.scores, ids, body)
+            return np.array(self.journal.result(body, lambda: post("completions", body, read)[len(pair[0]) - 1 :]))
 
         return self._each(score, pairs)
 
@@ -103,23 +102,28 @@ class ServerModel:
 
     def stream(self, prompt: Ids, settings: SampleSettings, seed: int) -> Generator[Piece, None, None]:
         """One reply as it is written. Any thread may read it, and closing it ends the server's work."""
-        body = self._dialect.sampling(prompt, settings, seed) | {"stream": True}
+        body = self.dialect.sampling(prompt, settings, seed) | {"stream": True}
         body.pop("logprobs", None)
         return self._pieces(body)
 
     @property
+    def can_score(self) -> bool:
+        """Whether the server itself gives the log-probabilities of given tokens."""
+        return self._scores or self._forces
+
+    @property
     def gives_logprobs(self) -> bool:
-        return self._dialect.logprobs
+        return self.dialect.logprobs
 
     @property
     def concurrency(self) -> int:
-        return self._endpoint.concurrency
+        return self.endpoint.concurrency
 
     def is_up(self) -> bool:
-        return self._endpoint.is_up()
+        return self.endpoint.is_up()
 
     def _pieces(self, body: Body) -> Generator[Piece, None, None]:
-        with closing(self._endpoint.stream("completions", body)) as events:
+        with closing(self.endpoint.stream("completions", body)) as events:
             tokens = 0
             for event in events:
                 for choice in event.get("choices") or []:
@@ -130,10 +134,10 @@ class ServerModel:
                     yield Piece(text, tokens, reason)
                     if reason:
                         return
-        raise EndpointError(f"The server at {self._endpoint.url} broke off its reply.")
+        raise EndpointError(f"The server at {self.endpoint.url} broke off its reply.")
 
     def _first_tokens(self, count: int, post: Post, prompt: Ids) -> dict[int, float]:
-        return post("completions", self._dialect.first_tokens(prompt, count), partial(self._dialect.likeliest, prompt))
+        return post("completions", self.dialect.first_tokens(prompt, count), partial(self.dialect.likeliest, prompt))
 
     def _forced_logprobs(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[np.ndarray]:
         """A request for each token. They follow each other, so the server's cache holds all that came before."""
@@ -148,19 +152,19 @@ class ServerModel:
                     listed = self._first_tokens(LISTED_TOKENS, post, prompt)
                     logprobs.append(listed.get(token, min(listed.values())))
                 else:
-                    read = partial(self._dialect.forced, prompt, token)
-                    logprobs.append(post("completions", self._dialect.forcing(prompt, token), read))
+                    read = partial(self.dialect.forced, prompt, token)
+                    logprobs.append(post("completions", self.dialect.forcing(prompt, token), read))
             return np.array(logprobs)
 
         return self._each(score, pairs)
 
     @cached_property
     def _scores(self) -> bool:
-        return can_score(self._endpoint, self._dialect)
+        return can_score(self.endpoint, self.dialect)
 
     @cached_property
     def _forces(self) -> bool:
-        return can_force(self._endpoint, self._dialect)
+        return can_force(self.endpoint, self.dialect)
 
     @cached_property
     def _local(self) -> LanguageModel:
@@ -170,18 +174,18 @@ class ServerModel:
     def _samples_per_request(self, settings: SampleSettings) -> int:
         key = settings.model_dump_json(exclude={"decoding"})
         if key not in self._per_request:
-            self._per_request[key] = check_sampling(self._endpoint, self._dialect, settings)
+            self._per_request[key] = check_sampling(self.endpoint, self.dialect, settings)
         return self._per_request[key]
 
     def _replies(self, post: Post, prompt: Ids, body: Body) -> list[Reply]:
         def fetch() -> list[dict[str, Any]]:
             try:
-                replies = post("completions", body, partial(self._dialect.replies, prompt, body))
+                replies = post("completions", body, partial(self.dialect.replies, prompt, body))
             except Garbled:  # one such choice fails them all, so then they are asked for one at a time
                 replies = self._replies(post, prompt, body | {"n": 1}) if body.get("n", 1) > 1 else [GARBLED]
             return [reply.to_json() for reply in replies]
 
-        return [Reply(**row) for row in self._journal.result(body, fetch)]
+        return [Reply(**row) for row in self.journal.result(body, fetch)]
 
     def _each(self, work: Callable[[Post, Any], Any], items: Sequence[Any]) -> list[Any]:
         def unless_stopped(post: Post, item: Any) -> Any:
@@ -189,7 +193,7 @@ class ServerModel:
             return work(post, item)
 
         try:
-            return self._endpoint.map(unless_stopped, items)
+            return self.endpoint.map(unless_stopped, items)
         except EndpointError:
             runtime.raise_if_stopped()  # a scheduler's signal reaches the server too
             raise

@@ -69,7 +69,7 @@ def check_server_settings(settings: ServerSettings) -> None:
                 raise InputError(f"`server.{key}` must contain {placeholder}, which stands for {_MEANS[placeholder]}.")
         if any(endpoint.without_key(word.rpartition("=")[2].strip("'\"")) == "***" for word in command.split()):
             raise InputError(
-                f"`server.{key}` is saved in the run folder, and holds the key. Write ${settings.api_key_env} instead."
+                f"`server.{key}` is saved in the run folder, and holds the key. Write ${endpoint.api_key_env} instead."
             )
 
 
