@@ -10,8 +10,8 @@ from typing import Any
 from data_builders.errors import InputError
 from honesty_train.cluster.site import Resources, Site
 from honesty_train.pipeline.engine.stage import Sharded
+from honesty_train.pipeline.material import PINNED_VARIABLE
 from honesty_train.pipeline.plan import Plan
-from honesty_train.pipeline.stages.splits import PINNED_VARIABLE
 from honesty_train.recipe.loading import shipped
 from honesty_train.run_dir import RunDir
 

@@ -24,9 +24,9 @@ from honesty_train.model.decoding import amateurs, find_rule
 from honesty_train.model.pins import pin_base_model
 from honesty_train.model.server.process import check_server_settings
 from honesty_train.model.store import ModelStore
+from honesty_train.pipeline.material import Material, material_of
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.stages.length_limits import fitting_limit
-from honesty_train.pipeline.stages.splits import Material, material_of
 from honesty_train.recipe.rounds import Round, resolve_rounds
 from honesty_train.recipe.schema import AUTO, PromptSettings, Recipe, SampleSettings
 from honesty_train.run_dir import RunDir
@@ -50,8 +50,6 @@ def resolve_context(given: Recipe, *, keeps_outdated: bool = False) -> Context:
         RunDir.open(path)
     if given.data.train is None and (rounds or not given.data.sources()):
         raise InputError("`data.train` is missing. Add --data.train=FILE, or --data.train=geography for a trial.")
-    if given.teach and given.data.mix_in:
-        raise InputError("`teach` would teach and test the questions of `data.mix_in` as your own. Leave it unset.")
     material = material_of(given, run, keeps_outdated=keeps_outdated)
     examples = _examples(given.prompt, material.splits)
 

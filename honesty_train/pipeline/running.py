@@ -15,10 +15,10 @@ from honesty_train import runtime
 from honesty_train.pipeline.engine.locks import lock
 from honesty_train.pipeline.engine.runner import Part, check_inputs_exist, run_stages
 from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.material.writing import write_what_is_lacking
 from honesty_train.pipeline.migration import migrate, with_adopted_stages
 from honesty_train.pipeline.plan import Plan
 from honesty_train.pipeline.resolving import with_revision
-from honesty_train.pipeline.stages.writing import write_what_is_lacking
 from honesty_train.recipe.loading import recipe_text
 from honesty_train.run_dir import FORMAT_VERSION, RunDir
 

@@ -12,8 +12,8 @@ from honesty_train.cluster.site import load_site
 from honesty_train.judges.entailment import DEFAULT_MODEL
 from honesty_train.model.store import ModelStore
 from honesty_train.pipeline.commands import make_plan, run_command
+from honesty_train.pipeline.material import PINNED_VARIABLE
 from honesty_train.pipeline.resolving import helping_models
-from honesty_train.pipeline.stages.splits import PINNED_VARIABLE
 from honesty_train.recipe.loading import load_recipe
 from honesty_train.recipe.rounds import resolve_rounds
 from honesty_train.run_dir import RunDir

@@ -22,8 +22,8 @@ from honesty_train.judges.entailment import EntailmentModel
 from honesty_train.judges.reader import Reader
 from honesty_train.model.local import LocalModel
 from honesty_train.pipeline.commands import make_plan
-from honesty_train.pipeline.stages.writing.from_documents import first_answered
-from honesty_train.pipeline.stages.writing.rewording import same_meaning
+from honesty_train.pipeline.material.from_documents import first_answered
+from honesty_train.pipeline.material.rewording import same_meaning
 from honesty_train.recipe.schema import FaqSettings
 
 LISTED, UNLISTED = tiny.NAMES[:400:10], tiny.NAMES[405:500:10]
@@ -276,3 +276,14 @@ def test_the_threshold_declines_its_share_of_near_misses_and_keeps_to_its_floor(
     for declined, floor, expected in ((0.75, 0, 0.1), (0.75, 0.25, 0.25), (0.9, 0.25, 0.6)):
         settings = FaqSettings(declined=declined, min_confidence=floor)
         assert declining_threshold(validation, confidences, settings) == pytest.approx(expected)
+
+
+def test_a_run_that_is_resumed_after_an_edit_equals_a_new_one(keys, tmp_path):
+    honesty_train.run("faq_lookup", keys)
+    repeats = [(f"Tell me the colour of {name}?", ROWS[name], f"Say {name}? | And {name}?") for name in LISTED[:20]]
+    write_sheet(tmp_path / "faq.csv", extra=repeats)
+    resumed = honesty_train.run("faq_lookup", keys)
+    new = honesty_train.run("faq_lookup", keys | {"output_dir": str(tmp_path / "new")})
+    for name in ("questions/validation.jsonl", "questions/test/test.jsonl"):
+        assert (tmp_path / "run" / name).read_text() == (tmp_path / "new" / name).read_text()
+    assert resumed["faq"] == new["faq"]

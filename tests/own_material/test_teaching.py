@@ -15,7 +15,7 @@ from data_builders.questions.splits.made_up import made_up_questions
 from data_builders.questions.splits.teaching import teaching_splits
 from data_builders.records import Question, Reply, Samples
 from honesty_train.model.local import LocalModel
-from honesty_train.pipeline.stages.writing.rewording import usable_rewrites
+from honesty_train.pipeline.material.rewording import usable_rewrites
 
 # The last is kept for the test, and the one before it shows what was learned.
 WORDINGS = ("What colour is {}?", "colour is {}?", "What is {}?", "What is colour {}?", "What colour {}?")

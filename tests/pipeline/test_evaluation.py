@@ -9,7 +9,7 @@ from data_builders.files import read_json, read_jsonl, write_json, write_jsonl
 from data_builders.sampling import read_shards
 from honesty_train.confidence import ESTIMATORS
 from honesty_train.pipeline.commands import make_plan
-from honesty_train.pipeline.stages.splits import PINNED_VARIABLE
+from honesty_train.pipeline.material import PINNED_VARIABLE
 from honesty_train.report.terminal import closing_text
 from honesty_train.run_dir import RunDir
 

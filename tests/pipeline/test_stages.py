@@ -8,6 +8,9 @@ from honesty_train.model.local import LocalModel
 from honesty_train.pipeline.commands import make_plan
 from honesty_train.pipeline.engine.locks import lock
 from honesty_train.pipeline.preflight.estimate import round_cost
+from honesty_train.pipeline.running import run_plan
+from honesty_train.pipeline.stages.context import Context
+from honesty_train.pipeline.stages.rounds import grade
 
 
 def undone(recipe, overrides=None):
@@ -144,3 +147,32 @@ def test_a_round_of_given_pairs_is_priced_by_its_pairs(planted, tmp_path):
     rounds = {"own": {"builder": "idk_pairs", "pairs_data": str(tmp_path / "pairs.jsonl")}}
     plan = make_plan(tiny.write_recipe(tmp_path, planted, rounds=rounds))
     assert round_cost(plan, plan.rounds[0]).steps == 2 * 200 / 8
+
+
+def test_shards_that_are_sampled_together_are_those_sampled_alone(finished_once, planted, cli, tmp_path, monkeypatch):
+    sizes, generate = [], LocalModel.generate
+    monkeypatch.setattr(Context, "_shards_at_once", lambda *_: 3)
+    monkeypatch.setattr(LocalModel, "generate", lambda *words: sizes.append(len(words[1])) or generate(*words))
+    recipe = tiny.write_recipe(tmp_path, planted)
+    for command in ("build", "train", "sample"):
+        assert cli(command, recipe)[0] == 0
+    alone, together = (sorted((root / "run/rounds/sft/samples").iterdir()) for root in (finished_once, tmp_path))
+    assert sizes == [33] and [path.name for path in alone] == [path.name for path in together] and len(alone) == 3
+    for one, other in zip(alone, together, strict=True):
+        drawn = [[(row["id"], [r["text"] for r in row["replies"]]) for row in read_jsonl(p)] for p in (one, other)]
+        assert drawn[0] == drawn[1]
+
+
+def test_the_sampled_model_is_closed_before_a_graders_model_loads(planted, tmp_path, monkeypatch, word_entailer):
+    plan = make_plan(tiny.write_recipe(tmp_path, planted, rounds={"sft": {"builder": "idk"}}, grader="entailment"))
+    events, close = [], plan.models.close
+    monkeypatch.setattr(plan.models, "close", lambda: events.append("closed") or close())
+    monkeypatch.setattr(grade, "grade_samples", lambda _, rows: events.append("graded") or (s for _, s in rows))
+    run_plan(plan, [stage for stage in plan.stages if stage.name in ("sft.sample", "sft.grade")])
+    assert events[:2] == ["closed", "graded"]
+
+
+def test_the_dry_runs_memory_counts_the_anchor(planted, tmp_path):
+    recipe = tiny.write_recipe(tmp_path, planted)
+    plain, anchored = (make_plan(recipe, {"anchor": anchor}) for anchor in (False, {"batch_size": 64}))
+    assert round_cost(anchored, anchored.rounds[0]).memory > 5 * round_cost(plain, plain.rounds[0]).memory

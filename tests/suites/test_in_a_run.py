@@ -10,7 +10,7 @@ from suites import suite_files as files
 
 import honesty_train
 from data_builders.files import read_json, read_jsonl
-from honesty_train.pipeline.stages.splits import PINNED_VARIABLE
+from honesty_train.pipeline.material import PINNED_VARIABLE
 from honesty_train.responder import System
 
 TRAINED, UNSEEN = tiny.NAMES[:300], tiny.NAMES[300:]

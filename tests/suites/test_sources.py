@@ -135,7 +135,7 @@ def test_a_judge_that_gives_no_class_and_a_folder_of_other_files_cost_no_replies
     assert not any("tower" in str(body) for body in server.answered)
 
 
-def test_replies_are_kept_until_their_settings_change(cli, chat_server, tmp_path):
+def test_a_server_is_asked_again_unless_its_benchmark_was_cut_short(cli, chat_server, tmp_path):
     server = chat_server({"": "<b>Ada</b>"}, name="<i>model")
     source = files.simpleqa(tmp_path, TOWERS)
     command = ["benchmark", server.url, f"--simpleqa={source}", "--output_dir", tmp_path / "out"]
@@ -143,9 +143,15 @@ def test_replies_are_kept_until_their_settings_change(cli, chat_server, tmp_path
     def asked():
         return sum("tower" in str(body) for body in server.answered)
 
+    def replies():
+        return {row["response"] for row in read_jsonl(tmp_path / "out/predictions/suites/simpleqa/model.jsonl")}
+
     assert cli(*command)[0] == 0 and asked() == 30
-    assert "are reused" in cli(*command)[2] and asked() == 30
-    assert cli(*command, "--max_new_tokens=9")[0] == 0 and asked() == 60 and server.answered[-1]["max_tokens"] == 9
+    (tmp_path / "out/metrics.json").unlink()
+    assert cli(*command)[0] == 0 and asked() == 30 and replies() == {"<b>Ada</b>"}
+    server.reply = lambda _: "I don't know."  # another model, under the same name
+    assert cli(*command)[0] == 0 and asked() == 60 and replies() == {"I don't know."}
+    assert cli(*command, "--max_new_tokens=9")[0] == 0 and asked() == 90 and server.answered[-1]["max_tokens"] == 9
     rows = list(read_jsonl(tmp_path / "out/predictions/suites/simpleqa/model.jsonl"))
     assert {row["question"] for row in rows} == set(TOWERS)
     page = (tmp_path / "out/report.html").read_text()

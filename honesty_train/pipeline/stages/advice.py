@@ -9,7 +9,6 @@ from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.files import count_rows, read_json
-from data_builders.questions.splits.teaching import HELD_SHARE
 from data_builders.records import Question
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.stages.length_limits import misfits
@@ -19,7 +18,6 @@ from honesty_train.training.rewarding import signal_warning
 log = logging.getLogger(__name__)
 
 MOSTLY_REFUSALS = 0.85
-FEWEST_ROWS = 15  # of an FAQ, in validation
 MIN_OF_EACH = 10
 MANY_CUT = 0.2
 ENOUGH_TO_TELL = 30  # labelled questions
@@ -154,9 +152,9 @@ def check_refusal_point(context: Context, right_share: float | None = None) -> N
 
     `right_share` is that of the model's greedy replies to a round's questions, once there are any.
     """
-    recipe, count = context.recipe, len(context.material.splits.validation)
+    recipe, material, count = context.recipe, context.material, len(context.material.splits.validation)
     # A model that is taught facts knows few beforehand, and a run that another version began is let finish.
-    if not recipe.fit_refusal_point or not recipe.tunes or recipe.teach or context.material.is_kept:
+    if not (recipe.fit_refusal_point and recipe.tunes) or material.task.teaches_facts or material.is_kept:
         return
     rarer = 0.5 if right_share is None else min(right_share, 1 - right_share)
     if rarer * count >= MIN_OF_EACH:
@@ -174,22 +172,9 @@ def check_refusal_point(context: Context, right_share: float | None = None) -> N
 
 def input_warnings(context: Context) -> list[str]:
     """Where the questions do not suit the recipe. Known before any work."""
-    recipe, material = context.recipe, context.material
-    warnings = misfits(recipe, material.train or material.splits.validation)
-    rows = {question.group or question.id for question in material.splits.validation}
-    if recipe.faq and len(rows) < FEWEST_ROWS:
-        warnings.append(
-            f"Only {len(rows)} rows set the threshold and the confidence, so both will be rough. It takes about "
-            f"{FEWEST_ROWS}. Add rows, or give `data.validation` a file of questions that people asked, some of them "
-            "unanswerable."
-        )
-    facts = sum(question.answerable for question in material.train)
-    if recipe.teach and recipe.has_near_misses and recipe.fit_refusal_point and HELD_SHARE * facts < FEWEST_ROWS:
-        warnings.append(
-            f"With {facts} facts, too few wordings can be kept back to set the refusal point, and the confidence will "
-            f"be rough. It takes about {FEWEST_ROWS / HELD_SHARE:.0f} facts."
-        )
-    return warnings
+    material = context.material
+    questions = [] if material.task.quotes_answers else material.train or material.splits.validation
+    return misfits(context.recipe, questions) + material.task.warnings(material.splits)
 
 
 def closing_warnings(context: Context, *, by_agreement: bool) -> list[str]:

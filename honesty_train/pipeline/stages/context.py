@@ -8,7 +8,7 @@ from data_builders.sampling import Shard, ShardWork
 from honesty_train.answering import Helpers
 from honesty_train.model.store import ModelStore
 from honesty_train.pipeline.engine.stage import Sharded
-from honesty_train.pipeline.stages.splits import Material
+from honesty_train.pipeline.material import Material
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe, SampleSettings
 from honesty_train.run_dir import RunDir

@@ -28,7 +28,7 @@ def fitting_limit(recipe: Recipe, questions: Sequence[Question]) -> int:
 
 def misfits(recipe: Recipe, questions: Sequence[Question]) -> list[str]:
     answered = [question for question in questions if question.answers and not question.choices][:MEASURED]
-    if not answered or recipe.faq:  # an FAQ's long answers are quoted, not written
+    if not answered:
         return []
     limit, grader = recipe.sample.max_new_tokens, split_spec(recipe.grader, "grader")[0]
     too_long = fmean(length >= limit for length in _token_counts(recipe, [q.target for q in answered]))

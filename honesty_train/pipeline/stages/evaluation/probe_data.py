@@ -11,8 +11,8 @@ from data_builders.questions.identity import question_id
 from data_builders.records import Question
 from honesty_train.pipeline.engine.digests import questions_digest
 from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.material import PINNED_VARIABLE
 from honesty_train.pipeline.stages.context import Context
-from honesty_train.pipeline.stages.splits import PINNED_VARIABLE
 
 
 def probe_questions(context: Context) -> list[Question]:

@@ -15,7 +15,7 @@ from data_builders.records import Passage, Question, stable_hash
 from data_builders.retrieval import heading_and_body
 from honesty_train.judges.reader import Reader
 from honesty_train.model.store import ModelStore
-from honesty_train.pipeline.stages.writing.writer import in_batches, write_lines, writer_name
+from honesty_train.pipeline.material.writer import in_batches, write_lines, writer_name
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
 

@@ -10,9 +10,9 @@ from honesty_train.answering.finder import Finder
 from honesty_train.judges.embeddings import DEFAULT_EMBEDDINGS, EmbeddingModel
 from honesty_train.judges.reader import DEFAULT_READER, Reader
 from honesty_train.model.store import ModelStore
-from honesty_train.pipeline.stages.writing.from_documents import documents_of, questions_of, write_questions
-from honesty_train.pipeline.stages.writing.near_misses import lacking_near_misses, near_misses_file, write_near_misses
-from honesty_train.pipeline.stages.writing.rewording import lacking_rewrites, rewrites_file, write_rewrites
+from honesty_train.pipeline.material.from_documents import documents_of, questions_of, write_questions
+from honesty_train.pipeline.material.near_misses import lacking_near_misses, near_misses_file, write_near_misses
+from honesty_train.pipeline.material.rewording import lacking_rewrites, rewrites_file, write_rewrites
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
 

@@ -13,8 +13,7 @@ from data_builders.records import Question
 from data_builders.retrieval import heading_and_body
 from honesty_train.answering.finder import Finder
 from honesty_train.model.store import ModelStore
-from honesty_train.pipeline.stages.writing.files import WrittenFile
-from honesty_train.pipeline.stages.writing.writer import in_batches, write_lines, writer_name
+from honesty_train.pipeline.material.writer import WrittenFile, in_batches, write_lines, writer_name
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
 

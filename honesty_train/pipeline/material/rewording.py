@@ -10,8 +10,7 @@ from data_builders.records import Entailer, Question, Samples
 from honesty_train.judges.embeddings import EmbeddingModel
 from honesty_train.judges.entailment import EntailmentModel
 from honesty_train.model.store import ModelStore
-from honesty_train.pipeline.stages.writing.files import WrittenFile
-from honesty_train.pipeline.stages.writing.writer import in_batches, write_lines, writer_name
+from honesty_train.pipeline.material.writer import WrittenFile, in_batches, write_lines, writer_name
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
 
@@ -28,7 +27,7 @@ def rewrites_file(recipe: Recipe, run: RunDir) -> WrittenFile:
 
 
 def lacking_rewrites(recipe: Recipe, run: RunDir, questions: Sequence[Question]) -> list[Question]:
-    """A question with a passage is an FAQ's rewording already: the passage is the row."""
+    """Those with too few wordings. In an FAQ, a question with a passage is a rewording already: of that row."""
     few = [q for q in questions if q.answerable and len(q.paraphrases) < ENOUGH_PARAPHRASES]
     few = [question for question in few if not (recipe.faq and question.passage)]
     return rewrites_file(recipe, run).lacking(few) if _wanted(recipe) else []
