@@ -128,7 +128,7 @@ def test_a_rewrite_keeps_the_subject_and_hides_the_answer():
 def paragraphs(tmp_path):
     write_jsonl(
         tmp_path / "long.jsonl",
-        ({"question": tiny.question(n), "answer": PARAGRAPH.format(tiny.FACTS[n])} for n in tiny.NAMES[:60]),
+        ({"question": tiny.question(n), "answer": PARAGRAPH.format(tiny.FACTS[n])} for n in tiny.NAMES[:100]),
     )
     return tmp_path / "long.jsonl"
 
@@ -143,7 +143,7 @@ def test_the_dry_run_names_the_recipe_that_fits(planted, paragraphs, tmp_path, c
     limit, stop, grader = warnings("default", paragraphs)
     assert "max_new_tokens" in limit and "sample.stop" in stop and "grader `match`" in grader
     assert all("`long_answers`" in line for line in (limit, stop, grader))
-    short = tiny.write_questions(tmp_path / "short.csv", 60)
+    short = tiny.write_questions(tmp_path / "short.csv", 100)
     assert warnings("long_answers", paragraphs) == warnings("default", short) == []
     assert "`default` fits" in warnings("long_answers", short)[0]
 
