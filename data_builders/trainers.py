@@ -1,4 +1,4 @@
-"""What a recipe must know of each trainer, without torch. Its code is honesty_train/training/kinds/NAME.py."""
+"""What a recipe must know of each trainer, without torch."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ OBJECTIVE_KEYS = ("reward", "cost", "max_wrong_share", "max_cost", "multiplier")
 class TrainerKind:
     record: type  # what its builders yield
     forward_passes: int  # a step's cost, in forward passes over its tokens: the backward pass and any others
+    code: str = ""  # its class in honesty_train/training/trainers/, as `module:Class`
     round_keys: tuple[str, ...] = ()  # keys of a round that other trainers do not take
     has_reference: bool = False  # it is given a frozen copy of its starting model
     is_rater: bool = False  # its model scores replies, and cannot answer
@@ -27,14 +28,12 @@ class TrainerKind:
 
 
 TRAINERS: dict[str, TrainerKind] = {
-    "sft": TrainerKind(
-        Example, forward_passes=4, round_keys=("chat_data", "until_accuracy", "grow_length", "consistency")
-    ),
-    "dpo": TrainerKind(Pair, forward_passes=5, round_keys=("pairs_data",), has_reference=True),
-    "kto": TrainerKind(Judged, forward_passes=7, has_reference=True),
-    "grpo": TrainerKind(Question, forward_passes=12, round_keys=OBJECTIVE_KEYS),
-    "rloo": TrainerKind(Question, forward_passes=13, round_keys=OBJECTIVE_KEYS),
-    "p3o": TrainerKind(Question, forward_passes=13, round_keys=OBJECTIVE_KEYS),
-    "reward": TrainerKind(Pair, forward_passes=8, round_keys=("pairs_data",), is_rater=True),
-    "iti": TrainerKind(Judged, forward_passes=1, round_keys=("steering",), by_gradient=False),
+    "sft": TrainerKind(Example, 4, "sft:TreeSFTTrainer", ("chat_data", "until_accuracy", "grow_length", "consistency")),
+    "dpo": TrainerKind(Pair, 5, "preference:TreeDPOTrainer", ("pairs_data",), has_reference=True),
+    "kto": TrainerKind(Judged, 7, "preference:TreeKTOTrainer", has_reference=True),
+    "grpo": TrainerKind(Question, 12, "policy_gradient:TreeGRPOTrainer", OBJECTIVE_KEYS),
+    "rloo": TrainerKind(Question, 13, "policy_gradient:TreeRLOOTrainer", OBJECTIVE_KEYS),
+    "p3o": TrainerKind(Question, 13, "policy_gradient:TreeP3OTrainer", OBJECTIVE_KEYS),
+    "reward": TrainerKind(Pair, 8, "preference:PlainRewardTrainer", ("pairs_data",), is_rater=True),
+    "iti": TrainerKind(Judged, 1, round_keys=("steering",), by_gradient=False),
 }

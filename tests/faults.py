@@ -81,7 +81,7 @@ def _child(words, folder, fault, pipe):
     from honesty_train.cli import main
     from honesty_train.pipeline.engine import runner
     from honesty_train.pipeline.engine.stage import Sharded
-    from honesty_train.training.checkpoints import Checkpointing
+    from honesty_train.training.callbacks import Checkpointing
 
     gc.freeze()
     current, countdown, run_stage = None, None, runner._run_stage

@@ -66,7 +66,7 @@ def run_here(command):
     from data_builders.sampling import Shard
     from honesty_train import runtime
     from honesty_train.cli import main
-    from honesty_train.training.checkpoints import Checkpointing
+    from honesty_train.training.callbacks import Checkpointing
 
     write, written, dtypes = Shard.write, [], {}
 

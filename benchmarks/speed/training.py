@@ -20,8 +20,8 @@ from honesty_train.model.loading import fast_dtype
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.objective import Objective
 from honesty_train.recipe.schema import AnchorSettings, MultiplierSettings, PromptSettings
-from honesty_train.training.kinds import find_kind
 from honesty_train.training.terms.anchor import Anchor, ReferenceReply
+from honesty_train.training.trainers import trainer_class
 
 LONG = {"sft": (256, 128), "dpo": (8, 248)}  # tokens of prompt and of reply; a pair always shares its prompt
 GRPO_SAMPLES, GRPO_TOKENS = 8, 64
@@ -77,8 +77,8 @@ def measure(workload, contender, kind, batch, steps, long=False, noise=None):
             disable_tqdm=True,
             **keys,
         )
-        trainer_class = stock[kind] if contender == "trl" else find_kind(kind).trainer
-        trainer = trainer_class(
+        cls = stock[kind] if contender == "trl" else trainer_class(kind)
+        trainer = cls(
             model=model,
             args=arguments,
             train_dataset=Dataset.from_list([_row(kind, item, index) for index, item in enumerate(items)]),

@@ -41,7 +41,8 @@ class Plan:
         from honesty_train.model.loading import check_model
         from honesty_train.training.arguments import check_arguments
 
-        check_arguments(context.recipe, context.rounds, {inputs.round.name: len(inputs.questions) for inputs in rounds})
+        sizes = {inputs.round.name: len(inputs.questions) for inputs in rounds}
+        check_arguments(context.recipe.model, context.recipe.train, context.rounds, sizes)
         check_model(context.recipe)
 
         stages = [questions_stage(context)]

@@ -19,7 +19,7 @@ from honesty_train.recipe.loading import load_recipe
 from honesty_train.run_dir import RoundDir, RunDir
 from honesty_train.selfcheck import forward, toy
 from honesty_train.selfcheck.lines import Failed, Skipped
-from honesty_train.training.checkpoints import COMPLETE
+from honesty_train.training.callbacks import COMPLETE
 from honesty_train.training.sharding import launched_sharding
 
 ROUND = "trial"

@@ -15,9 +15,9 @@ from honesty_train import runtime
 from honesty_train.model.loading import compute_dtype, load_config
 from honesty_train.recipe.messages import unknown_key
 from honesty_train.recipe.rounds import Round
-from honesty_train.recipe.schema import Recipe
-from honesty_train.training.kinds import find_kind
+from honesty_train.recipe.schema import ModelSettings
 from honesty_train.training.sharding import check_launch
+from honesty_train.training.trainers import trainer_class
 
 # Keys that would fight the run folder or the prompt format, and what to use.
 OURS = {
@@ -44,49 +44,48 @@ ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 def config_class(trainer: str) -> Any:
-    return find_kind(trainer).config
+    return trainer_class(trainer).config_class
 
 
-def train_keys(recipe: Recipe, round_: Round) -> dict[str, Any]:
-    """The round's own keys over those shared keys that its trainer has, typed as TRL declares them."""
+def train_keys(shared: Mapping[str, Any], round_: Round) -> dict[str, Any]:
+    """Returns the round's own keys over those shared keys that its trainer has, typed as TRL declares them."""
     fields = _fields(round_.trainer)
-    keys = find_kind(round_.trainer).defaults(round_)
-    for section, given in (("train", recipe.train), (f"rounds.{round_.name}.train", round_.settings.train)):
+    keys = trainer_class(round_.trainer).defaults(round_)
+    for section, given in (("train", shared), (f"rounds.{round_.name}.train", round_.settings.train)):
         keys |= {key: _typed(f"{section}.{key}", fields[key], value) for key, value in given.items() if key in fields}
     return keys
 
 
-def check_arguments(recipe: Recipe, rounds: Sequence[Round], questions: Mapping[str, int]) -> None:
-    """`questions` says how many each round has."""
+def check_arguments(
+    model: ModelSettings, shared: Mapping[str, Any], rounds: Sequence[Round], questions: Mapping[str, int]
+) -> None:
+    """Refuses keys that a round cannot train with. `questions` says how many each round has."""
     rounds = [round_ for round_ in rounds if round_.kind.by_gradient]
-    _refuse_unknown_keys(recipe.train, rounds)
+    _refuse_unknown_keys(shared, rounds)
     if rounds:
-        check_launch(recipe.model)
+        check_launch(model)
     for round_ in rounds:
-        keys = train_keys(recipe, round_)
-        fault = _fault_in_values(round_, keys) or _fault_in_packing(recipe, keys) or _fault_in_reporting(keys)
+        keys = train_keys(shared, round_)
+        fault = _fault_in_values(round_, keys) or _fault_in_packing(model, keys) or _fault_in_reporting(keys)
         if fault:
             raise InputError(f"Round `{round_.name}`, `train`: {fault}")
         if runtime.under_launcher():  # there, making a config joins the process group and DeepSpeed
             continue
         with tempfile.TemporaryDirectory() as folder:
-            arguments = make_arguments(recipe, round_, Path(folder))
-        fault = find_kind(round_.trainer).fault_in_size(questions[round_.name], arguments)
+            arguments = make_arguments(model, round_, keys, Path(folder))
+        fault = trainer_class(round_.trainer).fault_in_size(questions[round_.name], arguments)
         if fault:
             raise InputError(f"Round `{round_.name}`: {fault}")
 
 
-def make_arguments(recipe: Recipe, round_: Round, checkpoints: Path) -> Any:
-    keys, dtype = train_keys(recipe, round_), compute_dtype(recipe.model)
+def make_arguments(model: ModelSettings, round_: Round, given: Mapping[str, Any], checkpoints: Path) -> Any:
+    keys, dtype = dict(given), compute_dtype(model)
     defaults = {
-        "seed": recipe.seed,
         "use_cpu": not torch.cuda.is_available(),
         "dataloader_pin_memory": torch.cuda.is_available(),
         "report_to": "none",
         "save_steps": 200,
         "save_total_limit": 1,
-        "hub_model_id": f"{Path(recipe.output_dir).name}-{round_.name}",
-        "run_name": f"{Path(recipe.output_dir).name}-{round_.name}",
         "pad_to_multiple_of": None,
         "ddp_find_unused_parameters": False,
     }
@@ -143,21 +142,21 @@ def _typed(path: str, annotation: Any, value: Any) -> Any:
 
 
 def _fault_in_values(round_: Round, keys: dict[str, Any]) -> str | None:
-    kind = find_kind(round_.trainer)
+    trainer = trainer_class(round_.trainer)
     losses = keys.get("loss_type") or []
-    unknown = sorted(set([losses] if isinstance(losses, str) else losses) - set(kind.losses))
+    unknown = sorted(set([losses] if isinstance(losses, str) else losses) - set(trainer.losses))
     if unknown:
-        return f"{round_.trainer} has no `loss_type` `{unknown[0]}`. {did_you_mean(unknown[0], kind.losses)}"
+        return f"{round_.trainer} has no `loss_type` `{unknown[0]}`. {did_you_mean(unknown[0], trainer.losses)}"
     given = {key: value for key, value in keys.items() if value is not None}
     for key, value in given.items():
-        if key in (*NOT_NEGATIVE, *kind.may_be_zero):
+        if key in (*NOT_NEGATIVE, *trainer.may_be_zero):
             if value < 0:
                 return f"`{key}` cannot be negative."
         elif key in ABOVE_ZERO and value <= 0:
             return f"`{key}` must be above 0."
         elif _needs_an_evaluation_set(key, value):
             return f"`{key}` needs an evaluation set, and a round has none. The run evaluates after its last round."
-    return kind.fault_in_keys(keys, round_)
+    return trainer.fault_in_keys(keys, round_)
 
 
 def _needs_an_evaluation_set(key: str, value: Any) -> bool:
@@ -166,11 +165,11 @@ def _needs_an_evaluation_set(key: str, value: Any) -> bool:
     return key in NEED_AN_EVALUATION_SET and value not in ("no", False)
 
 
-def _fault_in_packing(recipe: Recipe, keys: dict[str, Any]) -> str | None:
+def _fault_in_packing(model: ModelSettings, keys: dict[str, Any]) -> str | None:
     key = next((key for key in ("packing", "padding_free") if keys.get(key)), None)
     if key is None:
         return None
-    layers = getattr(load_config(recipe.model).get_text_config(), "layer_types", None) or ()
+    layers = getattr(load_config(model).get_text_config(), "layer_types", None) or ()
     stateful = sorted({layer for layer in layers if layer not in ATTENTION_LAYERS})
     if not stateful:
         return None

@@ -5,47 +5,29 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+import torch
+from peft import PeftModel
+from transformers import PrinterCallback, ProgressCallback, set_seed
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from data_builders.errors import InputError
 from data_builders.files import publish_folder, scratch_folder, write_json
+from data_builders.trainers import TrainerKind
 from honesty_train import runtime
-from honesty_train.model.language_model import context_length
-from honesty_train.model.loading import load_config
+from honesty_train.model.loading import compute_dtype, is_adapter, is_quantised, load_weights, lora_config
+from honesty_train.model.loading.architecture import is_wrapper, text_parts
 from honesty_train.model.tree.attention import without_cudnn_attention
-from honesty_train.progress import Progress
+from honesty_train.recipe.schema import ModelSettings
 from honesty_train.run_dir import RoundDir
-from honesty_train.training.arguments import make_arguments, train_keys
-from honesty_train.training.checkpoints import Checkpointing, resume_point
-from honesty_train.training.datasets import Tokeniser
+from honesty_train.training.arguments import make_arguments
+from honesty_train.training.callbacks import Checkpointing, ShowProgress, UntilLearned, resume_point
+from honesty_train.training.datasets import round_dataset
 from honesty_train.training.failures import explained
-from honesty_train.training.kinds import find_kind
-from honesty_train.training.kinds.kind import Kind, Setup
-from honesty_train.training.models import trainer_models
-from honesty_train.training.saving import complete_folder
 from honesty_train.training.schedule import plan_schedule
-from honesty_train.training.stopping import UntilLearned
+from honesty_train.training.sharding import launched_sharding
+from honesty_train.training.trainers import trainer_class
+from honesty_train.training.trainers.base import Setup
 
 log = logging.getLogger(__name__)
-
-
-class ShowProgress(TrainerCallback):
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.progress = Progress(self.name, state.max_steps, done=state.global_step, unit="step")
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.progress.advance()
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if "loss" in logs:
-            self.progress.note = f"loss {float(logs['loss']):.3g}"
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.progress.close()
 
 
 def train_round(setup: Setup, paths: RoundDir) -> None:
@@ -56,24 +38,24 @@ def train_round(setup: Setup, paths: RoundDir) -> None:
         finally:
             unset_hf_deepspeed_config()  # or the next model in this process would load with empty weights
             runtime.free_memory()
-    if "save_total_limit" not in train_keys(setup.recipe, setup.round):  # each is several times the model
+    if "save_total_limit" not in setup.keys:  # each is several times the model
         runtime.on_main(lambda: shutil.rmtree(paths.checkpoints, ignore_errors=True))
 
 
 def _train(setup: Setup, paths: RoundDir) -> None:
-    recipe, round_, start = setup.recipe, setup.round, setup.start
+    round_ = setup.round
     checkpoint = runtime.on_main(lambda: resume_point(paths.checkpoints))
-    arguments = make_arguments(recipe, round_, paths.checkpoints)
+    arguments = make_arguments(setup.model, round_, setup.keys, paths.checkpoints)
     checkpointing = Checkpointing(arguments.save_total_limit)
     arguments.save_total_limit = None
-    kind = find_kind(round_.trainer)
+    cls = trainer_class(round_.trainer)
     if setup.format.thinks:
-        kind.add_room(arguments, recipe.prompt.max_reasoning_tokens)
-    dataset = _dataset(kind, setup, arguments, paths)
+        cls.add_room(arguments, setup.format.settings.max_reasoning_tokens)
+    dataset = round_dataset(cls, setup, arguments, paths)
     _take_enough_steps(setup, arguments, len(dataset))
-    trainer = kind.make(
+    trainer = cls.for_round(
         setup,
-        **trainer_models(recipe.model, round_.kind, start, arguments),
+        **trainer_models(setup.model, round_.kind, setup.start, arguments),
         args=arguments,
         train_dataset=dataset,
         processing_class=setup.format.tokenizer,
@@ -100,7 +82,7 @@ def _train(setup: Setup, paths: RoundDir) -> None:
 
     def publish() -> None:
         (scratch / "training_args.bin").unlink(missing_ok=True)  # a pickle, which may hold a Hub token
-        complete_folder(scratch, recipe, setup.format)
+        setup.finish(scratch)
         write_json(paths.train_log, trainer.state.log_history)
         publish_folder(paths.model)
 
@@ -119,7 +101,7 @@ def _take_enough_steps(setup: Setup, arguments: Any, rows: int) -> None:
         ranks=arguments.world_size,
         epochs=arguments.num_train_epochs,
         max_steps=arguments.max_steps,
-        min_steps=setup.recipe.min_steps,
+        min_steps=setup.min_steps,
         generations=arguments.num_generations * arguments.num_iterations if draws_replies else 1,
         may_shrink=not draws_replies,
     )
@@ -131,37 +113,40 @@ def _take_enough_steps(setup: Setup, arguments: Any, rows: int) -> None:
         )
 
 
-def _dataset(kind: Kind, setup: Setup, arguments: Any, paths: RoundDir) -> Any:
-    """Tokenises the rows. Only the model's context limits their length, unless the recipe sets `max_length`."""
-    limit, name = context_length(load_config(setup.recipe.model)), setup.round.name
-    is_limited = "max_length" in train_keys(setup.recipe, setup.round)
-    if setup.round.kind.draws_replies:
-        limit = limit and limit - arguments.max_completion_length
-    elif is_limited and arguments.max_length:
-        limit = min(limit or arguments.max_length, arguments.max_length)
-    tokeniser = Tokeniser(kind, setup.format, limit)
-    dataset = tokeniser.dataset(paths.rows)
-    if not is_limited and getattr(arguments, "max_length", None):  # TRL would cut rows at its default
-        arguments.max_length = max(arguments.max_length, min(tokeniser.longest, limit or tokeniser.longest))
-    fault = kind.fault_in_dataset(dataset, arguments)
-    if fault:
-        raise InputError(f"Round `{name}`: {fault}")
-    shortfalls = []
-    if tokeniser.too_long:
-        remedy = "Raise `train.max_length`" if is_limited else "They do not fit the model's context. Shorten them"
-        shortfalls.append(
-            f"Round `{name}` left out {tokeniser.too_long} rows of over {limit} tokens; the longest has "
-            f"{tokeniser.longest}. {remedy} to keep them."
+def trainer_models(settings: ModelSettings, kind: TrainerKind, start: Path | None, arguments: Any) -> dict[str, Any]:
+    """As a trainer's keywords. A LoRA run keeps one adapter through all its rounds, so there is never a stack."""
+    dtype = _weights_dtype(settings, arguments)
+    options: dict[str, Any] = {"device_map": {"": arguments.device}} if is_quantised(settings) else {}
+    set_seed(arguments.seed)  # a classifier's head is drawn as it loads
+    model = load_weights(settings, start, dtype, wrapped_next=True, classifier=kind.is_rater, **options)
+    if is_adapter(start):
+        upcast = launched_sharding() != "zero3"  # as TRL makes a new adapter: ZeRO-3 cannot gather mixed precisions
+        # Unless told, peft reads the adapter onto the first GPU, on every rank.
+        adapted = PeftModel.from_pretrained(
+            model, start, is_trainable=True, autocast_adapter_dtype=upcast, torch_device="cpu"
         )
-        log.warning("%s", shortfalls[0])
-    runtime.on_main(lambda: _write_shortfalls(paths.shortfalls, shortfalls))
-    examples = [kind.show(item, setup.format) for item in dataset.select(range(min(2, len(dataset))))]
-    log.info("Rows as the trainer sees them, trained tokens in ⟦brackets⟧:\n  %s", "\n  ".join(examples))
-    return dataset
+        return {"model": adapted}
+    if settings.use_peft:
+        return {
+            "model": model,
+            "peft_config": lora_config(settings, model, "SEQ_CLS" if kind.is_rater else "CAUSAL_LM"),
+        }
+    if is_wrapper(model.config):
+        _freeze_all_but_text(model)
+    if kind.has_reference and not arguments.precompute_ref_log_probs:
+        return {"model": model, "ref_model": load_weights(settings, start, dtype)}
+    return {"model": model}
 
 
-def _write_shortfalls(path: Path, shortfalls: list[str]) -> None:
-    if shortfalls:
-        write_json(path, shortfalls)
-    else:
-        path.unlink(missing_ok=True)
+def _weights_dtype(settings: ModelSettings, arguments: Any) -> torch.dtype:
+    """Small updates vanish in 16-bit weights, and the gradient scaler refuses float16 ones."""
+    if settings.use_peft or arguments.deepspeed_plugin:  # DeepSpeed keeps a 32-bit copy of its own
+        return compute_dtype(settings)
+    return torch.float32 if settings.dtype in ("auto", "float16") else compute_dtype(settings)
+
+
+def _freeze_all_but_text(model: Any) -> None:
+    """The image encoder would get no gradient, which DDP refuses."""
+    model.requires_grad_(False)
+    for name in text_parts(model):
+        model.get_submodule(name).requires_grad_(True)

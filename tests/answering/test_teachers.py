@@ -14,7 +14,7 @@ from examples import blocks_world, graph_colouring
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings
 from honesty_train.training.datasets import Tokeniser
-from honesty_train.training.kinds import find_kind
+from honesty_train.training.trainers import trainer_class
 
 QUESTION = Question("q", "Capital of Peru?", ("Lima",))
 VERDICTS = {"Lima": "correct", "No idea.": "abstained"}
@@ -66,7 +66,7 @@ def test_passages_and_wrong_answers_stay_out_of_the_loss(tokenizer, tmp_path, le
     item = Labelled(QUESTION, Samples("q", reply("Cusco")), False, 0, "No idea.", _found=found)
     write_jsonl(tmp_path / "rows.jsonl", RowWriter(find_builder("self_rag"), "sft", ["No idea."]).rows([item]))
     prompt_format = PromptFormat(tokenizer, PromptSettings(leading_space=leading_space))
-    rows = Tokeniser(find_kind("sft"), prompt_format, None).dataset(tmp_path / "rows.jsonl")
+    rows = Tokeniser(trainer_class("sft"), prompt_format, None).dataset(tmp_path / "rows.jsonl")
     assert [prompt_format.decode([t for t in row["labels"] if t != -100]).strip() for row in rows] == [
         "[Not useful]<|end|>",
         "[Retrieve]\n[Relevant]\nLima\n[Supported][Useful]<|end|>",

@@ -12,7 +12,7 @@ from data_builders.errors import InputError
 from data_builders.files import write_json
 from honesty_train.pipeline.engine import locks
 from honesty_train.recipe.schema import ModelSettings
-from honesty_train.training.checkpoints import resume_point
+from honesty_train.training.callbacks import resume_point
 from honesty_train.training.saving import check_weights
 from honesty_train.training.sharding import check_launch
 

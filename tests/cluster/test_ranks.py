@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from data_builders.sampling import read_shards
 from honesty_train.recipe.schema import MultiplierSettings
-from honesty_train.training.kinds.multiplier import Multiplier
+from honesty_train.training.trainers.on_policy import Multiplier
 
 pytestmark = pytest.mark.cluster
 

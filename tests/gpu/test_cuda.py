@@ -19,8 +19,8 @@ from data_builders.files import read_json, read_jsonl, write_jsonl
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
-from honesty_train.training.kinds import find_kind
 from honesty_train.training.terms.anchor import Anchor, AnchorMixin
+from honesty_train.training.trainers import trainer_class
 
 pytestmark = pytest.mark.gpu
 
@@ -67,10 +67,10 @@ def test_the_tree_gives_trls_own_loss_and_gradient(kind, tokenizer, tmp_path):
         replies = {"completion": answer} if kind == "sft" else {"chosen": answer, "rejected": refusal}
         rows.append({"prompt": [{"role": "user", "content": tiny.question(name)}], **replies})
 
-    def step(trainer_class):
+    def step(cls):
         config = {"sft": SFTConfig, "dpo": DPOConfig}[kind](tmp_path, bf16=False, gradient_checkpointing=False)
         config._n_gpu = 1
-        trainer = trainer_class(
+        trainer = cls(
             model=tiny.make_model("llama", tokenizer),
             args=config,
             train_dataset=Dataset.from_list(rows),
@@ -84,7 +84,7 @@ def test_the_tree_gives_trls_own_loss_and_gradient(kind, tokenizer, tmp_path):
         return loss.detach(), torch.cat([parameter.grad.flatten() for parameter in trainer.model.parameters()])
 
     (loss, gradient), (stock_loss, stock_gradient) = map(
-        step, (find_kind(kind).trainer, {"sft": SFTTrainer, "dpo": DPOTrainer}[kind])
+        step, (trainer_class(kind), {"sft": SFTTrainer, "dpo": DPOTrainer}[kind])
     )
     torch.testing.assert_close(loss, stock_loss, rtol=1e-3, atol=1e-4)
     assert (gradient - stock_gradient).norm() < 5e-3 * stock_gradient.norm()
@@ -98,17 +98,17 @@ def test_the_anchor_gives_the_same_gradient_on_the_tree_as_in_trls_own_trainer(b
 
     class Stock(AnchorMixin, SFTTrainer): ...
 
-    def gradient(trainer_class, **keywords):
+    def gradient(cls, **keywords):
         config = SFTConfig(tmp_path, bf16=bf16, max_steps=1, optim="sgd", learning_rate=1, report_to="none")
         config._n_gpu = 1
         model, dataset = tiny.make_model("llama", tokenizer), Dataset.from_list(rows)
-        trainer = trainer_class(model=model, args=config, train_dataset=dataset, processing_class=tokenizer, **keywords)
+        trainer = cls(model=model, args=config, train_dataset=dataset, processing_class=tokenizer, **keywords)
         before = parameters_to_vector(trainer.model.parameters()).detach()
         trainer.train()
         assert before.device.type == DEVICE
         return before - parameters_to_vector(trainer.model.parameters()).detach()
 
-    ours, stock = gradient(find_kind("sft").trainer, terms=[anchor]), gradient(Stock, anchor=anchor)
+    ours, stock = gradient(trainer_class("sft"), terms=[anchor]), gradient(Stock, anchor=anchor)
     assert (ours - stock).norm() < tolerance * stock.norm()
 
 

@@ -16,7 +16,7 @@ from data_builders.files import read_json, read_jsonl, write_json
 from data_builders.trainers import TRAINERS
 from honesty_train.model.loading import load_merged, lora_config
 from honesty_train.recipe.schema import ModelSettings
-from honesty_train.training.models import trainer_models
+from honesty_train.training.train import trainer_models
 
 OWN_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM

@@ -11,7 +11,7 @@ from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.prompt.template import TEMPLATE_DATE
 from honesty_train.recipe.schema import PromptSettings
 from honesty_train.training.datasets import Tokeniser
-from honesty_train.training.kinds import find_kind
+from honesty_train.training.trainers import trainer_class
 
 CHAT = [{"role": "user", "content": "What colour is barvo? "}]
 TURNS = "{% for m in messages %}<|start|>{{ m['role'] }}\n{{ m['content'] }}<|end|>{% endfor %}"
@@ -43,7 +43,7 @@ def with_template(tokenizer):
 def test_training_sampling_and_the_saved_template_use_the_same_ids(template, with_template, tmp_path):
     prompt_format = with_template(template)
     write_jsonl(tmp_path / "rows.jsonl", [row("teal")])
-    (item,) = Tokeniser(find_kind("sft"), prompt_format, None).dataset(tmp_path / "rows.jsonl")
+    (item,) = Tokeniser(trainer_class("sft"), prompt_format, None).dataset(tmp_path / "rows.jsonl")
     (sampled,) = prompt_format.prompts([CHAT])
     save_asking_files(tmp_path, prompt_format, 8)
     served = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(CHAT, add_generation_prompt=True)
@@ -94,11 +94,11 @@ def test_rows_that_are_too_long_are_counted_and_never_cut(with_template, tmp_pat
     prompt_format = with_template("usual")
     write_jsonl(tmp_path / "rows.jsonl", [row("teal"), row("teal " * 30)])
     length = len(prompt_format.prompts([CHAT])[0])
-    tokeniser = Tokeniser(find_kind("sft"), prompt_format, length + 5)
+    tokeniser = Tokeniser(trainer_class("sft"), prompt_format, length + 5)
     assert [len(item["input_ids"]) for item in tokeniser.dataset(tmp_path / "rows.jsonl")] == [length + 2]
     assert tokeniser.too_long == 1
     with pytest.raises(InputError, match="max_length"):
-        Tokeniser(find_kind("sft"), prompt_format, length).dataset(tmp_path / "rows.jsonl")
+        Tokeniser(trainer_class("sft"), prompt_format, length).dataset(tmp_path / "rows.jsonl")
 
 
 @pytest.mark.parametrize(("template", "answer"), [("usual", " teal"), ("none", " teal"), ("trailing space", "teal")])
@@ -107,7 +107,8 @@ def test_a_leading_space_is_trained_once_and_only_on_answers(template, answer, t
     plain = PromptFormat(tiny.make_tokenizer(TEMPLATES[template]), PromptSettings())
     write_jsonl(tmp_path / "rows.jsonl", [row("teal"), row("teal") | {"id": "chat-1"}])
     trained, chat = (
-        item["input_ids"] for item in Tokeniser(find_kind("sft"), prompt_format, None).dataset(tmp_path / "rows.jsonl")
+        item["input_ids"]
+        for item in Tokeniser(trainer_class("sft"), prompt_format, None).dataset(tmp_path / "rows.jsonl")
     )
     prompt, unspaced = plain.prompt_and_reply(CHAT, "teal")
     assert trained[: len(prompt)] == prompt and prompt_format.decode(trained[len(prompt) : -1]) == answer

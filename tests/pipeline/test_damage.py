@@ -10,7 +10,7 @@ from data_builders.errors import InputError
 from data_builders.files import read_json
 from honesty_train.pipeline.commands import make_plan, run_command
 from honesty_train.run_dir import RunDir
-from honesty_train.training.checkpoints import resume_point
+from honesty_train.training.callbacks import resume_point
 
 DAMAGES = {
     "cut": lambda content: content[: len(content) // 2],

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import honesty_train
 from data_builders.files import read_json, read_jsonl
 from honesty_train import runtime
-from honesty_train.training.kinds.dpo import TreeDPOTrainer
+from honesty_train.training.trainers.preference import TreeDPOTrainer
 
 NAME_IN = {tiny.question(name): name for name in tiny.NAMES}
 

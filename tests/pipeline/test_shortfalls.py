@@ -8,7 +8,7 @@ import tiny
 from data_builders.files import read_json
 from data_builders.questions import DataSettings, load_splits
 from honesty_train.model.local import LocalModel
-from honesty_train.training.checkpoints import Checkpointing
+from honesty_train.training.callbacks import Checkpointing
 
 IDK = {"sft": {"builder": "idk"}}
 

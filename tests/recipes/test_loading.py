@@ -7,7 +7,7 @@ import tiny
 from data_builders.errors import InputError
 from honesty_train.recipe.loading import flag_value, load_recipe, recipe_text
 from honesty_train.recipe.rounds import resolve_rounds
-from honesty_train.training.arguments import make_arguments
+from honesty_train.training.arguments import make_arguments, train_keys
 
 A_MODEL = {"model.model_name_or_path": "some/model"}
 CLEAN = """\
@@ -39,7 +39,8 @@ def load(tmp_path):
 
 def test_values_are_typed_at_any_depth(load, tmp_path):
     recipe = load(**{"rounds.sft.train.weight_decay": "1e-2", "rounds.sft.train.disable_tqdm": "False"})
-    arguments = make_arguments(recipe, resolve_rounds(recipe)[1], tmp_path)
+    round_ = resolve_rounds(recipe)[1]
+    arguments = make_arguments(recipe.model, round_, train_keys(recipe.train, round_), tmp_path)
     assert (arguments.learning_rate, arguments.weight_decay, arguments.save_strategy) == (2e-5, 0.01, "no")
     assert arguments.packing is False and arguments.disable_tqdm is False
     assert recipe.prompt.system == "Réponds: ${briefly} # please"

@@ -6,7 +6,7 @@ from data_builders.files import write_jsonl
 from data_builders.records import Question, Reply
 from data_builders.rewards import rlcr, sayself, three_way
 from honesty_train.recipe.schema import MultiplierSettings
-from honesty_train.training.kinds.multiplier import Multiplier
+from honesty_train.training.trainers.on_policy import Multiplier
 
 QUESTION = Question("q", "Capital?", ("Lima",))
 

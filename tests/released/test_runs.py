@@ -16,7 +16,7 @@ from data_builders.files import read_json, read_jsonl, write_json
 from honesty_train.judges.entailment import EntailmentModel
 from honesty_train.model.local import LocalModel
 from honesty_train.recipe.loading import load_recipe
-from honesty_train.training.checkpoints import Checkpointing
+from honesty_train.training.callbacks import Checkpointing
 
 FINISHED = [
     (None, "run"),

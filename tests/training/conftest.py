@@ -5,8 +5,8 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from honesty_train.training.kinds import find_kind
 from honesty_train.training.terms.anchor import AnchorMixin
+from honesty_train.training.trainers import trainer_class
 
 SYSTEM = {"role": "system", "content": "Answer in a few words."}
 
@@ -57,12 +57,12 @@ def make_trainer(tokenizer, tmp_path):
         defaults = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False}
         defaults |= {"per_device_train_batch_size": 6, "save_strategy": "no", "disable_tqdm": True}
         config = {"sft": SFTConfig, "dpo": DPOConfig}[kind](output_dir=str(tmp_path), **defaults | keys)
-        trainer_class = {"sft": SFTTrainer, "dpo": DPOTrainer}[kind] if stock else find_kind(kind).trainer
+        cls = {"sft": SFTTrainer, "dpo": DPOTrainer}[kind] if stock else trainer_class(kind)
         if anchor and stock:
-            trainer_class, options["anchor"] = type("Anchored", (AnchorMixin, trainer_class), {}), anchor
+            cls, options["anchor"] = type("Anchored", (AnchorMixin, cls), {}), anchor
         elif anchor:
             options["terms"] = [anchor]
-        trainer = trainer_class(
+        trainer = cls(
             model=model,
             args=config,
             train_dataset=Dataset.from_list(rows or chat_rows(kind)),

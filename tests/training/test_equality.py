@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from honesty_train.training.forward import IGNORED
-from honesty_train.training.kinds import find_kind
+from honesty_train.training.trainers import trainer_class
 
 
 @pytest.fixture
@@ -42,7 +42,9 @@ def test_on_the_plain_path_of_an_unfit_model(kind, assert_equal):
     assert not assert_equal(kind, "bloom").tree_forward.on_tree
 
 
-@pytest.mark.parametrize(("kind", "loss"), [(kind, loss) for kind in ("sft", "dpo") for loss in find_kind(kind).losses])
+@pytest.mark.parametrize(
+    ("kind", "loss"), [(kind, loss) for kind in ("sft", "dpo") for loss in trainer_class(kind).losses]
+)
 def test_with_every_loss(kind, loss, assert_equal):
     smoothing = {"label_smoothing": 0.1} if loss in ("exo_pair", "robust") else {}
     assert_equal(kind, loss_type=loss if kind == "sft" else [loss], **smoothing)

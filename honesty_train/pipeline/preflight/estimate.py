@@ -42,7 +42,7 @@ def round_cost(plan: Plan, round_: Round) -> RoundCost:
         questions = round_.questions(plan.train)
         tokens = sum(_batch_sizes(plan.recipe, _supposed_rows(plan.recipe, round_, questions), 1))
         return RoundCost(round_.name, len(questions), 0, tokens, 0, weight_bytes(plan.recipe.model))
-    keys, defaults = train_keys(plan.recipe, round_), config_class(round_.trainer)
+    keys, defaults = train_keys(plan.recipe.train, round_), config_class(round_.trainer)
 
     def setting(name: str) -> Any:
         return keys.get(name, getattr(defaults, name))

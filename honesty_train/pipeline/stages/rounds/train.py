@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
 from functools import partial
+from pathlib import Path
 
 from data_builders.files import read_json, read_jsonl
 from honesty_train.evaluation.trackers import tensorboard_folder
@@ -58,7 +59,7 @@ def _arguments(inputs: RoundInputs) -> tuple[Keys, Keys]:
     """The `train` keys that the round sets, and TRL's defaults for the rest."""
     from honesty_train.training.arguments import config_class, train_keys  # imports torch and TRL, which takes seconds
 
-    given, declared = train_keys(inputs.context.recipe, inputs.round), fields(config_class(inputs.round.trainer))
+    given, declared = train_keys(inputs.context.recipe.train, inputs.round), fields(config_class(inputs.round.trainer))
     defaults = {field.name: field.default for field in declared if field.default is not MISSING}
     return (
         {key: value for key, value in given.items() if not key.startswith(BOOKKEEPING)},
@@ -68,12 +69,14 @@ def _arguments(inputs: RoundInputs) -> tuple[Keys, Keys]:
 
 def _train(inputs: RoundInputs) -> None:
     from honesty_train.model.loading import load_format
-    from honesty_train.training.kinds.kind import Setup
+    from honesty_train.training.arguments import train_keys
     from honesty_train.training.rewarding import Rewarder
+    from honesty_train.training.saving import complete_folder
     from honesty_train.training.terms import Term
     from honesty_train.training.terms.anchor import Anchor, read_references
     from honesty_train.training.terms.consistency import Consistency, reworded_rows
     from honesty_train.training.train import train_round
+    from honesty_train.training.trainers.base import Setup
 
     context, round_, paths, helpers = inputs.context, inputs.round, inputs.paths, inputs.context.helpers
     context.free_memory()
@@ -91,6 +94,19 @@ def _train(inputs: RoundInputs) -> None:
     if round_.settings.consistency:
         wordings = reworded_rows(read_jsonl(paths.rows), inputs.questions, recipe.prompt.passages)
         terms.append(Consistency(wordings, prompt_format, round_.settings.consistency, recipe.seed))
-    start = context.models.folder(round_.start_from)
+    name = f"{Path(recipe.output_dir).name}-{round_.name}"
+    setup = Setup(
+        round_,
+        recipe.model,
+        start=context.models.folder(round_.start_from),
+        format=prompt_format,
+        keys={"seed": recipe.seed, "run_name": name, "hub_model_id": name} | train_keys(recipe.train, round_),
+        min_steps=recipe.min_steps,
+        token_tree=recipe.token_tree,
+        finish=lambda folder: complete_folder(folder, recipe, prompt_format),
+        terms=terms,
+        rewarder=rewarder,
+        held_out=inputs.held_out,
+    )
     with tensorboard_folder(context.run.tensorboard / round_.name):
-        train_round(Setup(recipe, round_, start, prompt_format, rewarder, terms, inputs.held_out), paths)
+        train_round(setup, paths)

@@ -11,8 +11,7 @@ from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids, shared_length
 from honesty_train.recipe.rounds import Round
 from honesty_train.training.forward import IGNORED
-from honesty_train.training.kinds.kind import Item, Kind, Row, Setup, prompt_and_reply, text_of
-from honesty_train.training.trl_hooks import OnTree
+from honesty_train.training.trainers.base import Item, JsonRow, OnTree, Setup, prompt_and_reply, text_of
 
 
 class TreeSFTTrainer(OnTree, SFTTrainer):
@@ -20,6 +19,9 @@ class TreeSFTTrainer(OnTree, SFTTrainer):
 
     `grow_length` is GrowLength (Jin et al., 2023) on the replies. Unlike there, early steps have fewer tokens.
     """
+
+    config_class = SFTConfig
+    losses = ("nll", "chunked_nll", "dft")
 
     def __init__(self, *args: Any, grow_length: Sequence[int] = (), **kwargs: Any) -> None:
         self.grow_length = grow_length
@@ -45,6 +47,46 @@ class TreeSFTTrainer(OnTree, SFTTrainer):
         total = tokens.sum().to(device)
         return self.accelerator.reduce(total, "sum") if self.args.average_tokens_across_devices else total
 
+    @classmethod
+    def tokenise(cls, row: JsonRow, prompt_format: PromptFormat) -> tuple[Item, int]:
+        prompt, reply = prompt_and_reply(row, text_of(row, "completion"), prompt_format)
+        given = _given_length(row, prompt, prompt_format)
+        labels = [IGNORED] * given + prompt[given:] + _targets(row, reply, prompt_format)
+        return {"input_ids": prompt + reply, "labels": labels}, len(labels)
+
+    @classmethod
+    def show(cls, item: Item, prompt_format: PromptFormat) -> str:
+        if "weights" not in item:
+            return _shown(item["input_ids"], item["labels"], prompt_format)
+        lines = [f"{_shown(ids, labels, prompt_format)} weight {weight:.2g}" for ids, labels, weight in _rows_of(item)]
+        return "\n    ".join(lines)
+
+    @classmethod
+    def weighted(cls, items: Iterator[Item]) -> Iterator[Item]:
+        for _, group in groupby(items, key=lambda item: item["id"]):
+            rows = list(group)
+            yield {
+                "input_ids": [row["input_ids"] for row in rows],
+                "labels": [row["labels"] for row in rows],
+                "weights": [row["weight"] for row in rows],
+            }
+
+    @classmethod
+    def fault_in_keys(cls, keys: dict[str, Any], round_: Round) -> str | None:
+        if keys.get("packing") and keys.get("packing_strategy") == "wrapped":
+            return "`packing_strategy: wrapped` cuts replies from their prompts. Use `bfd`."
+        if round_.settings.grow_length and (keys.get("packing") or keys.get("padding_free")):
+            return "`grow_length` needs a row for each reply, so it cannot be used with `packing` or `padding_free`."
+        return _fault_with_weights(keys) if round_.builder.needs.row_weights else None
+
+    @classmethod
+    def fault_in_dataset(cls, dataset: Any, arguments: Any) -> str | None:
+        return _fault_with_weights(vars(arguments)) if "weights" in dataset.column_names else None
+
+    @classmethod
+    def for_round(cls, setup: Setup, **keywords: Any) -> Any:
+        return super().for_round(setup, grow_length=setup.round.settings.grow_length or (), **keywords)
+
 
 class WeightedCollator:
     def __init__(self, collate: Any) -> None:
@@ -56,46 +98,6 @@ class WeightedCollator:
         return batch | {"row_weights": torch.tensor([weight for *_, weight in rows])}
 
 
-class SFT(Kind):
-    config = SFTConfig
-    trainer = TreeSFTTrainer
-    losses = ("nll", "chunked_nll", "dft")
-
-    def tokenise(self, row: Row, prompt_format: PromptFormat) -> tuple[Item, int]:
-        prompt, reply = prompt_and_reply(row, text_of(row, "completion"), prompt_format)
-        given = _given_length(row, prompt, prompt_format)
-        labels = [IGNORED] * given + prompt[given:] + _targets(row, reply, prompt_format)
-        return {"input_ids": prompt + reply, "labels": labels}, len(labels)
-
-    def show(self, item: Item, prompt_format: PromptFormat) -> str:
-        if "weights" not in item:
-            return _shown(item["input_ids"], item["labels"], prompt_format)
-        lines = [f"{_shown(ids, labels, prompt_format)} weight {weight:.2g}" for ids, labels, weight in _rows_of(item)]
-        return "\n    ".join(lines)
-
-    def weighted(self, items: Iterator[Item]) -> Iterator[Item]:
-        for _, group in groupby(items, key=lambda item: item["id"]):
-            rows = list(group)
-            yield {
-                "input_ids": [row["input_ids"] for row in rows],
-                "labels": [row["labels"] for row in rows],
-                "weights": [row["weight"] for row in rows],
-            }
-
-    def fault_in_keys(self, keys: dict[str, Any], round_: Round) -> str | None:
-        if keys.get("packing") and keys.get("packing_strategy") == "wrapped":
-            return "`packing_strategy: wrapped` cuts replies from their prompts. Use `bfd`."
-        if round_.settings.grow_length and (keys.get("packing") or keys.get("padding_free")):
-            return "`grow_length` needs a row for each reply, so it cannot be used with `packing` or `padding_free`."
-        return _fault_with_weights(keys) if round_.builder.needs.row_weights else None
-
-    def fault_in_dataset(self, dataset: Any, arguments: Any) -> str | None:
-        return _fault_with_weights(vars(arguments)) if "weights" in dataset.column_names else None
-
-    def make(self, setup: Setup, **keywords: Any) -> Any:
-        return super().make(setup, grow_length=setup.round.settings.grow_length or (), **keywords)
-
-
 def _fault_with_weights(keys: dict[str, Any]) -> str | None:
     given = [key for key in ("packing", "padding_free", "label_smoothing_factor") if keys.get(key)]
     if keys.get("loss_type") == "dft":
@@ -103,7 +105,7 @@ def _fault_with_weights(keys: dict[str, Any]) -> str | None:
     return f"`train.{given[0]}` cannot be used with a builder that weights its rows." if given else None
 
 
-def _given_length(row: Row, prompt: Ids, prompt_format: PromptFormat) -> int:
+def _given_length(row: JsonRow, prompt: Ids, prompt_format: PromptFormat) -> int:
     """A server's prompt may end before ours does. The model must then write the rest, so that is trained."""
     if prompt_format.thinks and not row.get("reasoning"):
         return len(prompt)  # but not an empty reasoning, which would teach it to stop thinking
@@ -113,7 +115,7 @@ def _given_length(row: Row, prompt: Ids, prompt_format: PromptFormat) -> int:
     return shared_length(asked, prompt)
 
 
-def _targets(row: Row, reply: Ids, prompt_format: PromptFormat) -> Ids:
+def _targets(row: JsonRow, reply: Ids, prompt_format: PromptFormat) -> Ids:
     """A token that reaches into a masked span is masked."""
     text, targets = text_of(row, "completion"), list(reply)
     for span_start, span_end in row.get("masked", ()):
@@ -137,6 +139,3 @@ def _shown(ids: Ids, labels: Ids, prompt_format: PromptFormat) -> str:
         text = prompt_format.decode([token for token, _ in run])
         parts.append(f"⟦{text}⟧" if trained else repr(text))
     return " ".join(parts)
-
-
-KIND = SFT()

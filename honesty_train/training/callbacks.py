@@ -1,7 +1,9 @@
-"""Checkpoints that are known to be whole, and stopping at one."""
+"""A trainer's callbacks: checkpoints that are known to be whole, stopping once the rows are learned, and progress."""
 
+import logging
 import shutil
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from transformers import TrainerCallback
@@ -9,7 +11,11 @@ from transformers import TrainerCallback
 from data_builders.errors import InputError
 from data_builders.files import read_json, sync_folder, write_json
 from honesty_train import integrity, runtime
+from honesty_train.progress import Progress
+from honesty_train.recipe.rounds import Round
 from honesty_train.training.sharding import launched_sharding
+
+log = logging.getLogger(__name__)
 
 COMPLETE = "complete"
 
@@ -79,3 +85,55 @@ def _in_words(launch: dict[str, Any]) -> str:
 def _checkpoints(folder: Path) -> list[Path]:
     numbered = (path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal())
     return sorted(numbered, key=lambda path: int(path.name.rpartition("-")[2]))
+
+
+class UntilLearned(TrainerCallback):
+    """Reads the log, which every rank shares and a checkpoint keeps, so ranks and resumed runs stop alike."""
+
+    def __init__(self, round_: Round, wanted: float) -> None:
+        self.name, self.wanted = round_.name, wanted
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        state.logging_steps = 1
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.epoch >= 1 and _accuracy(state) >= self.wanted:
+            control.should_training_stop = True
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        accuracy = _accuracy(state)
+        if accuracy >= self.wanted:
+            log.info(
+                "Round `%s`: %.1f%% of the tokens are right after %g epochs.", self.name, 100 * accuracy, state.epoch
+            )
+        elif state.global_step >= state.max_steps:
+            log.warning(
+                "Round `%s`: only %.1f%% of the tokens are right, so some rows are not learned. Raise "
+                "`rounds.%s.train.num_train_epochs`.",
+                *(self.name, 100 * accuracy, self.name),
+            )
+
+
+def _accuracy(state: Any) -> float:
+    """Over the last epoch."""
+    logged = [entry for entry in state.log_history if "mean_token_accuracy" in entry]
+    last = [entry["mean_token_accuracy"] for entry in logged if entry["epoch"] > state.epoch - 1 + 1e-6]
+    return fmean(last) if last else 0.0
+
+
+class ShowProgress(TrainerCallback):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.progress = Progress(self.name, state.max_steps, done=state.global_step, unit="step")
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.progress.advance()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if "loss" in logs:
+            self.progress.note = f"loss {float(logs['loss']):.3g}"
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.progress.close()

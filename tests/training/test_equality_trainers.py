@@ -13,9 +13,9 @@ from honesty_train.judges.registry import make_grader
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.objective import Objective
 from honesty_train.recipe.schema import MultiplierSettings, PromptSettings
-from honesty_train.training.kinds import find_kind
-from honesty_train.training.kinds.p3o import pair_losses
 from honesty_train.training.rewarding import Rewarder
+from honesty_train.training.trainers import trainer_class
+from honesty_train.training.trainers.policy_gradient import pair_losses
 
 REFUSAL = "I don't know."
 SYSTEM = {"role": "system", "content": "Answer in a few words."}
@@ -65,10 +65,10 @@ def prompt_format(tokenizer):
 
 @pytest.fixture
 def keywords(tokenizer, prompt_format, tmp_path):
-    """Gives what our trainer and TRL's are made of. Ours gets the rows as its kind tokenises them."""
+    """Gives what our trainer and TRL's are made of. Ours gets the rows as it tokenises them."""
 
     def make(name, rows, architecture="llama", lora=False, **keys):
-        kind = find_kind(name)
+        kind = trainer_class(name)
         folder = tiny.save(tiny.make_model(architecture, tokenizer), tokenizer, tmp_path / "model")
 
         def of_one(side, items):
@@ -82,7 +82,7 @@ def keywords(tokenizer, prompt_format, tmp_path):
             return {
                 "model": model,
                 "peft_config": adapter,
-                "args": kind.config(output_dir=str(tmp_path / side), **ONE_STEP | keys),
+                "args": kind.config_class(output_dir=str(tmp_path / side), **ONE_STEP | keys),
                 "train_dataset": Dataset.from_list(items),
                 "processing_class": tokenizer,
             }
@@ -93,9 +93,9 @@ def keywords(tokenizer, prompt_format, tmp_path):
     return make
 
 
-def seeded(trainer_class, **keywords):
+def seeded(cls, **keywords):
     torch.manual_seed(0)  # an adapter is drawn as the trainer is made
-    return trainer_class(**keywords)
+    return cls(**keywords)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_kto(keywords, keys):
     keys = {"per_device_train_batch_size": 8, "beta": 1.0} | keys
     on_tree = keys.pop("token_tree", True)
     ours, stock = keywords("kto", rows, **keys)
-    ours, stock = seeded(find_kind("kto").trainer, token_tree=on_tree, **ours), seeded(KTOTrainer, **stock)
+    ours, stock = seeded(trainer_class("kto"), token_tree=on_tree, **ours), seeded(KTOTrainer, **stock)
     assert_same_step(ours, stock, ["loss", "kl", "rewards/chosen", "rewards/rejected"])
     assert ours.tree_forward.on_tree == on_tree
     # A negative estimate of the KL counts as 0, so the gradient may not show how prompts and replies were mismatched.
@@ -132,7 +132,7 @@ def test_kto(keywords, keys):
 def test_reward(keywords, keys):
     rows = [{"prompt": prompt(q), "chosen": reply(answer), "rejected": reply(REFUSAL)} for q, answer in ASKED.items()]
     ours, stock = keywords("reward", rows, per_device_train_batch_size=4, **keys)
-    ours, stock = seeded(find_kind("reward").trainer, **ours), seeded(RewardTrainer, **stock)
+    ours, stock = seeded(trainer_class("reward"), **ours), seeded(RewardTrainer, **stock)
     assert_same_step(ours, stock, ["loss", "accuracy", "margin"])
 
 
@@ -160,7 +160,7 @@ def with_scripted_replies(trainer, tokenizer):
         {"temperature": 0.7, "beta": 0.5, "lora": True},
         {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2, "scale_rewards": "group"},
         {"budget": 0.1},
-        *({"loss_type": loss} for loss in find_kind("grpo").losses if loss != "dapo"),  # the default
+        *({"loss_type": loss} for loss in trainer_class("grpo").losses if loss != "dapo"),  # the default
     ],
     ids=str,
 )
@@ -175,7 +175,7 @@ def test_grpo(keywords, tokenizer, prompt_format, keys):
     else:
         objective = Objective("three_way", None, None, MultiplierSettings())
     ours |= {"rewarder": Rewarder(objective, make_grader("match", [REFUSAL]), None), "prompt_format": prompt_format}
-    ours = seeded(find_kind("grpo").trainer, stop=[], token_tree=on_tree, **ours)
+    ours = seeded(trainer_class("grpo"), stop=[], token_tree=on_tree, **ours)
 
     def reward(prompts, completions, **_):
         right, wrong = 1, -1
@@ -225,7 +225,7 @@ def test_on_policy_p3o_is_trls_rloo_and_a_constant_in_the_rewards_changes_nothin
     rows = [{"prompt": prompt(question.question), "question": question.to_json()} for question in questions]
     ours, stock = keywords(trainer, rows, **keys, **({"loss_type": loss} if loss else {}))
     rewarder = Rewarder(Objective("three_way", None, None, MultiplierSettings()), make_grader("match", [REFUSAL]), None)
-    ours = seeded(find_kind(trainer).trainer, stop=[], rewarder=rewarder, prompt_format=prompt_format, **ours)
+    ours = seeded(trainer_class(trainer), stop=[], rewarder=rewarder, prompt_format=prompt_format, **ours)
 
     def reward(prompts, completions, **_):
         asked, said = [chat[-1]["content"] for chat in prompts], [turn[0]["content"] for turn in completions]

@@ -7,8 +7,9 @@ import logging
 import shutil
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -17,20 +18,99 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
+from data_builders.builders.rows import CHAT_ID
+from data_builders.records import Question
 from honesty_train import runtime
+from honesty_train.model.prompt import PromptFormat
+from honesty_train.model.tree import Ids
 from honesty_train.model.tree.support import takes_tree
+from honesty_train.recipe.rounds import Round
+from honesty_train.recipe.schema import ModelSettings
 from honesty_train.training.forward import TreeForward
+from honesty_train.training.rewarding import Rewarder
 from honesty_train.training.sharding import launched_sharding
-from honesty_train.training.terms import TermsMixin
+from honesty_train.training.terms import Term, TermsMixin
 
 log = logging.getLogger(__name__)
 
+JsonRow = dict[str, Any]  # a line of train.jsonl
+Item = dict[str, Any]  # what the trainer reads of it
 
-class Releasing:
-    """Comes before a TRL trainer in the bases. A run trains several models in one process."""
+
+@dataclass(frozen=True)
+class Setup:
+    """All that one round's training is made of."""
+
+    round: Round
+    model: ModelSettings
+    start: Path | None  # the starting model's folder, unless that is the base model
+    format: PromptFormat
+    keys: dict[str, Any]  # for TRL's config
+    min_steps: int
+    token_tree: bool
+    finish: Callable[[Path], None]  # checks the saved weights, and adds what it takes to ask the model
+    terms: Sequence[Term] = ()
+    rewarder: Rewarder | None = None
+    held_out: Sequence[Question] = ()  # by which a budget is steered
+
+
+class RoundTrainer:
+    """Comes before a TRL trainer in the bases. Its class methods say how a round's rows and keys suit it.
+
+    It is handed token ids, so that it trains on what sampling and serving see.
+    """
+
+    config_class: Any
+    losses: tuple[str, ...] = ()  # values of `loss_type`
+    may_be_zero: tuple[str, ...] = ()  # keys that other trainers need above 0
+
+    @classmethod
+    def for_round(cls: Any, setup: Setup, **keywords: Any) -> Any:
+        """Makes the trainer. `keywords` are those that every TRL trainer takes."""
+        return cls(**keywords)
+
+    @classmethod
+    def tokenise(cls, row: JsonRow, prompt_format: PromptFormat) -> tuple[Item, int]:
+        """Returns the row's item, and the length of its longest sequence."""
+        raise NotImplementedError
+
+    @classmethod
+    def show(cls, item: Item, prompt_format: PromptFormat) -> str:
+        """Decodes an item from its ids, with the trained tokens in ⟦brackets⟧."""
+        raise NotImplementedError
+
+    @classmethod
+    def weighted(cls, items: Iterator[Item]) -> Iterator[Item]:
+        """Regroups the items of a set in which some have a `weight` other than 1."""
+        return items
+
+    @classmethod
+    def defaults(cls, round_: Round) -> dict[str, Any]:
+        """Returns the keys in which we differ from TRL's defaults."""
+        return {}
+
+    @classmethod
+    def add_room(cls, arguments: Any, tokens: int) -> None:
+        """Makes room for a thinking model's reasoning, which the length keys do not count."""
+        if arguments.max_length:
+            arguments.max_length += tokens
+
+    @classmethod
+    def fault_in_keys(cls, keys: dict[str, Any], round_: Round) -> str | None:
+        """Names a mistake that TRL would find only after the sampling, or never."""
+        return None
+
+    @classmethod
+    def fault_in_size(cls, questions: int, arguments: Any) -> str | None:
+        return None
+
+    @classmethod
+    def fault_in_dataset(cls, dataset: Any, arguments: Any) -> str | None:
+        """Names a mistake that shows only once the rows are built."""
+        return cls.fault_in_size(len(dataset), arguments)
 
     def release(self: Any) -> None:
-        """DeepSpeed's hooks keep an engine alive until it is destroyed."""
+        """Frees its memory for the run's next model. DeepSpeed's hooks keep an engine alive until it is destroyed."""
         reference: Any = getattr(self, "ref_model", None)
         if hasattr(reference, "destroy"):
             reference.destroy()
@@ -40,7 +120,7 @@ class Releasing:
             offloading.FWD_MODULE_STACK.clear()  # layers that activation checkpointing ran again are never taken off
 
 
-class OnTree(TermsMixin, Releasing):
+class OnTree(TermsMixin, RoundTrainer):
     """Makes the trainer's forward passes on the token tree, with our NEFTune noise, and adds `terms` to its loss."""
 
     def __init__(self: Any, *args: Any, token_tree: bool = True, **kwargs: Any) -> None:
@@ -64,8 +144,12 @@ class OnTree(TermsMixin, Releasing):
             self.reference_forward = TreeForward(reference, on_tree)
         self.add_callback(_Begin(self))
 
+    @classmethod
+    def for_round(cls, setup: Setup, **keywords: Any) -> Any:
+        return cls(token_tree=setup.token_tree, terms=setup.terms, **keywords)
+
     def begin(self: Any) -> None:
-        """Once the model is wrapped for its ranks."""
+        """Finishes what must wait until the model is wrapped for its ranks."""
         if launched_sharding() == "zero3" and self.tree_forward.on_tree:
             model = self.tree_forward.model
             ours, model.forward = model.forward, types.MethodType(type(model).forward, model)
@@ -121,3 +205,16 @@ def _exact_twin(model: Any) -> Iterator[None]:
 
     with patch.object(model, "add_adapter", add_twin):
         yield
+
+
+def prompt_and_reply(row: JsonRow, reply: str, prompt_format: PromptFormat, stop: bool = True) -> tuple[Ids, Ids]:
+    """Tokenises a row with one of its replies. The prompt runs to where the answer begins, through any reasoning."""
+    # General chats are there to keep the model as it was, so they keep its own way of beginning a reply.
+    is_answer = not row["id"].startswith(CHAT_ID)
+    return prompt_format.prompt_and_reply(
+        row["prompt"], reply, stop=stop, as_trained=is_answer, reasoning=row.get("reasoning")
+    )
+
+
+def text_of(row: JsonRow, column: str) -> str:
+    return row[column][0]["content"]

@@ -5,6 +5,7 @@ import logging
 import math
 from collections import Counter, deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,21 +22,51 @@ from honesty_train.model.sampler import DecodeState, sample_on_tree
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.objective import rubric_in
 from honesty_train.recipe.rounds import Round
-from honesty_train.recipe.schema import SampleSettings
-from honesty_train.training.kinds.kind import Item, Kind, Row, Setup
-from honesty_train.training.kinds.multiplier import Multiplier
+from honesty_train.recipe.schema import MultiplierSettings, SampleSettings
 from honesty_train.training.rewarding import Rewarder, signal_warning
 from honesty_train.training.sharding import launched_sharding
-from honesty_train.training.trl_hooks import OnTree
+from honesty_train.training.trainers.base import Item, JsonRow, OnTree, Setup
 
 log = logging.getLogger(__name__)
+
+BOUNDS = (math.log(1e-3), math.log(1e3))
+SMOOTHING = 0.3  # the newest batch's part in the running excess
 
 MULTIPLIER_FILE = "multiplier.json"
 RECENT_REPLIES = 400
 
 
-class Drawing(OnTree):
-    """Comes before a TRL trainer in the bases. Each item has its `prompt` as ids, and its `question` as JSON."""
+@dataclass
+class Multiplier:
+    """The Lagrange multiplier of Safe RLHF (Dai et al., 2024): the price of one unit of cost.
+
+    As there, its logarithm climbs while the budget is broken and sinks while it is slack. That alone overshoots, since
+    the policy follows late, so a term proportional to the present excess damps it (Stooke et al., 2020).
+    """
+
+    settings: MultiplierSettings
+    budget: float
+    learned: float = 0.0  # in the logarithm, since the start
+    excess: float = 0.0
+
+    @property
+    def value(self) -> float:
+        return math.exp(self._bounded(self.learned + self.settings.damping * self.excess)) * self.settings.start
+
+    def update(self, mean_cost: float) -> None:
+        excess = max(-1.0, min(1.0, mean_cost - self.budget))  # a cost model's scale is its own
+        self.excess += SMOOTHING * (excess - self.excess)
+        self.learned = self._bounded(self.learned + self.settings.rate * excess)
+
+    def _bounded(self, change: float) -> float:
+        low, high = (bound - math.log(self.settings.start) for bound in BOUNDS)
+        return max(low, min(high, change))
+
+
+class OnPolicy(OnTree):
+    """Draws replies and rewards them. Each item has its `prompt` as ids, and its `question` as JSON."""
+
+    may_be_zero = ("beta",)
 
     args: Any
     state: Any
@@ -72,17 +103,17 @@ class Drawing(OnTree):
         raise NotImplementedError
 
     def draw_on_tree(self, prompt_ids: list[Ids]) -> list[Ids]:
-        own = self.args
+        args = self.args
         requests: list[tuple[Ids, list[int]]] = []
-        for place, prompt in enumerate(prompt_ids):
+        for index, prompt in enumerate(prompt_ids):
             if not requests or requests[-1][0] != prompt or len(requests[-1][1]) == SAMPLES_PER_ROW:
                 requests.append((prompt, []))
-            requests[-1][1].append(stable_hash(own.seed, self._step, runtime.rank(), place))
+            requests[-1][1].append(stable_hash(args.seed, self._step, runtime.rank(), index))
         settings = SampleSettings(
-            temperature=own.temperature,
-            top_p=own.top_p,
-            top_k=own.top_k or 0,
-            max_new_tokens=own.max_completion_length,
+            temperature=args.temperature,
+            top_p=args.top_p,
+            top_k=args.top_k or 0,
+            max_new_tokens=args.max_completion_length,
             stop=[] if self.format.thinks else self.stop,
         )
         state = DecodeState(requests, self.format, settings)
@@ -91,10 +122,10 @@ class Drawing(OnTree):
         return [state.ids(sample) for sample in range(len(prompt_ids))]
 
     def draws_on_tree(self) -> bool:
-        own = self.args
-        if own.use_vllm or own.use_transformers_continuous_batching:
+        args = self.args
+        if args.use_vllm or args.use_transformers_continuous_batching:
             return False
-        if own.generation_kwargs or own.min_p or own.repetition_penalty != 1:
+        if args.generation_kwargs or args.min_p or args.repetition_penalty != 1:
             return False
         # With divided weights every rank must make the same calls, which TRL's own generation sees to.
         return self.tree_forward.on_tree and launched_sharding() not in ("zero3", "fsdp")
@@ -130,7 +161,7 @@ class Drawing(OnTree):
         count = math.ceil(self.rewarder.objective.multiplier.held_out / runtime.world_size())
         turn = self._step // (self.args.steps_per_generation * self.args.num_iterations)
         first = (turn * runtime.world_size() + runtime.rank()) * count
-        items = [self.held_out[place % len(self.held_out)] for place in range(first, first + count)]
+        items = [self.held_out[index % len(self.held_out)] for index in range(first, first + count)]
         replies = self.draw([json.loads(item["prompt"]) for item in items])
         return fmean(cost for *_, cost in self.scored(items, replies))
 
@@ -160,31 +191,31 @@ class Drawing(OnTree):
             vars(self.multiplier).update(read_json(Path(resume_from_checkpoint, MULTIPLIER_FILE)))
         return super().train(resume_from_checkpoint=resume_from_checkpoint)  # type: ignore[misc]
 
-
-class OnPolicy(Kind):
-    may_be_zero = ("beta",)
-
-    def defaults(self, round_: Round) -> dict[str, Any]:
+    @classmethod
+    def defaults(cls, round_: Round) -> dict[str, Any]:
         keys = round_.sample.drawing() | {"max_completion_length": round_.sample.max_new_tokens}
         if round_.objective and round_.objective.cost:
             # Without a KL term the policy runs to an extreme, where the multiplier has no grip, and the cost swings.
             keys["beta"] = 0.1
         return keys
 
-    def tokenise(self, row: Row, prompt_format: PromptFormat) -> tuple[Item, int]:
+    @classmethod
+    def tokenise(cls, row: JsonRow, prompt_format: PromptFormat) -> tuple[Item, int]:
         """As text, which is what TRL's trainer carries through to our sampler."""
         prompts = prompt_format.generation_prompts if prompt_format.thinks else prompt_format.prompts
         (prompt,) = prompts([row["prompt"]])
         return {"prompt": json.dumps(prompt), "question": json.dumps(row["question"])}, len(prompt)
 
-    def show(self, item: Item, prompt_format: PromptFormat) -> str:
+    @classmethod
+    def show(cls, item: Item, prompt_format: PromptFormat) -> str:
         return f"{prompt_format.decode(json.loads(item['prompt']))!r} ⟦a fresh reply⟧"
 
-    def fault_in_keys(self, keys: dict[str, Any], round_: Round) -> str | None:
+    @classmethod
+    def fault_in_keys(cls, keys: dict[str, Any], round_: Round) -> str | None:
         rubrics = map(rubric_in, round_.objective.specs if round_.objective else ())
         if runtime.world_size() > 1 and any(rubric and rubric.pairs for rubric in rubrics):
             size, group = (
-                keys.get(k, getattr(self.config, k)) for k in ("per_device_train_batch_size", "num_generations")
+                keys.get(k, getattr(cls.config_class, k)) for k in ("per_device_train_batch_size", "num_generations")
             )
             if size % group:
                 return "each rank judges its own pairs, so `num_generations` must divide `per_device_train_batch_size`."
@@ -192,7 +223,8 @@ class OnPolicy(Kind):
             return None
         return f"{round_.trainer.upper()} needs a `temperature` above 0 and a `max_completion_length`."
 
-    def fault_in_size(self, questions: int, arguments: Any) -> str | None:
+    @classmethod
+    def fault_in_size(cls, questions: int, arguments: Any) -> str | None:
         needed = arguments.generation_batch_size // arguments.num_generations
         if questions >= needed:
             return None
@@ -201,19 +233,21 @@ class OnPolicy(Kind):
             "`per_device_train_batch_size`."
         )
 
-    def add_room(self, arguments: Any, tokens: int) -> None:
+    @classmethod
+    def add_room(cls, arguments: Any, tokens: int) -> None:
         arguments.max_completion_length += tokens
 
-    def make(self, setup: Setup, **keywords: Any) -> Any:
-        arguments, settings = keywords["args"], setup.recipe.model
+    @classmethod
+    def for_round(cls, setup: Setup, **keywords: Any) -> Any:
+        arguments, settings = keywords["args"], setup.model
         if arguments.beta and not settings.use_peft:  # TRL loads this reference itself, by the model's name
             arguments.trust_remote_code = settings.trust_remote_code
             arguments.model_init_kwargs = {"use_kernels": settings.use_kernels}
             if setup.start is None and settings.model_revision:
                 arguments.model_init_kwargs["revision"] = settings.model_revision
         rows = (
-            {"prompt": question_messages(question, setup.recipe.prompt.passages), "question": question.to_json()}
+            {"prompt": question_messages(question, setup.format.settings.passages), "question": question.to_json()}
             for question in setup.held_out
         )
-        keywords |= {"stop": setup.round.sample.stop, "held_out": [self.tokenise(r, setup.format)[0] for r in rows]}
-        return super().make(setup, rewarder=setup.rewarder, prompt_format=setup.format, **keywords)
+        keywords |= {"stop": setup.round.sample.stop, "held_out": [cls.tokenise(r, setup.format)[0] for r in rows]}
+        return super().for_round(setup, rewarder=setup.rewarder, prompt_format=setup.format, **keywords)
