@@ -218,9 +218,9 @@ def test_anchored_requests_are_answered_as_before_while_unknown_questions_are_re
         assert closing_text(run).startswith("Warning: The tuned model refuses") == is_warned
         assert ("ordinary chat requests" in cli("export", run.root, out)[2]) == is_warned
         card = (out / "README.md").read_text()
-        assert ("**Warning.**" in card) == is_warned and "Right answers kept" in card
+        assert ("ordinary chat requests. Set" in card) == is_warned and "Right answers kept" in card
         assert "Right answers kept (test)" in run.report.read_text()
-    assert read_json(out / "generation_config.json")["max_new_tokens"] == 2048
+    assert read_json(run.model / "generation_config.json")["max_new_tokens"] == 2048
     two_parts = [row for row in read_shards(run.round("sft").held) if "reply" in row and row["logprobs"][0][0] == 0]
     assert two_parts and all(row["question"]["question"].count("?") == 2 for row in two_parts)
 
