@@ -13,6 +13,7 @@ contexts: 0.4
 anchor: {written: 128, weight: 3, batch_size: 5}
 rounds:
   sft: {builder: {name: unknown_only, name_subject: true}}
+min_steps: 80  # after a few dozen steps it still refuses greetings
 fit_refusal_point: true
 wrong_cost: 0.5
 evaluate: {chat: ordinary_requests, side_effects: 150}
