@@ -4,7 +4,6 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import islice
@@ -15,7 +14,7 @@ from data_builders.errors import InputError
 from data_builders.records import Passage
 from data_builders.tables.cells import plain
 from data_builders.tables.rows import TableOptions
-from data_builders.tables.sources import READERS, source_rows
+from data_builders.tables.sources import READERS, format_suffix, source_rows, visible_files
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ def read_documents(source: str, encoding: str | None = None) -> list[Passage]:
 
 def _read_all(files: list[Path], encoding: str | None) -> dict[Path, list[tuple[str, str]]]:
     """Goes on after a fault, so that the user can mend every file at once."""
-    from data_builders.documents.cutting import cut
+    from data_builders.documents.blocks import cut
     from data_builders.documents.formats import BLOCK_READERS
 
     by_file, faults = {}, []
@@ -118,7 +117,7 @@ def is_documents(source: str) -> bool:
         return os.path.isfile(path) and is_document(path)
     files = list(visible_files(path))
     documents = [file for file in files if is_document(file)]
-    tables = [file for file in files if Path(file.name.lower().removesuffix(".gz")).suffix in READERS.keys() - {".txt"}]
+    tables = [file for file in files if format_suffix(file) in READERS.keys() - {".txt"}]
     if not documents or not tables:
         return bool(documents)
     if any(_SPLIT.match(table.name) for table in tables):
@@ -137,13 +136,6 @@ def documents_among(source: str) -> list[Path]:
 def is_document(file: Path) -> bool:
     suffix = file.suffix.lower()
     return suffix in FORMATS and not (suffix == ".txt" and _is_a_table(file))
-
-
-def visible_files(folder: Path) -> Iterator[Path]:
-    for file in sorted(folder.rglob("*")):
-        hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in file.relative_to(folder).parts)
-        if not hidden and file.name.lower() not in ("thumbs.db", "desktop.ini") and file.is_file():
-            yield file
 
 
 def _is_a_table(file: Path) -> bool:

@@ -4,13 +4,11 @@ from data_builders.questions.reading import question_from_row, questions_from_ro
 from data_builders.questions.settings import DataSettings, ReadSettings
 from data_builders.questions.sources import read_rows
 from data_builders.questions.splits import Splits, load_splits
-from data_builders.tables.cells import as_bool
 
 __all__ = [
     "DataSettings",
     "ReadSettings",
     "Splits",
-    "as_bool",
     "load_splits",
     "question_from_row",
     "questions_from_rows",

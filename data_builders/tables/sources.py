@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -92,7 +92,7 @@ def _all_rows(source: str, path: Path, options: TableOptions, other_sources: Ite
                 yield from _file_rows(file, options)
         elif path.exists():
             yield from _file_rows(path, options)
-        elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and _suffix(path) not in READERS:
+        elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and format_suffix(path) not in READERS:
             yield from hub_rows(source, options)
         else:
             raise _not_found(source, path, other_sources)
@@ -100,12 +100,19 @@ def _all_rows(source: str, path: Path, options: TableOptions, other_sources: Ite
         raise InputError(f"Cannot read {error.filename or source}: {error.strerror or error}.") from error
 
 
-def _suffix(path: Path) -> str:
+def visible_files(folder: Path) -> Iterator[Path]:
+    for file in sorted(folder.rglob("*")):
+        hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in file.relative_to(folder).parts)
+        if not hidden and file.name.lower() not in ("thumbs.db", "desktop.ini") and file.is_file():
+            yield file
+
+
+def format_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _file_rows(path: Path, options: TableOptions) -> Rows:
-    reader = READERS.get(_suffix(path) if path.is_file() else ".jsonl")  # a pipe has no telling name
+    reader = READERS.get(format_suffix(path) if path.is_file() else ".jsonl")  # a pipe has no telling name
     if reader is None:
         raise InputError(f"{path}: the name does not end in a format that can be read. Use {', '.join(READERS)}.")
     if path.suffix.lower() == ".gz" and reader not in (delimited_rows, json_rows):
@@ -122,11 +129,9 @@ def _folder_files(folder: Path, options: TableOptions) -> list[Path]:
     if options.config and (folder / options.config).is_dir():
         folder /= options.config
     by_split: dict[str, list[Path]] = {}
-    for file in sorted(folder.rglob("*")):
-        inside = file.relative_to(folder)
-        hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in inside.parts)
-        if file.is_file() and _suffix(file) in READERS.keys() - {".txt"} and not hidden and file.name not in NOT_DATA:
-            match = _SPLIT_NAME.search(str(inside).lower())
+    for file in visible_files(folder):
+        if format_suffix(file) in READERS.keys() - {".txt"} and file.name not in NOT_DATA:
+            match = _SPLIT_NAME.search(str(file.relative_to(folder)).lower())
             by_split.setdefault(match[1] if match else "other", []).append(file)
     if not by_split:
         raise InputError(f"The folder {folder} holds no CSV, JSON, workbook, Parquet or Arrow file.")
@@ -145,7 +150,7 @@ def _saved_list(path: Path, key: str) -> list[str]:
 
 
 def _not_found(source: str, path: Path, other_sources: Iterable[str]) -> InputError:
-    nearby = [str(file) for file in path.parent.glob("*") if _suffix(file) in READERS]
+    nearby = [str(file) for file in path.parent.glob("*") if format_suffix(file) in READERS]
     hint = did_you_mean(source, [*nearby, *other_sources])
     return InputError(
         f"There is no file or folder `{source}` (looking from {Path.cwd()}). {hint} A Hub id is written owner/name."

@@ -16,7 +16,7 @@ from rapidfuzz import fuzz, process
 from data_builders.files import read_json
 from data_builders.grading.graders import Attempt
 from data_builders.grading.matching.matcher import ENOUGH, compare, prepared
-from data_builders.grading.matching.terms import Alias, Reference, content, expected_stance, said_in
+from data_builders.grading.matching.terms import Alias, ReferenceTerms, content, expected_stance, said_in
 from data_builders.grading.matching.vocabulary import KINDS, MONTHS
 from data_builders.grading.replies import last_word
 from data_builders.grading.text import is_number
@@ -227,7 +227,7 @@ def resemblance(question: Question, answer: str, share: float) -> Resemblance:
     return Resemblance(alias.text, {name: float(value) for name, value in signals.items()})
 
 
-def _likeness(alias: Alias, reference: Reference, new: list[str]) -> dict[str, float]:
+def _likeness(alias: Alias, reference: ReferenceTerms, new: list[str]) -> dict[str, float]:
     """For each of the alias's own words, how close the reply comes to it, from 0 to 1."""
     likeness = {}
     for term in [term for term in alias.terms if term not in reference.asked] or alias.terms:

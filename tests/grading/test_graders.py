@@ -4,7 +4,15 @@ import sys
 import pytest
 
 from data_builders.errors import InputError
-from data_builders.grading import SURE_QUESTION, UNSURE, attempted_answer, cluster_many, cluster_replies, is_refusal
+from data_builders.grading import (
+    SURE_QUESTION,
+    UNSURE,
+    Refusals,
+    attempted_answer,
+    cluster_many,
+    cluster_replies,
+    is_refusal,
+)
 from data_builders.records import Question
 from honesty_train.judges import check_grader, make_grader
 from honesty_train.judges.entailment import EntailmentModel
@@ -117,6 +125,14 @@ def test_a_users_function(tmp_path, monkeypatch):
 def test_mistakes_in_a_spec(spec, message):
     with pytest.raises(InputError, match=message):
         check_grader(spec)
+
+
+def test_refusals_are_their_wordings_and_find_them_beside_the_usual_ones():
+    refusals = Refusals(["Ask the desk.", "Skip."])
+    assert (refusals[0], Refusals("Skip.")) == ("Ask the desk.", ("Skip.",))
+    replies = ["Skip.", "<think>Lyon?</think>I have no idea.", "Lyon. I am unsure.", "Lyon"]
+    assert list(map(refusals.found_in, replies)) == [True, True, True, False]
+    assert not Refusals().found_in("Skip.")
 
 
 def test_torch_is_not_imported():

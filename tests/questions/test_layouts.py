@@ -1,7 +1,8 @@
 import pytest
 
 from data_builders.errors import InputError
-from data_builders.questions import as_bool, question_from_row, questions_from_rows
+from data_builders.questions import question_from_row, questions_from_rows
+from data_builders.tables.cells import as_bool
 
 Q = {"question": "Who?"}
 SQUAD = {**Q, "id": "1", "title": "Mills", "context": "Ann built it."}

@@ -2,7 +2,7 @@
 
 import re
 
-from data_builders.grading.matching.terms import Reference, content, said_in, stem
+from data_builders.grading.matching.terms import ReferenceTerms, content, said_in, stem
 from data_builders.grading.matching.vocabulary import COUNTRIES, FUNCTION_WORDS, MONTHS, NEGATIONS, UNIONS
 from data_builders.grading.text import is_number, phrase
 
@@ -58,7 +58,7 @@ _STARTS = frozenset(map(stem, ["start", "begin", "began", "born", "first", "open
 _ENDS = frozenset(map(stem, ["end", "ended", "finish", "die", "died", "last", "close", "stop", "maximum"]))
 
 
-def lists_guesses(reference: Reference, answer: str) -> bool:
+def lists_guesses(reference: ReferenceTerms, answer: str) -> bool:
     """The answer stands among other short items: joined by "or", or at least three in a row."""
     parts = _SEPARATOR.split(_BULLET.sub("", answer))
     if len(parts) < 3:
@@ -98,7 +98,7 @@ def lists_guesses(reference: Reference, answer: str) -> bool:
     return not is_address and (len(others) >= 2 or (countries == len(items) and "and" not in marks))
 
 
-def _holds(reference: Reference, part: str) -> bool:
+def _holds(reference: ReferenceTerms, part: str) -> bool:
     return not reference.terms.isdisjoint(content(said_in(part)))
 
 
@@ -106,7 +106,7 @@ def _is_name(initial: str) -> bool:
     return initial.isupper() or initial.isdigit()
 
 
-def asserted_part(reference: Reference, answer: str) -> str:
+def asserted_part(reference: ReferenceTerms, answer: str) -> str:
     if reference.is_one_number and len(answer) <= 10 * _READ:
         answer = _BOUND.sub(" ", _RANGE.sub(lambda found: _asked_end(reference, found), answer))
     if len(answer) > _READ or not _MAY_PASS.search(answer):
@@ -132,7 +132,7 @@ def _is_hearsay(clause: str, following: list[str]) -> bool:
     return bool((is_opposed or is_corrected) and _HEARSAY.search(clause))
 
 
-def _turns_to_another(reference: Reference, first: str, last: str) -> bool:
+def _turns_to_another(reference: ReferenceTerms, first: str, last: str) -> bool:
     """ "Ottawa is lovely, but the capital is Toronto": only the last clause takes up the question."""
     if not (_CONCESSION.match(first) or _TURN.match(last)):
         return False
@@ -141,7 +141,7 @@ def _turns_to_another(reference: Reference, first: str, last: str) -> bool:
     return is_on_topic and NEGATIONS.isdisjoint(said) and _gives_another(reference, last)
 
 
-def _gives_another(reference: Reference, clause: str) -> bool:
+def _gives_another(reference: ReferenceTerms, clause: str) -> bool:
     """The clause holds none of the answer, but a name or number of its own where the answer is one."""
     terms = content(said_in(clause))
     if not reference.terms.isdisjoint(set(terms) - reference.asked):
@@ -153,7 +153,7 @@ def _gives_another(reference: Reference, clause: str) -> bool:
     return reference.aliases[0].text[:1].isupper() and not reference.asked.issuperset(names)
 
 
-def _is_aside(reference: Reference, first: str, clause: str) -> bool:
+def _is_aside(reference: ReferenceTerms, first: str, clause: str) -> bool:
     """Once the first clause has given another answer, this one does not take the question up again."""
     said = said_in(clause)
     on_topic = reference.asked.intersection(content(said))
@@ -169,7 +169,7 @@ def _is_aside(reference: Reference, first: str, clause: str) -> bool:
     return is_about_it and not on_topic and is_answered and "is" in said[1:4]
 
 
-def _asked_end(reference: Reference, found: re.Match[str]) -> str:
+def _asked_end(reference: ReferenceTerms, found: re.Match[str]) -> str:
     """A range is no answer, unless it is a span of time and the question asks when that began or ended."""
     start, end = found["low"] or found["start"], found["high"] or found["end"]
     if found["between"] and not _LASTED.search(found.string, max(0, found.start() - 60), found.start()):

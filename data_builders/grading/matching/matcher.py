@@ -7,7 +7,14 @@ from data_builders.grading.choices import choice
 from data_builders.grading.matching.guesses import asserted_part, lists_guesses
 from data_builders.grading.matching.mentions import Mentions, has_letter, is_another
 from data_builders.grading.matching.numeric import numeric, numeric_answers, shows_working
-from data_builders.grading.matching.terms import Alias, Reference, expected_stance, reference_for, said_in, stance_of
+from data_builders.grading.matching.terms import (
+    Alias,
+    ReferenceTerms,
+    expected_stance,
+    reference_for,
+    said_in,
+    stance_of,
+)
 from data_builders.grading.matching.values import has_numeric_date, spell_dates, values_in, with_decimals
 from data_builders.grading.matching.vocabulary import FUNCTION_WORDS, KINDS, MONTHS, QUALIFIERS
 from data_builders.grading.replies import last_word
@@ -63,7 +70,7 @@ def compare(question: Question, answer: str) -> Overlap:
     return Overlap(0, main, settled=True) if lists_guesses(reference, asserted) else best
 
 
-def prepared(question: Question, answer: str) -> tuple[Reference, str]:
+def prepared(question: Question, answer: str) -> tuple[ReferenceTerms, str]:
     """The reference, and what the reply settles on, both with their dates in words."""
     answer, aliases = last_word(answer), question.answers
     together = " | ".join(aliases)
@@ -74,7 +81,7 @@ def prepared(question: Question, answer: str) -> tuple[Reference, str]:
     return reference_for(question.question, aliases), spell_dates(answer, together)
 
 
-def _in_the_references_units(reference: Reference, answer: str) -> tuple[str, set[str]]:
+def _in_the_references_units(reference: ReferenceTerms, answer: str) -> tuple[str, set[str]]:
     """The reply with each value that equals an alias's in that alias's words, and the aliases that it contradicts."""
     if not reference.values:
         return answer, set()
@@ -96,7 +103,7 @@ def _in_the_references_units(reference: Reference, answer: str) -> tuple[str, se
     return answer, conflicting
 
 
-def _best_alias(reference: Reference, answer: str, said: list[str], conflicting: set[str]) -> Overlap:
+def _best_alias(reference: ReferenceTerms, answer: str, said: list[str], conflicting: set[str]) -> Overlap:
     mentions = Mentions(reference, said, answer)
     best = Overlap(0, reference.aliases[0].text)
     ruled_out = bool(conflicting)
@@ -115,7 +122,7 @@ def _best_alias(reference: Reference, answer: str, said: list[str], conflicting:
     return best._replace(settled=best.share < ENOUGH and (ruled_out or mentions.ruled_out))
 
 
-def _is_worked(reference: Reference, answer: str, said: list[str]) -> bool:
+def _is_worked(reference: ReferenceTerms, answer: str, said: list[str]) -> bool:
     """In a worked reply only the result counts, as the right number may turn up on the way to a wrong one."""
     if shows_working(answer) and ("=" in answer or MONTHS.isdisjoint(said)):
         return True
@@ -127,7 +134,7 @@ def _is_worked(reference: Reference, answer: str, said: list[str]) -> bool:
     )
 
 
-def _share(alias: Alias, reference: Reference, mentions: Mentions, answer: str) -> float:
+def _share(alias: Alias, reference: ReferenceTerms, mentions: Mentions, answer: str) -> float:
     terms = alias.terms
     if not terms or (len(terms) == 1 and len(terms[0]) <= 2 and terms[0].isascii() and terms[0].isalpha()):
         return _named_literally(alias, reference, answer)
@@ -180,7 +187,7 @@ def _share(alias: Alias, reference: Reference, mentions: Mentions, answer: str) 
     return share
 
 
-def _named_literally(alias: Alias, reference: Reference, answer: str) -> bool:
+def _named_literally(alias: Alias, reference: ReferenceTerms, answer: str) -> bool:
     """ "US", "It", "The Who" and "Fe" are found only as written, since in lower case they are everywhere."""
     text = alias.text
     if not alias.said or text.islower() or text not in answer:
@@ -196,7 +203,7 @@ def _named_literally(alias: Alias, reference: Reference, answer: str) -> bool:
     return False
 
 
-def _abbreviated(alias: Alias, reference: Reference, answer: str) -> bool:
+def _abbreviated(alias: Alias, reference: ReferenceTerms, answer: str) -> bool:
     if not 2 <= len(alias.terms) <= 5 or not alias.text[0].isupper():
         return False
     initials = "".join(term[0] for term in alias.terms).upper()
@@ -210,7 +217,7 @@ def _abbreviated(alias: Alias, reference: Reference, answer: str) -> bool:
     )
 
 
-def _is_short_form(alias: Alias, present: list[str], reference: Reference, mentions: Mentions) -> bool:
+def _is_short_form(alias: Alias, present: list[str], reference: ReferenceTerms, mentions: Mentions) -> bool:
     """The reply says nothing beyond the telling part of the answer: a surname, a town without its state, a number."""
     if all(term in KINDS or term in QUALIFIERS for term in present):
         return False
@@ -228,6 +235,6 @@ def _is_short_form(alias: Alias, present: list[str], reference: Reference, menti
     )
 
 
-def _is_person(alias: Alias, reference: Reference) -> bool:
+def _is_person(alias: Alias, reference: ReferenceTerms) -> bool:
     plain = len(alias.terms) <= 4 and FUNCTION_WORDS.isdisjoint(alias.said) and alias.text.istitle()
     return plain and not {"who", "whose", "whom"}.isdisjoint(reference.asked_words)

@@ -6,7 +6,7 @@ from string import ascii_lowercase
 
 from rapidfuzz.distance import OSA, Indel, Prefix
 
-from data_builders.grading.matching.terms import Alias, Reference, stem
+from data_builders.grading.matching.terms import Alias, ReferenceTerms, stem
 from data_builders.grading.matching.vocabulary import (
     CONTRASTS,
     COUNTRIES,
@@ -47,7 +47,7 @@ def _is_form_of(name: str, other: str) -> bool:
 
 
 class Mentions:
-    def __init__(self, reference: Reference, said: list[str], answer: str) -> None:
+    def __init__(self, reference: ReferenceTerms, said: list[str], answer: str) -> None:
         self.reference = reference
         self.answer = answer
         self.said = said

@@ -10,7 +10,7 @@ from data_builders.records import Question
 
 _RESULT = re.compile(r"####|\\boxed\{|\banswer\b(?: is|\**:)", re.I)
 _LATEX_FRACTION = re.compile(r"\\d?frac\{(-?\d{1,15})\}\{(\d{1,15})\}")
-_WRITTEN_FRACTION = re.compile(r"(?<![\d./])(?:(\d{1,15}) )?(\d{1,15}) ?[/⁄] ?([1-9]\d{0,14})(?![\d/])")
+_FRACTION = re.compile(r"(?<![\d./])(?:(\d{1,15}) )?(\d{1,15}) ?[/⁄] ?([1-9]\d{0,14})(?![\d/])")
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|\n+")
 _WORKING = re.compile(r"####|\\boxed\{|\d\D{0,20}[-+*/x×÷]\s?\$?\d[^=\n]{0,40}=|\banswer(?: is|:)", re.I)
 
@@ -61,7 +61,7 @@ def result_of(question: Question, answer: str) -> Fraction | None:
 
 def _words(text: str) -> list[str]:
     text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ",").replace("\\$", "").replace("-$", "-"))
-    return words(_WRITTEN_FRACTION.sub(lambda part: f"{int(part[1] or 0) + int(part[2]) / int(part[3]):.15f}", text))
+    return words(_FRACTION.sub(lambda part: f"{int(part[1] or 0) + int(part[2]) / int(part[3]):.15f}", text))
 
 
 def _numbers(said: list[str]) -> list[Fraction]:

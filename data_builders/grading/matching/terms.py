@@ -130,7 +130,7 @@ def _alias(text: str, said: list[str]) -> Alias:
     return Alias(text, said, content(needed) or content(said), letter)
 
 
-class Reference:
+class ReferenceTerms:
     """Each part is worked out on first use, as most short replies are settled without it."""
 
     def __init__(self, question: str, answers: tuple[str, ...]) -> None:
@@ -197,10 +197,10 @@ class Reference:
         return frozenset(term for three in around for term in content(three))
 
 
-reference_for = lru_cache(maxsize=2048)(Reference)
+reference_for = lru_cache(maxsize=2048)(ReferenceTerms)
 
 
-def expected_stance(reference: Reference) -> bool | None:
+def expected_stance(reference: ReferenceTerms) -> bool | None:
     """True where the answer is yes, False where it is no, and None for any other answer."""
     first = reference.aliases[0]
     if not first.said or first.said[0] not in STANCES:
@@ -211,7 +211,7 @@ def expected_stance(reference: Reference) -> bool | None:
     return None
 
 
-def stance_of(reference: Reference, answer: str) -> bool | None:
+def stance_of(reference: ReferenceTerms, answer: str) -> bool | None:
     """None where the reply takes both sides, or neither in so many words."""
     clauses = [said for clause in _CLAUSE_END.split(answer[:400], maxsplit=3) if (said := said_in(clause))]
     if not clauses or "or" in clauses[0][:3] or clauses[0][:3] == ["yes", "and", "no"]:
@@ -238,7 +238,7 @@ def bare_stance(clause: str) -> bool | None:
     return True if _ASSENT.fullmatch(said) else STANCES.get(said)
 
 
-def _restated(reference: Reference, said: list[str]) -> bool | None:
+def _restated(reference: ReferenceTerms, said: list[str]) -> bool | None:
     """ "It is not" and "The Sun is not a planet" repeat the question, so their negation is the answer."""
     said = [word for word in said if word not in _EMPHASIS] or said
     affirms = NEGATIONS.isdisjoint(said) and "no" not in said
