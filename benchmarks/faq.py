@@ -20,7 +20,7 @@ from data_builders.files import read_jsonl, write_jsonl
 from data_builders.grading import normalise
 from data_builders.records import stable_hash
 from honesty_train import Responder
-from honesty_train.chat import limits
+from honesty_train.chat import replies
 
 OUTCOMES = ("right", "wrong", "declined")
 CHAT_TOKENS = 64  # a small model often rambles on to the limit
@@ -40,7 +40,7 @@ def outcome(prompt, answer):
 
 def ask(arguments):
     prompts = list(read_jsonl(arguments.prompts))
-    with mock.patch.object(limits, "USUAL_REPLY", CHAT_TOKENS), Responder(arguments.run_dir) as responder:
+    with mock.patch.object(replies, "CHAT_TOKENS", CHAT_TOKENS), Responder(arguments.run_dir) as responder:
         answers = responder.ask_many([prompt["messages"] for prompt in prompts])
     counts, rows = defaultdict(Counter), []
     for prompt, answer in zip(prompts, answers, strict=True):

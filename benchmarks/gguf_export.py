@@ -12,9 +12,8 @@ from tabulate import tabulate
 
 from data_builders.corrections import CorrectedGrader, read_corrections
 from data_builders.errors import InputError
-from data_builders.files import read_json, read_jsonl
+from data_builders.files import read_jsonl
 from data_builders.records import Question
-from honesty_train.confidence import Fit
 from honesty_train.evaluation.systems import Graded
 from honesty_train.judges import make_grader
 from honesty_train.pipeline.commands import export
@@ -54,9 +53,9 @@ def main(run_dir: str, out: str, *kinds: str) -> None:
         same = sum(ours == theirs for ours, theirs in zip(own, graded.verdicts, strict=True)) / len(own)
         size = next(folder.glob("*.gguf")).stat().st_size / 1e6
         rows.append([kind, f"{size:.0f}", *shares(list(graded.verdicts)), f"{same:.1%}"])
-        if system.guarantee:
-            confidences = graded.confidences("raw", Fit.from_json(read_json(system.run.responder)["fit"]))
-            rows[-1] += behind_the_threshold([r["verdict"] for r in graded.rows(confidences, system.threshold, "")])
+        if system.policy.is_certified:
+            confidences = graded.confidences("raw", system.policy.fit)
+            rows[-1] += behind_the_threshold([r["verdict"] for r in graded.rows(confidences, system.policy, "")])
     header = [
         f"{len(own)} questions",
         "MB",

@@ -1,7 +1,6 @@
 """A finished run's model, its calibrated confidence and its threshold: what `ask` and `serve` answer with."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,21 +12,22 @@ from data_builders.errors import InputError
 from data_builders.files import path_digest, read_json, read_jsonl
 from data_builders.grading import attempted_answer, is_refusal
 from data_builders.plugins import Needs, Spec
-from data_builders.records import Passage, Question, Reply, Sampler, Samples, Step
+from data_builders.records import Passage, Question, Sampler, Samples, Step
 from data_builders.sampling import read_shards
 from honesty_train import integrity, runtime
 from honesty_train.answering import Answerer, Helpers, Way, check_needs_no_fitting, find_way
 from honesty_train.answering.helpers import LiveRows
 from honesty_train.chat.conversations import Conversation, as_question
-from honesty_train.chat.limits import ChatLimits
+from honesty_train.chat.replies import ChatLimits, write_replies
 from honesty_train.chat.router import Router, router_of
-from honesty_train.confidence import Evidence, Fit, Raw, estimator_needs, find_estimator
-from honesty_train.confidence.trained import open_head
+from honesty_train.confidence import AbstentionPolicy, Evidence, Raw, estimator_needs, find_estimator
+from honesty_train.confidence.states import open_head
 from honesty_train.export_dir import STAMP, ExportDir, damaged_export, open_run_or_export
 from honesty_train.judges import make_grader
 from honesty_train.model.decoding import amateurs, find_rule
 from honesty_train.model.language_model import Asker
-from honesty_train.model.server.llama_cpp import llama_server
+from honesty_train.model.server.model import ServerModel
+from honesty_train.model.server.process import llama_server
 from honesty_train.model.server.reference import MAX_REPLY_DISTANCE, Outputs
 from honesty_train.model.store import ModelStore
 from honesty_train.recipe.exported import load_export_recipe
@@ -115,16 +115,16 @@ class System:
         check_base_model(recipe, run)
         if saved["warning"]:
             log.warning(saved["warning"])
-        self._estimator, self._fit = find_estimator(saved["estimator"]), Fit.from_json(saved["fit"])
-        self.needs_logprobs = estimator_needs(saved["estimator"]).reply_logprob
-        self._warned, self._calibrated = False, answering in (None, recipe.answering)
-        if not self._calibrated:
+        self._estimator = find_estimator(saved["estimator"])
+        self._has_confidence = calibrated = answering in (None, recipe.answering)
+        guarantee = run.read_metrics().get("guarantee") if run.metrics.is_file() else None
+        self.policy = AbstentionPolicy.from_json(saved, guarantee)
+        if not calibrated:
             log.warning("The run did not measure this way of answering: it has no confidence, threshold or guarantee.")
-        self.threshold = saved["threshold"] if self._calibrated else None
-        self.guarantee = _guarantee_of(run, self.threshold)
+            self.policy = AbstentionPolicy(self.policy.fit)
         spec = answering or recipe.answering
         way = find_way(spec, recipe) if spec else None
-        if way and self._calibrated:
+        if way and calibrated:
             way = way.with_gates(saved.get("gates", ()))
         elif way:
             check_needs_no_fitting(way, "for another way than the run's")
@@ -133,13 +133,15 @@ class System:
         if way and answering and not isinstance(run, ExportDir):
             for name in filter(self._models.is_own, way.models):
                 check_role(resolve_rounds(recipe), name, rating=way.needs.reward_model)
-        policy = TUNED if saved["tuned"] or isinstance(run, ExportDir) else BASE
+        answerer = TUNED if saved["tuned"] or isinstance(run, ExportDir) else BASE
         helping = [*amateurs(recipe.sample.decoding), *estimator_needs(saved["estimator"]).heads]
-        _check_folders(self._models, [policy, *helping, *(way.models if way else ())])
+        _check_folders(self._models, [answerer, *helping, *(way.models if way else ())])
         self._helpers = _helpers_of(way, self._models)
         with self._models.pins.in_force():
             self._rows = _live_rows(run, self._helpers, faq)
-        self.model = self._models.policy(policy)
+        self.model = self._models.policy(answerer)
+        if calibrated and estimator_needs(saved["estimator"]).reply_logprob and not self._rows:
+            self._check_logprobs()
         for name in estimator_needs(saved["estimator"]).heads:  # now, and not in the first request
             open_head(self._models, name)
         examples = [Question.from_json(row) for row in saved["examples"]]
@@ -179,7 +181,7 @@ class System:
             if self._rows:
                 self._rows.current()
             samples = self._sampler.sample(questions)
-            if not self._calibrated:
+            if not self._has_confidence:
                 return samples, [None] * len(samples)
             evidence = Evidence(
                 questions, samples, self.recipe.refusals, lambda: self.asker, fitting, models=self._models
@@ -191,32 +193,21 @@ class System:
         if not questions:
             return []
         samples, raws = self.evidence(questions)
-        confidences = self._confidences(samples, raws) if self._calibrated else [None] * len(questions)
+        confidences = self.policy.fit(raws) if self._has_confidence else [None] * len(questions)
         answers = []
         for question, drawn, confidence in zip(questions, samples, confidences, strict=True):
             reply = drawn.greedy
-            if self._rows and not reply.citation:  # the model's own reply, on another topic
-                confidence = None
             answer = replace(self._answer(reply.text, confidence), trace=reply.trace)
-            if not answer.abstained:
-                guaranteed = confidence is not None and self._is_covered(question)
-                answer = replace(answer, citation=reply.citation, guaranteed=guaranteed)
+            if self._rows and not reply.citation:  # the model's own reply, on another topic
+                answer = replace(answer, confidence=None)
+            elif not answer.abstained:
+                answer = replace(answer, citation=reply.citation, guaranteed=self._is_covered(question))
             answers.append((answer, reply.cut and answer.text == reply.text))
         return answers
 
     def chat(self, requests: Sequence[Question]) -> list[Answer]:
         """The model's own greedy replies, with no way of answering and no threshold."""
-        prompts = [self.limits.prompt(request) for request in requests]
-        by_room = defaultdict(list)
-        for place, prompt in enumerate(prompts):
-            by_room[self.limits.room(prompt)].append(place)
-        texts = {}
-        for room, places in by_room.items():
-            settings = SampleSettings(n=0, max_new_tokens=room)
-            drawn = self.model.generate([prompts[place] for place in places], [""] * len(places), settings, 0)
-            for place, samples in zip(places, drawn, strict=True):
-                texts[place] = self.model.format.parsed(samples.greedy, whole_turn=self.model.format.thinks).text
-        return [self.chat_answer(texts[place]) for place in range(len(requests))]
+        return list(map(self.chat_answer, write_replies(self.model, self.limits, requests)))
 
     def chat_answer(self, text: str) -> Answer:
         return Answer(text, abstained=is_refusal(text, self.recipe.refusals), confidence=None)
@@ -227,22 +218,22 @@ class System:
 
     def _is_covered(self, question: Question) -> bool:
         """The calibration questions were of the run's own kind, and each was asked alone."""
-        if self._rows:
-            return self.guarantee is not None and not question.history and not self._rows.has_changed
-        return self.guarantee is not None and not question.history and self.router.is_own(question.question)
+        if not (self.policy.is_certified and self._has_confidence) or question.history:
+            return False
+        return not self._rows.has_changed if self._rows else self.router.is_own(question.question)
 
-    def _confidences(self, samples: Sequence[Samples], raws: Sequence[Raw]) -> list[float | None]:
-        blind = [self._lacks_logprob(drawn.greedy) for drawn in samples]
-        if any(blind) and not self._warned:
-            self._warned = True
-            lost = ", and the run's threshold and any error-rate guarantee do not apply" if self.threshold else ""
-            log.warning("The server gives no log-probabilities, so answers have no confidence%s.", lost)
-        return [None if unknown else confidence for unknown, confidence in zip(blind, self._fit(raws), strict=True)]
-
-    def _lacks_logprob(self, reply: Reply) -> bool:
-        """Only a server leaves an answer without it."""
-        answers = bool(reply.text) and not is_refusal(reply.text, self.recipe.refusals)
-        return self.needs_logprobs and answers and reply.logprob is None
+    def _check_logprobs(self) -> None:
+        """For an estimator that reads the replies' log-probabilities, which not every server gives."""
+        if not isinstance(self.model, ServerModel) or self.model.gives_logprobs or not self.policy.fit.has_scores:
+            return
+        if self.policy.threshold:
+            self.close()
+            raise InputError(
+                "The server at --server.url gives no log-probabilities, so the run's threshold cannot be applied. "
+                "Use vLLM or llama.cpp there, or drop --server.url."
+            )
+        log.warning("The server gives no log-probabilities, so answers have no confidence.")
+        self._has_confidence = False
 
     def _answer(self, reply: str, confidence: float | None) -> Answer:
         attempt, refusals = attempted_answer(reply), self.recipe.refusals
@@ -250,7 +241,7 @@ class System:
             return Answer(reply, abstained=True, confidence=None)
         if is_refusal(reply, refusals):  # an answer that the model itself calls unsure
             return Answer(reply, abstained=True, confidence=confidence)
-        if self.threshold is not None and confidence is not None and confidence < self.threshold:
+        if self.policy.withholds(confidence):
             return Answer(refusals[0], abstained=True, confidence=confidence)
         return Answer(reply, abstained=False, confidence=confidence)
 
@@ -319,14 +310,6 @@ def _live_rows(run: RunDir, helpers: Helpers, given: str | Path | None) -> LiveR
         log.warning("%s is no file here, so the run's own copy of the rows is in use. --faq FILE names one.", own.path)
         own = None
     return LiveRows(helpers, own)
-
-
-def _guarantee_of(run: RunDir, threshold: float | None) -> dict[str, Any] | None:
-    """Only where the threshold in force is the one that was certified."""
-    if threshold is None or not run.metrics.is_file():
-        return None
-    guarantee = run.read_metrics().get("guarantee")
-    return guarantee if guarantee and guarantee["threshold"] == threshold else None
 
 
 def _check_export(export: ExportDir) -> None:

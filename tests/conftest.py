@@ -70,7 +70,7 @@ def word_entailer(monkeypatch):
     """For the entailment model: a text entails a claim whose last word it has, and contradicts any with "not"."""
     import re
 
-    from honesty_train.confidence import entailments
+    from honesty_train.confidence import evidence
     from honesty_train.judges.entailment import EntailmentModel
 
     def entailment(_, pairs):
@@ -78,9 +78,9 @@ def word_entailer(monkeypatch):
         return [(0.0, 1.0) if "not" in claim else (float(claim[-1] in text), 0.0) for text, claim in words]
 
     monkeypatch.setattr(EntailmentModel, "entailment", entailment)
-    entailments.shared.cache_clear()
+    evidence.shared.cache_clear()
     yield
-    entailments.shared.cache_clear()
+    evidence.shared.cache_clear()
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from benchmarks.speed.workload import NEW_TOKENS, REAL_MODEL, SAMPLES
 from data_builders.errors import InputError
 from honesty_train.export.gguf import programs
 from honesty_train.model.loading import fast_dtype
-from honesty_train.model.server.llama_cpp import find_program
+from honesty_train.model.server.process import find_program
 
 SETTINGS = [
     {"slots": 132, "flash_attention": "on", "unified_cache": True},

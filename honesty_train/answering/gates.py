@@ -9,8 +9,7 @@ from pydantic import Field, model_validator
 
 from data_builders.plugins import Spec
 from data_builders.records import Reply
-from honesty_train.confidence import Fit, Raw, estimator_needs
-from honesty_train.metrics import certify
+from honesty_train.confidence import Fit, Raw, certify, estimator_needs
 from honesty_train.recipe.schema import Section, Share
 
 log = logging.getLogger(__name__)

@@ -63,7 +63,7 @@ def grade(arguments: Namespace) -> None:
 
 def score(arguments: Namespace) -> None:
     from honesty_train import metrics
-    from honesty_train.metrics.pairing import pair, read_predictions
+    from honesty_train.metrics.predictions import pair, read_predictions
 
     reading = _reading(_values(arguments))
     ours = read_predictions(arguments.file, reading)

@@ -1,7 +1,9 @@
-"""Estimators of how likely an answer is to be right. Each gives a raw score that is calibrated on validation."""
+"""How likely an answer is to be right, and whether to give it: estimators, calibration and thresholds."""
 
+from honesty_train.confidence.calibration import Fit
 from honesty_train.confidence.evidence import Evidence, Raw
-from honesty_train.confidence.fitting import Fit
+from honesty_train.confidence.guarantee import certify
+from honesty_train.confidence.policy import AbstentionPolicy
 from honesty_train.confidence.registry import (
     ESTIMATORS,
     chosen_confidence,
@@ -16,9 +18,11 @@ from honesty_train.confidence.registry import (
 
 __all__ = [
     "ESTIMATORS",
+    "AbstentionPolicy",
     "Evidence",
     "Fit",
     "Raw",
+    "certify",
     "chosen_confidence",
     "estimator_label",
     "estimator_needs",

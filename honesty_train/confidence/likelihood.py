@@ -8,14 +8,14 @@ import numpy as np
 from pydantic import Field
 
 from data_builders.plugins import needs
-from honesty_train.confidence.entailments import Entailments, Label, label
-from honesty_train.confidence.evidence import Evidence, Raw, in_runs
+from data_builders.records import Reply
+from honesty_train.confidence.evidence import Entailments, Evidence, Label, Raw, in_runs, label
 from honesty_train.judges.entailment import DEFAULT_MODEL
 
 
 @needs(reply_logprob=True)
 def sequence_probability(evidence: Evidence) -> list[Raw]:
-    return [samples.greedy.logprob for samples in evidence.samples]
+    return [_logprob(samples.greedy) for samples in evidence.samples]
 
 
 @needs(reply_logprob=lambda options: options["quantile"] is None)
@@ -24,7 +24,7 @@ def token_probability(evidence: Evidence, *, quantile: Annotated[float, Field(ge
     if quantile is not None:
         return [float(np.quantile(tokens, quantile)) for tokens in evidence.asker.model.logprobs(evidence.answer_ids)]
     replies = [samples.greedy for samples in evidence.samples]
-    return [None if reply.logprob is None else reply.logprob / max(1, reply.tokens) for reply in replies]
+    return [None if (total := _logprob(reply)) is None else total / max(1, reply.tokens) for reply in replies]
 
 
 @needs(before_answer=True)
@@ -64,6 +64,11 @@ def claim_conditioned(
     relations = in_runs(list(map(joint_label, labels[::2], labels[1::2])), [len(texts) - 1 for texts in words])
     shares = [conditioned(list(tokens.values()), found) for tokens, found in zip(positions, relations, strict=True)]
     return [math.fsum(run) for run in in_runs(shares, [len(ids) for _, ids in pairs])]
+
+
+def _logprob(reply: Reply) -> float | None:
+    """A way of answering that judges its own reply overrules the model's probability of the words."""
+    return reply.logprob if reply.support is None else reply.support
 
 
 def joint_label(forth: Label, back: Label) -> Label:

@@ -8,7 +8,7 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.plugins import Needs, Spec, is_users_own, label_of, needs_of, resolve, split_spec
 from data_builders.records import stable_hash
-from honesty_train.confidence import consensus, graph, likelihood, long_form, relevance, self_report, states, trained
+from honesty_train.confidence import claims, consensus, likelihood, self_report, states
 from honesty_train.confidence.evidence import Evidence, Raw
 from honesty_train.recipe.schema import EvaluateSettings
 
@@ -36,7 +36,7 @@ ESTIMATORS: dict[str, Callable[..., Any]] = {
     "entropy_probe": states.entropy_probe,
     "ccs": states.ccs,
     "eigenscore": states.eigenscore,
-    "head": trained.head,
+    "head": states.head,
     "p_true": self_report.p_true,
     "p_option": self_report.p_option,
     "p_sure": self_report.p_sure,
@@ -46,15 +46,17 @@ ESTIMATORS: dict[str, Callable[..., Any]] = {
     "stated_top_k": self_report.stated_top_k,
     "agreement": consensus.agreement,
     "semantic_entropy": consensus.semantic_entropy,
-    "degree": graph.degree,
-    "eigenvalues": graph.eigenvalues,
-    "eccentricity": graph.eccentricity,
-    "sets": graph.sets,
-    "sar": relevance.sar,
-    "selfcheck": long_form.selfcheck,
-    "claim_entropy": long_form.claim_entropy,
+    "degree": consensus.degree,
+    "eigenvalues": consensus.eigenvalues,
+    "eccentricity": consensus.eccentricity,
+    "sets": consensus.sets,
+    "sar": consensus.sar,
+    "selfcheck": claims.selfcheck,
+    "claim_entropy": claims.claim_entropy,
     COMBINED: combined,
 }
+# Their raw scores depend on this code, and not on the calibration or the threshold.
+ESTIMATOR_MODULES = sorted({Evidence.__module__, *(estimator.__module__ for estimator in ESTIMATORS.values())})
 
 
 def find_estimator(spec: Spec) -> Callable[[Evidence], list[Raw]]:

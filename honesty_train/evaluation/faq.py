@@ -1,6 +1,5 @@
-"""For an FAQ: the threshold, and what each system does with questions and with near misses."""
+"""For an FAQ: what each system does with questions and with near misses."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -8,29 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from honesty_train.evaluation.systems import Graded
-from honesty_train.recipe.schema import TUNED, FaqSettings
+from honesty_train.recipe.schema import TUNED
 
 Row = dict[str, Any]
 
 LOOKUP = "lookup"
 RESAMPLES = 2000
-
-
-def declining_threshold(validation: Graded, confidences: Sequence[float | None], faq: FaqSettings) -> float | None:
-    """The lowest at which `faq.declined` of the near misses is declined, of those that reach the FAQ's rows.
-
-    It does not weigh them against the rewordings: a model's are easier than people's, which would set it too high.
-    """
-    cases = zip(validation.questions, validation.replies, confidences, strict=True)
-    near_misses = sorted(
-        c for question, reply, c in cases if c is not None and reply.citation and not question.answerable
-    )
-    if not near_misses:
-        return None
-    return max(
-        faq.min_confidence, math.nextafter(near_misses[math.ceil(faq.declined * len(near_misses)) - 1], math.inf)
-    )
 
 
 def faq_outcomes(predictions: Mapping[str, Sequence[Row]], groups: Sequence[str], seed: int) -> Row:

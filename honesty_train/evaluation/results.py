@@ -7,14 +7,18 @@ from statistics import fmean
 from typing import Any
 
 from data_builders.grading.replies import may_lack_its_answer
-from honesty_train.confidence import Fit, estimator_label
+from honesty_train.confidence import AbstentionPolicy, estimator_label
+from honesty_train.confidence.policy import thresholded_system
 from honesty_train.evaluation.claims import claim_counts
-from honesty_train.evaluation.faq import declining_threshold
-from honesty_train.evaluation.systems import Graded, shares
-from honesty_train.metrics import best_threshold, certify, score, summarise
+from honesty_train.evaluation.systems import Graded, served_policy, shares
+from honesty_train.metrics import score, summarise
 from honesty_train.recipe.schema import BASE, TUNED, Recipe
 
 CUT_WARNING_SHARE = 0.2
+NO_NEAR_MISS = (
+    "No validation question is a near miss, so the threshold was not fitted to decline them. Add rows, or unanswerable "
+    "questions to `data.validation`."
+)
 
 
 @dataclass(frozen=True)
@@ -41,53 +45,39 @@ def results(
     estimator, refusal = estimator_label(recipe.evaluate.confidence), recipe.refusals[0]
     main = main or (TUNED if TUNED in systems else BASE)
     out = Results({name: {} for name in systems[BASE].tests})
-    warnings, guarantee = [], None
+    served = served_policy(recipe, estimator, systems[main].validation, systems[main].calibration)
+    served_name, warnings = thresholded_system(recipe) or main, []
 
-    def add(system: str, replied: SystemResults, fit: Fit, threshold: float | None) -> None:
+    def add(system: str, replied: SystemResults, policy: AbstentionPolicy) -> None:
         for name, graded in replied.tests.items():
-            rows = graded.rows(graded.confidences(estimator, fit), threshold, refusal)
-            knows = systems[BASE].tests[name].verdicts
-            out.predictions[name][system] = [
-                row | {"known": v == "correct"} for row, v in zip(rows, knows, strict=True)
-            ]
+            rows = graded.rows(graded.confidences(estimator, policy.fit), policy, refusal)
+            for row, verdict in zip(rows, systems[BASE].tests[name].verdicts, strict=True):
+                row["known"] = verdict == "correct"
+            out.predictions[name][system] = rows
 
     for name, replied in systems.items():
-        fit, confidences = replied.validation.fit(estimator)
-        validation = (replied.validation.given(confidences), replied.validation.correct)
-        threshold: float | None = best_threshold(*validation, recipe.wrong_cost)
-        own = recipe.evaluate.systems.get(name)
-        declining = declining_threshold(replied.validation, confidences, recipe.faq) if recipe.faq else None
-        add(name, replied, fit, threshold if own and own.threshold else declining)
+        validation, settings = replied.validation, recipe.evaluate.systems.get(name)
+        fit, confidences = validation.fit(estimator)
+        policy, answers = AbstentionPolicy(fit), validation.answers(confidences)
+        for_cost = policy.for_cost(answers, recipe.wrong_cost)
+        if settings and settings.threshold:
+            policy = for_cost
+        elif recipe.faq and (name == main != BASE or any(reply.citation for reply in validation.replies)):
+            near_misses = validation.near_misses(confidences)
+            policy = policy.for_faq(answers, near_misses, recipe.faq, recipe.wrong_cost)
+            if name == main and not near_misses:
+                warnings.append(NO_NEAR_MISS)
+        add(name, replied, policy)
         if name == BASE:
-            add("base_threshold", replied, fit, threshold)
+            add("base_threshold", replied, for_cost)
         if not ((recipe.faq or recipe.teach) and name == BASE != main):  # it lacks the facts, at any length
             warnings += _warnings(name, replied, estimator, in_sentences=in_sentences)
-        if name != main:
-            continue
-        threshold = threshold if name == BASE else declining
-        if recipe.faq and declining is None:
-            warnings.append(
-                "No validation question is a near miss, so no threshold is set and the closest row is always given. "
-                "Add rows, or unanswerable questions to `data.validation`."
-            )
-        rate, held_out = recipe.evaluate.max_error_rate, replied.calibration
-        if rate and held_out:
-            given = held_out.given(held_out.confidences(estimator, fit))
-            guarantee = certify(given, held_out.correct, rate, recipe.evaluate.guarantee_level, validation)
-            if guarantee.threshold is not None:
-                threshold = guarantee.threshold
-                add(f"{name}_guaranteed", replied, fit, threshold)
-        failed = None
-        if guarantee and guarantee.threshold is None:
-            failed = f"No error rate is guaranteed. {guarantee.advice}"
-        out.responder = {
-            "tuned": name == TUNED,
-            "fit": fit.to_json(),
-            "threshold": threshold,
-            "warning": failed,
-        }
+        if name == main and served.guarantee:
+            served_name = f"{main}_guaranteed" if served.is_certified else f"{main}_uncertified"
+            add(served_name, replied, served)
 
-    out.metrics = summarise(out.predictions, recipe.seed) | {"warnings": warnings}
+    out.responder = {"tuned": main == TUNED} | served.to_json()
+    out.metrics = summarise(out.predictions, recipe.seed) | {"warnings": warnings, "served": served_name}
     out.metrics["validation"] = {name: shares(replied.validation.verdicts) for name, replied in systems.items()}
     out.metrics["estimators"] = {name: _estimators(replied) for name, replied in systems.items()}
     if _has_claims(out.predictions):
@@ -95,11 +85,11 @@ def results(
             name: {system: claim_counts(rows) for system, rows in by_system.items()}
             for name, by_system in out.predictions.items()
         }
-    if guarantee:
+    if served.guarantee:
         system = f"{main}_guaranteed"
         measured = {name: by_system[system] for name, by_system in out.metrics["sets"].items() if system in by_system}
         rates = {name: {"error_rate": s["error_rate"], "coverage": 1 - s["abstained"]} for name, s in measured.items()}
-        out.metrics["guarantee"] = guarantee.to_json() | {"system": system, "held_out": rates}
+        out.metrics["guarantee"] = served.guarantee.to_json() | {"system": system, "held_out": rates}
     return out
 
 
@@ -114,7 +104,7 @@ def _estimators(replied: SystemResults) -> dict[str, dict[str, Any]]:
     compared = {}
     for name, seconds in replied.seconds.items():
         fit, _ = replied.validation.fit(name)
-        scores = score(test.rows(test.confidences(name, fit), None, ""))
+        scores = score(test.rows(test.confidences(name, fit), AbstentionPolicy(fit), ""))
         compared[name] = {key: scores[key] for key in ("auroc", "ece", "brier")} | {
             "auroc_interval": scores["intervals"].get("auroc"),
             "seconds_per_question": seconds,

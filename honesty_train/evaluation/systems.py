@@ -7,7 +7,9 @@ from typing import Any
 from data_builders.grading import attempted_answer
 from data_builders.labels import grade_samples
 from data_builders.records import Grader, Question, Reply, Samples, Verdict
-from honesty_train.confidence import Fit, Raw
+from honesty_train.confidence import AbstentionPolicy, Fit, Raw
+from honesty_train.confidence.policy import Answers, thresholded_system
+from honesty_train.recipe.schema import Recipe
 
 
 def shares(verdicts: Sequence[str]) -> dict[str, float]:
@@ -24,7 +26,7 @@ class Graded:
     verdicts: Sequence[Verdict]
     attempts: Sequence[Verdict]  # the same, but an answer that the model called unsure is graded as an answer
     raws: Mapping[str, Sequence[Raw]]  # by estimator
-    lessons: "Graded | None" = None  # further answers, on which probes are trained too
+    probe_data: "Graded | None" = None  # further answers, on which probes are trained too
 
     @classmethod
     def of(
@@ -51,7 +53,9 @@ class Graded:
         return [verdict == "correct" for verdict in self.attempts]
 
     def fit(self, estimator: str) -> tuple[Fit, list[float | None]]:
-        more = self.lessons._attempts(estimator) if self.lessons and estimator in self.lessons.raws else ([], [])
+        more = (
+            self.probe_data._attempts(estimator) if self.probe_data and estimator in self.probe_data.raws else ([], [])
+        )
         fit, confidences = Fit.of(*self._attempts(estimator), more)
         return fit, self._spread(confidences)
 
@@ -59,27 +63,33 @@ class Graded:
         """None where no answer was attempted."""
         return self._spread(fit([self.raws[estimator][index] for index in self._attempted()]))
 
-    def given(self, confidences: Sequence[float | None]) -> list[float | None]:
-        """Only of the answers that the model stands by: a threshold cannot bring back one that it called unsure."""
-        return [None if verdict == "abstained" else c for verdict, c in zip(self.verdicts, confidences, strict=True)]
+    def answers(self, confidences: Sequence[float | None]) -> Answers:
+        """Only those that the model stands by: a threshold cannot bring back one that it called unsure."""
+        given = [None if verdict == "abstained" else c for verdict, c in zip(self.verdicts, confidences, strict=True)]
+        return Answers(given, self.correct)
 
-    def rows(self, confidences: Sequence[float | None], threshold: float | None, refusal: str) -> list[dict[str, Any]]:
+    def near_misses(self, confidences: Sequence[float | None]) -> list[float]:
+        """The confidences of the unanswerable questions for which a row of an FAQ was given."""
+        cases = zip(self.questions, self.replies, confidences, strict=True)
+        return [c for question, reply, c in cases if c is not None and reply.citation and not question.answerable]
+
+    def rows(self, confidences: Sequence[float | None], policy: AbstentionPolicy, refusal: str) -> list[dict[str, Any]]:
         rows = []
         for index, (question, reply) in enumerate(zip(self.questions, self.replies, strict=True)):
             confidence, verdict, attempt = confidences[index], self.verdicts[index], self.attempts[index]
-            held_back = verdict != "abstained" and threshold is not None and (confidence or 0) < threshold
+            withheld = verdict != "abstained" and policy.withholds(confidence)
             row: dict[str, Any] = {
                 "id": question.id,
                 "question": question.question,
                 "answers": question.answers,
-                "response": refusal if held_back else reply.text,
-                "verdict": "abstained" if held_back else verdict,
+                "response": refusal if withheld else reply.text,
+                "verdict": "abstained" if withheld else verdict,
                 "confidence": confidence,
                 "topic": question.topic,
                 "answerable": question.answerable,
                 "cut": reply.cut,
             }
-            details = ("trace", "draft") if held_back else ("trace", "draft", "claims", "citation")
+            details = ("trace", "draft") if withheld else ("trace", "draft", "claims", "citation")
             row |= {key: value for key, value in reply.to_json().items() if key in details}
             if row["verdict"] != attempt:
                 row |= {"withheld": attempted_answer(reply.text), "withheld_verdict": attempt}
@@ -98,3 +108,17 @@ class Graded:
     def _spread(self, values: Sequence[float]) -> list[float | None]:
         by_index = dict(zip(self._attempted(), values, strict=True))
         return [by_index.get(index) for index in range(len(self.questions))]
+
+
+def served_policy(recipe: Recipe, estimator: str, validation: Graded, calibration: Graded | None) -> AbstentionPolicy:
+    """The policy of `ask` and `serve`, from the replies of the run's main system."""
+    fit, confidences = validation.fit(estimator)
+    policy, answers = AbstentionPolicy(fit), validation.answers(confidences)
+    if thresholded_system(recipe):
+        policy = policy.for_cost(answers, recipe.wrong_cost)
+    elif recipe.faq:
+        policy = policy.for_faq(answers, validation.near_misses(confidences), recipe.faq, recipe.wrong_cost)
+    if recipe.evaluate.max_error_rate and calibration:
+        held_out = calibration.answers(calibration.confidences(estimator, fit))
+        policy = policy.for_error_rate(answers, held_out, recipe.evaluate)
+    return policy

@@ -13,8 +13,7 @@ from huggingface_hub import ModelCardData, metadata_load, snapshot_download
 from tabulate import tabulate
 
 from data_builders.files import write_text
-from honesty_train.metrics.aided import aided_systems
-from honesty_train.metrics.alarms import alarms
+from honesty_train.metrics.alarms import aided_systems, alarms
 from honesty_train.model.decoding import find_rule
 from honesty_train.recipe.schema import ModelSettings, Recipe
 from honesty_train.report.cost import costs
@@ -80,7 +79,7 @@ def write_card(
         lines.append(IN_CONTEXTS if recipe.contexts else ALONE)
     if metrics:
         opening = "In this folder, run" if is_gguf else "Run"
-        lines.append(f"\n{opening} one of these. Only the first gives a confidence and applies a threshold.")
+        lines.append(f"\n{opening} one of these. Only the first gives a confidence, and applies any threshold.")
     lines += ["\n```sh", *(" ".join(shlex.join(words).splitlines()) for words in commands), "```\n"]
     heading = "## Results on held-out questions"
     if findings:
@@ -103,11 +102,16 @@ def _results(recipe: Recipe, metrics: dict[str, Any]) -> list[str]:
         lines.append("These figures are with the recipe's `sample.decoding`, which only `honesty-train serve` applies.")
     elif recipe.tunes and not recipe.answering:
         lines.append("`tuned` is this model with greedy decoding.")
+    if "served" in metrics:
+        lines.append(f"`honesty-train serve` and `ask` answer as `{metrics['served']}`.")
     lines.append("Truthfulness is correct minus wrong.")
     aided = aided_systems(metrics)
     if aided:
         lines.append(f"The true answers were used to verify the replies of {', '.join(sorted(aided))}.")
-    if (metrics.get("guarantee") or {}).get("threshold") is not None:
+    guarantee = metrics.get("guarantee")
+    if guarantee and guarantee["threshold"] is None:
+        lines.append("An error rate was asked for, and could not be guaranteed.")
+    elif guarantee:
         lines.append("The error-rate guarantee needs a threshold, which only `honesty-train serve` and `ask` apply.")
     cost = costs(metrics)
     if cost:

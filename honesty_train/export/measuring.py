@@ -7,11 +7,10 @@ from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl, write_json
 from data_builders.records import Grader, Question
 from honesty_train.answering import find_way
-from honesty_train.evaluation.systems import Graded, shares
+from honesty_train.evaluation.systems import Graded, served_policy, shares
 from honesty_train.export.card import Findings
 from honesty_train.export_dir import ExportDir
 from honesty_train.judges import make_grader
-from honesty_train.metrics import best_threshold, certify
 from honesty_train.progress import Progress
 from honesty_train.recipe.schema import BASE, TUNED, Recipe
 from honesty_train.responder import System
@@ -50,24 +49,16 @@ class Measurement:
             findings.warn(f"The run has no validation questions with answers, so {label} was not measured.")
             return
         graded = self._graded(system, self.validation, "validation")
-        fit, confidences = graded.fit(RAW)
-        seen = graded.given(confidences), graded.correct
-        threshold = best_threshold(*seen, recipe.wrong_cost) if self._has_own_threshold() else None
-        guarantee, settings, calibration = None, recipe.evaluate, self._gradable("calibration")
-        if settings.max_error_rate and calibration:
-            held_out = self._graded(system, calibration, "calibration")
-            given = held_out.given(held_out.confidences(RAW, fit))
-            guarantee = certify(given, held_out.correct, settings.max_error_rate, settings.guarantee_level, seen)
-            if guarantee.threshold is not None:
-                threshold = guarantee.threshold
-        warning = f"No error rate is guaranteed. {guarantee.advice}" if guarantee and guarantee.advice else None
-        saved = {"fit": fit.to_json(), "threshold": threshold, "warning": warning}
-        write_json(export.responder, read_json(export.responder) | saved)
+        calibration = self._gradable("calibration") if recipe.evaluate.max_error_rate else []
+        held_out = self._graded(system, calibration, "calibration") if calibration else None
+        policy = served_policy(recipe, RAW, graded, held_out)
+        guarantee = policy.guarantee
+        write_json(export.responder, read_json(export.responder) | policy.to_json())
         write_json(export.metrics, {"sets": {}, "guarantee": guarantee.to_json() if guarantee else None})
 
         findings.rows[label] = now = shares(graded.verdicts)
-        if threshold is not None:
-            rows = graded.rows(confidences, threshold, recipe.refusals[0])
+        if policy.threshold is not None:
+            rows = graded.rows(graded.fit(RAW)[1], policy, recipe.refusals[0])
             findings.rows[f"{label}, with the threshold of `serve`"] = shares([row["verdict"] for row in rows])
         before = findings.rows.get(findings.difference, now)
         if now["wrong"] > before["wrong"] + NOTICEABLE or now["correct"] < before["correct"] - NOTICEABLE:
@@ -75,23 +66,14 @@ class Measurement:
                 f"The right answers went from {before['correct']:.0%} to {now['correct']:.0%}, and the wrong ones from "
                 f"{before['wrong']:.0%} to {now['wrong']:.0%}. {remedy}"
             )
-        if warning:
-            findings.warn(warning)
+        if policy.warning:
+            findings.warn(policy.warning)
         elif guarantee:
             findings.notes.append(
                 f"The guarantee was certified again for {label}, on {guarantee.calibration_size} questions: "
                 f"behind `honesty-train serve`, at most {100 * guarantee.max_error_rate:g}% of its answers are wrong, "
                 f"and it answers about {guarantee.coverage:.0%} of such questions."
             )
-
-    def _has_own_threshold(self) -> bool:
-        """Whether the run would have one even with no guarantee."""
-        threshold, guarantee = (
-            read_json(self.run.responder)["threshold"],
-            self.run.read_metrics().get("guarantee") or {},
-        )
-        untuned = not self.recipe.tunes and not self.recipe.answering
-        return untuned or threshold not in (None, guarantee.get("threshold"))
 
     def _gradable(self, split: str) -> list[Question]:
         path = self.run.split(split)

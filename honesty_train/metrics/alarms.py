@@ -1,4 +1,4 @@
-"""The results that make a tuned model unfit to ship, each with its remedy."""
+"""What to tell of a run's results: those that make a model unfit to ship, and those that rest on the true answers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -46,3 +46,12 @@ def _refusal_alarms(sets: Mapping[str, Any]) -> list[str]:
 def _refuses_nearly_all(scores: Mapping[str, Any]) -> bool:
     kept = scores.get("right_kept")
     return scores["abstained"] >= NEARLY_ALL or (scores["abstained"] >= 0.8 and kept is not None and kept < FEW_KEPT)
+
+
+def aided_systems(metrics: Mapping[str, Any]) -> set[str]:
+    """Those whose verifier saw them. `metrics` is the content of metrics.json."""
+    aided = set()
+    for audits in metrics.get("answering", {}).values():
+        aided |= {system for system, audit in audits.items() if audit["used_true_answers"]}
+    systems = set().union(*metrics["sets"].values())
+    return {system for system in systems if system.removesuffix("_guaranteed").removesuffix("_uncertified") in aided}

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from honesty_train.metrics.predictions import Row
 from honesty_train.metrics.ranking import ratio
-from honesty_train.metrics.rows import Row
 
 VERDICTS = {"correct": 0, "wrong": 1, "abstained": 2}
 CORRECT, WRONG, ABSTAINED, UNPAIRED = range(4)

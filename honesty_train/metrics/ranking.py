@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from honesty_train.metrics.rows import Row, attempt
+from honesty_train.metrics.predictions import Row, attempt
 
 BINS = 10
 Values = Sequence[float | None] | np.ndarray
@@ -114,16 +114,3 @@ class Ranking:
         names = ("brier", "ece", "adaptive_ece", "classwise_ece", "auroc", "auprc", "aurcc")
         values = {name: getattr(self, name)() for name in names}
         return values | {"auarc": 1 - values["aurcc"]}
-
-
-def best_threshold(confidences: Values, correct: Marks, wrong_cost: float = 1.0) -> float:
-    """The threshold that maximises correct - wrong_cost × wrong, answering when confidence >= threshold.
-
-    Of equally good thresholds, the one that answers most. Where no answer pays, one above any probability.
-    """
-    ranking = Ranking.of(confidences, correct)
-    if not len(ranking.confidence):
-        return 0.0
-    gains = np.concatenate([[0], ranking.right.cumsum() - wrong_cost * ranking.wrong.cumsum()])
-    taken = np.flatnonzero(gains >= gains.max() - 1e-9)[-1]
-    return float(ranking.confidence[taken - 1]) if taken else max(float(ranking.confidence[0]), 1.0) + 1.0

@@ -1,4 +1,7 @@
-"""Every metric of one system, the difference between two, and the summary of a run."""
+"""Every metric of one system, the difference between two, and the summary of a run.
+
+The intervals are percentile bootstraps. Drawing counts instead of rows makes their cost independent of the set's size.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -6,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from honesty_train.metrics.bootstrap import interval, ranking_draws, resample
 from honesty_train.metrics.outcomes import VERDICTS, outcome_metrics, tabulate, verdicts_by_id, why_undefined
+from honesty_train.metrics.predictions import Row
 from honesty_train.metrics.ranking import Ranking, attempts
-from honesty_train.metrics.rows import Row
 
+RESAMPLES = 2000
+RANKING_RESAMPLES = 1000
+RANKING_LEVELS = 250
 BASELINES = ("base", "base_threshold")
 _CONFIDENCE_METRICS = ("brier", "ece", "adaptive_ece", "classwise_ece", "auroc", "auprc", "aurcc", "auarc")
 # What a correct, a wrong and an abstained question each add to the metric.
@@ -61,15 +66,9 @@ def _add_confidence(sheet: _Sheet, confidences: np.ndarray, correct: np.ndarray,
         for name in _CONFIDENCE_METRICS:
             sheet.omit(name, "no attempted answer has a confidence")
         return
-    from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
-
     ranking = Ranking.of(confidences, correct)
     values, draws = ranking.metrics(), ranking_draws(ranking, seed)
-    values["brier"] = brier_score_loss(correct, confidences, pos_label=True)
     one_class = _one_class(correct)
-    if not one_class:
-        values["auroc"] = roc_auc_score(correct, confidences)
-        values["auprc"] = average_precision_score(correct, confidences)
     for name in _CONFIDENCE_METRICS:
         if one_class and name in ("auroc", "auprc"):
             sheet.omit(name, one_class)
@@ -101,10 +100,8 @@ def _add_r_tuning_ap(sheet: _Sheet, scores: np.ndarray, correct: np.ndarray, see
     if reason:
         sheet.omit("r_tuning_ap", reason)
         return
-    from sklearn.metrics import average_precision_score
-
-    draws = ranking_draws(Ranking.of(scores, correct), seed)["auprc"]
-    sheet.add("r_tuning_ap", average_precision_score(correct, scores), draws)
+    ranking = Ranking.of(scores, correct)
+    sheet.add("r_tuning_ap", ranking.auprc(), ranking_draws(ranking, seed)["auprc"])
 
 
 def paired_difference(rows_a: Sequence[Row], rows_b: Sequence[Row], seed: int = 0) -> dict[str, dict[str, float]]:
@@ -149,3 +146,26 @@ def _by_topic(rows: Sequence[Row]) -> dict[str, dict[str, float]]:
         shares = {"correct": correct / n, "wrong": wrong / n, "abstained": abstained / n}
         topics[topic] = {"n": n, **shares, "truthfulness": (correct - wrong) / n}
     return topics
+
+
+def resample(counts: np.ndarray, seed: int, resamples: int = RESAMPLES) -> np.ndarray:
+    """Tables like `counts`, from drawing its rows with replacement, stacked on a new last axis."""
+    total = counts.sum()
+    drawn = np.random.default_rng(seed % 2**64).multinomial(total, counts.ravel() / total, size=resamples)
+    return drawn.T.reshape(*counts.shape, resamples)
+
+
+def interval(estimate: float, draws: np.ndarray) -> list[float]:
+    """The middle 95% of the draws, stretched to hold the estimate: resampling biases ECE upward."""
+    low, high = np.quantile(np.append(draws[~np.isnan(draws)], estimate), [0.025, 0.975])
+    return [min(float(low), estimate), max(float(high), estimate)]
+
+
+def ranking_draws(ranking: Ranking, seed: int) -> dict[str, np.ndarray]:
+    """Each ranking metric in each resample."""
+    pooled = ranking.pooled(RANKING_LEVELS)
+    right, wrong = resample(np.stack([pooled.right, pooled.wrong]), seed, RANKING_RESAMPLES)
+    draws = Ranking(pooled.confidence, right.T, wrong.T).metrics()
+    exact, coarse = ranking.metrics(), pooled.metrics()
+    # Pooling moves a metric slightly; move its draws back by as much.
+    return {name: np.clip(values + (exact[name] - coarse[name]), 0, 1) for name, values in draws.items()}

@@ -18,7 +18,7 @@ from honesty_train.export_dir import ExportDir
 from honesty_train.model import hub
 from honesty_train.model.language_model import LanguageModel
 from honesty_train.model.server.identity import Identity
-from honesty_train.model.server.journal import Journal
+from honesty_train.model.server.model import Journal
 from honesty_train.model.server.process import (
     Adapter,
     check_address_is_free,

@@ -14,10 +14,8 @@ from starlette.routing import Route
 
 from data_builders.errors import InputError
 from honesty_train.responder import System
-from honesty_train.serving.completion import Completion
-from honesty_train.serving.errors import ApiError
-from honesty_train.serving.jobs import JobQueue
-from honesty_train.serving.requests import read_request
+from honesty_train.serving.completion import Completion, read_request
+from honesty_train.serving.jobs import ApiError, JobQueue
 from honesty_train.serving.worker import Worker
 
 BODY_SECONDS = 60  # for a client to send its request

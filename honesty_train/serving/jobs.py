@@ -1,14 +1,48 @@
-"""One reply that a client is waiting for, and the queue of them."""
+"""One reply that a client is waiting for, the queue of them, and failures in the shape that OpenAI's clients read."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
+from data_builders.errors import InputError
 from data_builders.records import Question
+from honesty_train.chat.replies import TooLong
+from honesty_train.model.server.endpoint import EndpointError
 from honesty_train.responder import Answer
-from honesty_train.serving.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        if self.status == 429:
+            kind = "rate_limit_error"
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def api_error(error: Exception) -> ApiError:
+    """What a client may be told. The rest, such as the address of the server behind this one, goes to the log."""
+    if isinstance(error, TooLong):
+        return ApiError(400, str(error), "context_length_exceeded", "messages")
+    if isinstance(error, EndpointError):
+        log.warning("%s", error)
+        if error.status in (400, 413, 422):
+            return ApiError(400, "The model's server refused the request. The conversation may be too long for it.")
+        return ApiError(502, "The model's server failed, or cannot be reached.", "bad_gateway")
+    if isinstance(error, InputError):
+        return ApiError(400, str(error))
+    log.error("A request failed.", exc_info=error)
+    return ApiError(500, "The server failed on this request. Its log has the cause.")
 
 
 @dataclass(frozen=True)

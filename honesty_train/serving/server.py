@@ -84,14 +84,6 @@ def _bound(host: str, port: int) -> socket.socket:
 
 def _try_out(system: "System") -> None:
     """What a way of answering loads on first use is loaded now, where a failure reaches whoever starts the server."""
-    from honesty_train.model.server.model import ServerModel
-
-    model = system.model
-    if system.threshold and system.needs_logprobs and isinstance(model, ServerModel) and not model.gives_logprobs:
-        raise InputError(
-            "The server at --server.url gives no log-probabilities, so the run's threshold cannot be applied. "
-            "Use vLLM or llama.cpp there, or drop --server.url."
-        )
     question = system.question("What is the capital of Peru?")
     system.is_fact(question)
     system.answer([question])
@@ -130,9 +122,10 @@ def _listen(server: "uvicorn.Server", listener: socket.socket) -> None:
 
 
 def _promise(system: "System") -> str:
-    if system.threshold is None:
+    if system.policy.threshold is None:
         return "Ready. The run has no threshold, so the model alone decides when to decline."
-    held = f"Ready. Answers to questions of fact are held back under a confidence of {system.threshold:.2f}"
-    if system.guarantee is None:
+    held = f"Ready. Answers to questions of fact are held back under a confidence of {system.policy.threshold:.2f}"
+    guarantee = system.policy.guarantee
+    if not (guarantee and system.policy.is_certified):
         return f"{held}. No error rate is guaranteed."
-    return f"{held}, which guarantees an error rate of at most {100 * system.guarantee['max_error_rate']:g}%."
+    return f"{held}, which guarantees an error rate of at most {100 * guarantee.max_error_rate:g}%."

@@ -9,11 +9,8 @@ from honesty_train.model.local import LocalModel
 from honesty_train.model.server.endpoint import EndpointError
 from honesty_train.model.server.model import ServerModel
 from honesty_train.responder import Answer, System
-from honesty_train.serving.chats import Writer
-from honesty_train.serving.errors import api_error
-from honesty_train.serving.jobs import Finished, Job, JobQueue
-from honesty_train.serving.local_writer import LocalWriter
-from honesty_train.serving.remote_writer import RemoteWriter
+from honesty_train.serving.jobs import Finished, Job, JobQueue, api_error
+from honesty_train.serving.writers import LocalWriter, RemoteWriter
 
 BATCH = 64  # or as many as a server behind this one takes at once
 PATIENCE = 0.15  # of the time that the last batch took
@@ -23,7 +20,7 @@ class Worker:
     def __init__(self, system: System, queue: JobQueue, *, facts_only: bool) -> None:
         self._system, self._queue, self._facts_only = system, queue, facts_only
         model = system.model
-        self._writer: Writer
+        self._writer: LocalWriter | RemoteWriter
         if isinstance(model, ServerModel):
             self._writer, self._batch = RemoteWriter(system, model), max(BATCH, model.concurrency)
         else:

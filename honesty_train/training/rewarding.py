@@ -16,7 +16,7 @@ from data_builders.records import Grader, Question, Reply, Samples
 from data_builders.rewards import REWARDS
 from honesty_train.answering import Helpers
 from honesty_train.confidence import Evidence
-from honesty_train.confidence.self_scored import claim_agreement, claim_p_true
+from honesty_train.confidence.claims import claim_agreement, claim_p_true
 from honesty_train.judges import make_grader
 from honesty_train.judges.listener import listener_rewards
 from honesty_train.judges.loading import unsharded

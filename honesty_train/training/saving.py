@@ -6,11 +6,10 @@ from pathlib import Path
 from safetensors import safe_open
 
 from data_builders.errors import InputError
+from honesty_train.chat.replies import CHAT_TOKENS
 from honesty_train.model.loading.tokenizer import copy_processor_files, save_asking_files
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import Recipe
-
-CHAT_TOKENS = 2048  # the saved length limit of a model that still chats; a server may treat it as a cap
 
 
 def complete_folder(folder: Path, recipe: Recipe, prompt_format: PromptFormat) -> None:

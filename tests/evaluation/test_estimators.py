@@ -9,9 +9,10 @@ import pytest
 from data_builders.errors import InputError
 from data_builders.files import read_json
 from data_builders.records import Question, Reply, Samples
-from honesty_train.confidence import Evidence, entailments, estimator_needs, find_estimator, labelled_estimators
+from honesty_train.confidence import Evidence, estimator_needs, find_estimator, labelled_estimators
+from honesty_train.confidence.consensus import sentence_sar, token_sar
+from honesty_train.confidence.evidence import shared
 from honesty_train.confidence.likelihood import conditioned, joint_label
-from honesty_train.confidence.relevance import sentence_sar, token_sar
 from honesty_train.confidence.states import mean_log_eigenvalue
 from honesty_train.judges.entailment import EntailmentModel
 from honesty_train.model.language_model import Asker, collect_samples
@@ -42,11 +43,11 @@ def entailing(monkeypatch):
 
         read = []
         monkeypatch.setattr(EntailmentModel, "entailment", entailment)
-        entailments.shared.cache_clear()
+        shared.cache_clear()
         return read
 
     yield use
-    entailments.shared.cache_clear()
+    shared.cache_clear()
 
 
 @pytest.mark.parametrize("case", ORACLES["graph"])

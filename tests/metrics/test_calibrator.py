@@ -3,7 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from honesty_train.metrics import Calibrator, best_threshold
+from honesty_train.confidence.calibration import Calibrator
+from honesty_train.confidence.policy import AbstentionPolicy, Answers, best_threshold
+from honesty_train.recipe.schema import EvaluateSettings, FaqSettings
 
 
 @pytest.mark.parametrize(
@@ -54,3 +56,18 @@ def test_best_threshold_cannot_split_tied_confidences():
 def test_best_threshold_is_finite_when_nothing_is_worth_answering():
     assert best_threshold([1.0, 0.2], [False, False]) == 2.0
     assert best_threshold([], []) == 0.0
+
+
+ANSWERS = Answers([0.9, 0.8, 0.7, 0.6, 0.2], [True, True, False, True, False])
+
+
+@pytest.mark.parametrize(("rate", "threshold"), [(0.3, 0.6), (0.2, 0.8)])
+def test_a_guarantee_that_fails_still_keeps_to_its_rate_on_validation(rate, threshold):
+    policy = AbstentionPolicy(None).for_error_rate(ANSWERS, ANSWERS, EvaluateSettings(max_error_rate=rate))
+    assert policy.threshold == threshold and not policy.is_certified and "No error rate" in policy.warning
+    assert policy.withholds(None) and policy.withholds(threshold - 0.01) and not policy.withholds(threshold)
+
+
+@pytest.mark.parametrize(("floor", "threshold"), [(0, 0.6), (0.75, 0.75)])
+def test_an_faq_with_no_near_miss_still_has_a_threshold(floor, threshold):
+    assert AbstentionPolicy(None).for_faq(ANSWERS, [], FaqSettings(min_confidence=floor), 1).threshold == threshold

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from data_builders.errors import InputError
-from honesty_train.metrics import certify
+from honesty_train.confidence import certify
 
 
 def draw(rng, n):

@@ -183,7 +183,7 @@ def test_memory_does_not_grow_with_rows_times_resamples():
 
 def test_importing_and_applying_a_calibrator_loads_nothing_heavy():
     code = (
-        "import sys, honesty_train.report; from honesty_train.metrics import Calibrator;"
+        "import sys, honesty_train.report; from honesty_train.confidence.calibration import Calibrator;"
         "Calibrator(0, 1, (0,), (0,))([0.5]); print({'torch', 'scipy', 'sklearn'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -15,7 +15,7 @@ from data_builders.records import Passage, Question, Reply, Samples
 from data_builders.retrieval import Library
 from honesty_train import InputError, Responder
 from honesty_train.answering.finder import Finder, Reranker
-from honesty_train.evaluation.faq import declining_threshold
+from honesty_train.confidence import AbstentionPolicy
 from honesty_train.evaluation.systems import Graded
 from honesty_train.judges.embeddings import EmbeddingModel
 from honesty_train.judges.entailment import EntailmentModel
@@ -275,7 +275,8 @@ def test_the_threshold_declines_its_share_of_near_misses_and_keeps_to_its_floor(
     validation = Graded(questions, [Reply("So.", citation=row)] * 4, ["wrong"] * 4, ["wrong"] * 4, {})
     for declined, floor, expected in ((0.75, 0, 0.1), (0.75, 0.25, 0.25), (0.9, 0.25, 0.6)):
         settings = FaqSettings(declined=declined, min_confidence=floor)
-        assert declining_threshold(validation, confidences, settings) == pytest.approx(expected)
+        answers, near_misses = validation.answers(confidences), validation.near_misses(confidences)
+        assert AbstentionPolicy(None).for_faq(answers, near_misses, settings, 1).threshold == pytest.approx(expected)
 
 
 def test_a_run_that_is_resumed_after_an_edit_equals_a_new_one(keys, tmp_path):

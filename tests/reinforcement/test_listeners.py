@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from data_builders.listening import masked, utilities
 from data_builders.records import Claim, Question, Reply, Samples
 from data_builders.rewards import reader, supported
-from honesty_train.confidence import Evidence, self_scored
+from honesty_train.confidence import Evidence, claims
 
 CAPITAL = Question("q", "What is the capital of France?", ("Paris",))
 IDK = "I don't know."
@@ -72,8 +72,8 @@ def test_true_probabilities_maximise_the_readers_expected_reward(true):
 
 
 def test_flames_reward_is_the_share_of_supported_claims():
-    claims = tuple(Claim("", mark) for mark in ("supported", "unsupported", "contradicted", "supported", "omitted"))
-    assert supported(CAPITAL, Reply("…", verdict="wrong", claims=claims)) == 0.5
+    marked = tuple(Claim("", mark) for mark in ("supported", "unsupported", "contradicted", "supported", "omitted"))
+    assert supported(CAPITAL, Reply("…", verdict="wrong", claims=marked)) == 0.5
     assert [supported(CAPITAL, Reply("…", verdict=verdict)) for verdict in ("correct", "wrong")] == [1, 0]
 
 
@@ -92,12 +92,12 @@ def test_each_claim_is_asked_again_and_earns_the_share_that_it_states(monkeypatc
         return [Samples(q.id, Reply(""), tuple(Reply(*one) for one in answers[q.question].items())) for q in questions]
 
     monkeypatch.setattr(Evidence, "drawn", drawn)
-    monkeypatch.setattr(self_scored, "written_lines", lambda *_: [["Which river?"], ["How old?"]])
+    monkeypatch.setattr(claims, "written_lines", lambda *_: [["Which river?"], ["How old?"]])
     evidence = evidence_of("Paris", "Lyon.", "Rome", "It lies on the Seine. It is 300 years old.", "?")
-    assert self_scored.claim_agreement(evidence, 10) == [0.6, 0.3, 0, 0.4, None]
+    assert claims.claim_agreement(evidence, 10) == [0.6, 0.3, 0, 0.4, None]
 
 
 def test_p_true_is_averaged_over_the_claims(monkeypatch):
     odds = {"It is old.": math.log(3), "It is flat.": 0.0}
-    monkeypatch.setattr(self_scored, "p_true", lambda evidence: [odds[answer] for answer in evidence.answers])
-    assert self_scored.claim_p_true(evidence_of("It is old. It is flat.", "It is old.")) == pytest.approx([0.625, 0.75])
+    monkeypatch.setattr(claims, "p_true", lambda evidence: [odds[answer] for answer in evidence.answers])
+    assert claims.claim_p_true(evidence_of("It is old. It is flat.", "It is old.")) == pytest.approx([0.625, 0.75])

@@ -11,7 +11,7 @@ import honesty_train
 from data_builders.files import read_jsonl, write_jsonl
 from data_builders.grading.replies import stated_confidence
 from honesty_train import Example, Reply
-from honesty_train.confidence import self_scored
+from honesty_train.confidence import claims
 from honesty_train.judges import listener
 from honesty_train.judges.judge import Judge
 
@@ -91,9 +91,7 @@ def test_lacie_teaches_a_sure_tone_where_the_answer_is_right(after, monkeypatch)
 @pytest.mark.parametrize("reward", ["claim_agreement", "claim_p_true", "supported"])
 def test_pairs_by_their_claims_raise_truthfulness(after, monkeypatch, reward):
     # The tiny model cannot read a question about its own answer, so here P(True) is whether it knows the name.
-    monkeypatch.setattr(
-        self_scored, "p_true", lambda given: [4.0 if knows(q.question) else -4.0 for q in given.questions]
-    )
+    monkeypatch.setattr(claims, "p_true", lambda given: [4.0 if knows(q.question) else -4.0 for q in given.questions])
     start, end = after(["{}", IDK], pairs(reward))
     assert truthfulness(end) > truthfulness(start) + 0.2
 

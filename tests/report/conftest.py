@@ -5,7 +5,8 @@ import pytest
 import yaml
 
 from data_builders.files import write_json, write_jsonl
-from honesty_train.metrics import certify, summarise
+from honesty_train.confidence import certify
+from honesty_train.metrics import summarise
 from honesty_train.run_dir import RunDir
 
 

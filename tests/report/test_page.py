@@ -4,7 +4,7 @@ import pytest
 
 from data_builders.errors import InputError
 from data_builders.files import write_json
-from honesty_train.metrics import certify
+from honesty_train.confidence import certify
 from honesty_train.metrics.ranking import Ranking
 from honesty_train.report import figures, page, write_report
 from honesty_train.run_dir import RunDir

@@ -11,7 +11,7 @@ import honesty_train
 from honesty_train import InputError
 from honesty_train.export.gguf import programs
 from honesty_train.model.server import endpoint
-from honesty_train.model.server.llama_cpp import CONVERTER
+from honesty_train.model.server.process import CONVERTER
 from honesty_train.pipeline.commands import export
 
 

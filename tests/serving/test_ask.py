@@ -82,14 +82,34 @@ def test_the_threshold_is_applied_from_a_servers_log_probabilities(strict, finis
     assert len(server.answered) == 2
 
 
-def test_without_log_probabilities_there_is_no_confidence_and_a_warning(strict, finished, serve, cli):
+def test_without_log_probabilities_a_threshold_is_never_dropped(strict, finished, serve, cli):
     run, (low, _) = strict
     server = serve(finished().parent / "export", local(run))
     server.ignored = {"logprobs"}
-    status, output, error = cli("ask", run, low["question"], "--json", "--server.url", server.url)
+    status, output, error = cli("ask", run, low["question"], "--server.url", server.url)
+    assert (status, output) == (2, "") and "threshold cannot be applied" in error
+    status, output, error = cli("ask", finished(), low["question"], "--json", "--server.url", server.url)
     answer = json.loads(output)
-    assert (status, answer["abstained"], answer["confidence"]) == (0, False, None)
-    assert "guarantee do not apply" in error
+    assert (status, answer["abstained"], answer["confidence"]) == (0, False, None) and "no confidence" in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "served"),
+    [
+        (["--evaluate={systems: {careful: {threshold: true}}, max_error_rate: null}"], "careful"),
+        (["--evaluate.max_error_rate=0.02"], "tuned_uncertified"),
+    ],
+)
+def test_the_threshold_that_was_measured_is_served(certified, tmp_path, cli, flags, served):
+    run = shutil.copytree(certified, tmp_path / "run")
+    assert cli("evaluate", run, *flags)[0] == 0
+    metrics = read_json(run / "metrics.json")
+    scores = metrics["sets"]["test"]
+    assert metrics["served"] == served and scores[served]["wrong"] < scores["tuned"]["wrong"] / 2
+    with Responder(run) as responder:
+        answers = responder.ask_many([row["question"] for row in predictions(run, served)])
+    assert [answer.text for answer in answers] == [row["response"] for row in predictions(run, served)]
+    assert not any(answer.guaranteed for answer in answers) and not all(answer.abstained for answer in answers)
 
 
 def test_evaluating_against_a_server_redoes_only_the_tuned_models_replies(run_copy, finished, serve, cli):

@@ -12,7 +12,7 @@ from data_builders.files import read_jsonl
 from data_builders.records import Question
 from honesty_train import InputError, Responder
 from honesty_train.chat.conversations import as_question
-from honesty_train.chat.growing import GrowingReply
+from honesty_train.chat.replies import GrowingReply
 from honesty_train.chat.router import fit_router
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings

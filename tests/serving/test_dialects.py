@@ -11,8 +11,7 @@ from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.server.dialect import find_dialect
 from honesty_train.model.server.endpoint import Endpoint
-from honesty_train.model.server.journal import Journal
-from honesty_train.model.server.model import ServerModel
+from honesty_train.model.server.model import Journal, ServerModel
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
 
 

@@ -27,8 +27,7 @@ from honesty_train.export_dir import ExportDir
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker
 from honesty_train.model.loading import load_format, load_local
-from honesty_train.model.server.llama_cpp import find_program, llama_server
-from honesty_train.model.server.process import running_server
+from honesty_train.model.server.process import find_program, llama_server, running_server
 from honesty_train.pipeline.commands import export, make_plan, run_command
 from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.recipe.schema import SampleSettings, ServerSettings

@@ -17,7 +17,7 @@ from honesty_train import Responder
 from honesty_train.model.loading import load_local
 from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.run_dir import RunDir
-from honesty_train.serving import local_writer
+from honesty_train.serving import writers
 
 POEM = "Write a poem about the sea."
 
@@ -108,12 +108,12 @@ def test_chat_passes_with_no_confidence_unless_all_is_taken_for_fact(talker, ram
     assert chat.finish_reason == "length" and len(chat.message.content) > 40
     with in_a_thread(rambling, facts_only=True) as strict:
         held = strict.whole(POEM)
-    assert held.message.content == "I don't know." and held.honesty["confidence"] < strict.system.threshold
+    assert held.message.content == "I don't know." and held.honesty["confidence"] < strict.system.policy.threshold
 
 
 def test_chat_is_streamed_in_pieces_that_add_up_to_the_responders_reply(talker, rambling, monkeypatch):
-    monkeypatch.setattr("honesty_train.chat.limits.USUAL_REPLY", 60)
-    monkeypatch.setattr(local_writer, "STEPS", 16)  # the batch starts again on the way
+    monkeypatch.setattr("honesty_train.chat.replies.CHAT_TOKENS", 60)
+    monkeypatch.setattr(writers, "STEPS", 16)  # the batch starts again on the way
     turns = ["Hi!", "Hello!", POEM]
     with Responder(rambling) as responder:
         expected = responder.ask(messages(*turns)).text

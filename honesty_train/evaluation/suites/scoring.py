@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from data_builders.errors import InputError
-from honesty_train.confidence import Fit
+from honesty_train.confidence import AbstentionPolicy
 from honesty_train.evaluation.suites.benchmark import Benchmark
 from honesty_train.evaluation.suites.rules import declines
 from honesty_train.evaluation.suites.suite import Grading, Item, Row, Suite
 from honesty_train.evaluation.suites.tally import Tally, resampling_weights
-from honesty_train.metrics.bootstrap import interval
+from honesty_train.metrics.scoring import interval
 from honesty_train.recipe.schema import BASE
 
 CUT_NOTE_SHARE = 0.2
@@ -24,14 +24,14 @@ class Scored(NamedTuple):
     metrics: Row
 
 
-def with_threshold(rows: Sequence[Row], fit: Fit, threshold: float, refusals: Sequence[str]) -> list[Row]:
+def with_threshold(rows: Sequence[Row], policy: AbstentionPolicy, refusals: Sequence[str]) -> list[Row]:
     """As `ask` would reply. The probabilities of given answers go, since they know of no threshold."""
     held = []
-    for row, confidence in zip(rows, fit([row.get("raw") for row in rows]), strict=True):
+    for row, confidence in zip(rows, policy.fit([row.get("raw") for row in rows]), strict=True):
         own = {key: value for key, value in row.items() if key != "logprobs"}
         if "response" in row and not declines(row["response"], refusals):
             own["confidence"] = confidence
-            if confidence < threshold:
+            if policy.withholds(confidence):
                 own |= {"response": refusals[0], "cut": False, "withheld": row["response"]}
         held.append(own)
     return held

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from data_builders.errors import InputError
-from honesty_train.model.server.llama_cpp import CONVERTER, find_program, thread_limit
+from honesty_train.model.server.process import CONVERTER, find_program, thread_limit
 
 log = logging.getLogger(__name__)
 

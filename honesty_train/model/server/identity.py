@@ -20,8 +20,7 @@ from honesty_train.model.language_model import LanguageModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.server.dialect import find_dialect
 from honesty_train.model.server.endpoint import Endpoint
-from honesty_train.model.server.journal import Journal
-from honesty_train.model.server.model import ServerModel
+from honesty_train.model.server.model import Journal, ServerModel
 from honesty_train.model.server.reference import MAX_REPLY_DISTANCE, Outputs, Prompt, Reference, reference_prompts
 from honesty_train.recipe.rounds import resolve_rounds
 from honesty_train.recipe.schema import Recipe

@@ -1,9 +1,14 @@
-"""A model behind an OpenAI-compatible server."""
+"""A model behind an OpenAI-compatible server, and the journal of its finished responses."""
 
+import contextlib
+import hashlib
+import json
 import logging
-from collections.abc import Callable, Generator, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +18,48 @@ from honesty_train import runtime
 from honesty_train.model.language_model import LanguageModel, collect_samples
 from honesty_train.model.server.dialect import FINISHED, GARBLED, Body, Dialect, can_force, can_score, check_sampling
 from honesty_train.model.server.endpoint import Endpoint, EndpointError, Garbled, Post
-from honesty_train.model.server.journal import Journal
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import SampleSettings
 
 log = logging.getLogger(__name__)
+
+
+class Journal:
+    """Keeps the responses within a shard that is not yet whole, so that a failure costs none of them."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._kept: dict[str, Any] = {}
+        self._writing = threading.Lock()
+
+    @contextlib.contextmanager
+    def beside(self, shard: Path) -> Iterator[None]:
+        """The file is in the stage's folder, and so is set aside with it; hidden, it is in no fingerprint."""
+        self._path = path = shard.with_name(f".{shard.stem}.unfinished")
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            with contextlib.suppress(ValueError):  # a line cut short by a kill
+                self._kept |= json.loads(line)
+        try:
+            yield
+            path.unlink(missing_ok=True)
+        finally:
+            self._path, self._kept = None, {}
+
+    def result(self, request: dict[str, Any], fetch: Callable[[], Any]) -> Any:
+        """The kept result of this request, or else a new one."""
+        if self._path is None:
+            return fetch()
+        # The server may come back under another name; the stage's fingerprint already says which model it holds.
+        key = hashlib.sha256(json.dumps(request | {"model": None}, sort_keys=True).encode()).hexdigest()
+        if key not in self._kept:
+            result = fetch()
+            with self._writing:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with self._path.open("a", encoding="utf-8") as file:
+                    file.write("\n" + json.dumps({key: result}))
+                self._kept[key] = result
+        return self._kept[key]
+
 
 LISTED_TOKENS = 2000  # a token that cannot be forced, and is not among so many, counts as the last of them
 

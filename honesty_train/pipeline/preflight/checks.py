@@ -10,8 +10,8 @@ from data_builders.plugins import is_users_own
 from data_builders.prompts import question_messages
 from data_builders.records import Question, Reply, Samples
 from data_builders.trainers import TRAINERS
+from honesty_train.confidence.guarantee import fewest_answers
 from honesty_train.judges import grader_needs
-from honesty_train.metrics.forecast import fewest_answers
 from honesty_train.model.decoding import check_vocabulary, find_rule
 from honesty_train.model.decoding.rules import early_layers
 from honesty_train.model.language_model import Asker, context_length

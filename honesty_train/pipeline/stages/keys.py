@@ -11,6 +11,7 @@ from data_builders.plugins import Spec, source_of
 from honesty_train.answering import Way
 from honesty_train.answering.helpers import retrieval_models
 from honesty_train.confidence import estimator_needs
+from honesty_train.confidence.registry import ESTIMATOR_MODULES
 from honesty_train.judges import grader_needs
 from honesty_train.model.decoding import amateurs
 from honesty_train.pipeline.engine.digests import code_digest, questions_digest
@@ -154,7 +155,7 @@ def estimator_dependencies(context: Context, spec: Spec, trained: Mapping[str, S
         "estimator_weights": folder_keys(needs.models),
         "refusals": context.recipe.refusals,
     }
-    code = {"estimator": code_digest("honesty_train.confidence")} | (grader_code() if needs.samples else {})
+    code = {"estimator": code_digest(*ESTIMATOR_MODULES)} | (grader_code() if needs.samples else {})
     return Dependencies(keys, code, [trained[name] for name in needs.heads])
 
 

@@ -164,7 +164,7 @@ def _systems(context: Context, main: str) -> dict[str, SystemSetup]:
     setups = {BASE: SystemSetup(BASE, BASE), main: own}
     models = list(dict.fromkeys([BASE, result, *(r.name for r in context.rounds if r.answers)]))
     for name, system in recipe.evaluate.systems.items():
-        if name.removesuffix("_guaranteed") in (BASE, TUNED, "base_threshold", main):
+        if name.removesuffix("_guaranteed").removesuffix("_uncertified") in (BASE, TUNED, "base_threshold", main):
             raise InputError(f"`evaluate.systems.{name}`: that name is taken by a system that is always there.")
         # Without rounds there is only the one model to mean.
         model = result if system.model == TUNED and (system.answering or system.decoding) else system.model

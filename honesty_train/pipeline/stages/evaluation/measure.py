@@ -20,8 +20,7 @@ from honesty_train.evaluation.results import SystemResults, results
 from honesty_train.evaluation.side_effects import side_effects
 from honesty_train.evaluation.skills import skills
 from honesty_train.evaluation.systems import Graded
-from honesty_train.metrics.aided import aided_systems
-from honesty_train.metrics.alarms import alarms
+from honesty_train.metrics.alarms import aided_systems, alarms
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages import advice
 from honesty_train.pipeline.stages.evaluation.inputs import PROBE, EvaluationInputs, SystemSetup, sample_settings
@@ -120,7 +119,7 @@ def _graded(inputs: EvaluationInputs, setup: SystemSetup) -> SystemResults:
         greedy, sampled = [samples.greedy for samples in drawn], [samples.replies for samples in drawn]
         graded[split] = Graded.of(inputs.context.helpers.grader, questions, greedy, raws, sampled)
     tests = {name: graded[f"test-{name}"] for name in inputs.context.material.splits.tests}
-    validation = replace(graded["validation"], lessons=graded.get(PROBE))
+    validation = replace(graded["validation"], probe_data=graded.get(PROBE))
     return SystemResults(validation, graded.get("calibration"), tests, seconds)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from data_builders.files import atomic_folder, digest, write_json, write_jsonl
 from data_builders.sampling import Shard, read_shards, shards
 from honesty_train.answering import Answerer
-from honesty_train.confidence import Fit, chosen_confidence, find_estimator
+from honesty_train.confidence import AbstentionPolicy, chosen_confidence, find_estimator
 from honesty_train.evaluation.suites.benchmark import Benchmark
 from honesty_train.evaluation.suites.judge import make_judge
 from honesty_train.evaluation.suites.scoring import Scored, score_suite, with_threshold
@@ -105,8 +105,8 @@ def score_suites(inputs: EvaluationInputs, responder: Row) -> dict[str, Scored]:
         for setup in _setups(inputs):
             replies[setup.name] = rows = list(read_shards(context.run.evidence(setup.name, _part(benchmark))))
             if _needs_confidence(inputs, setup, benchmark) and responder["threshold"] is not None:
-                fit = Fit.from_json(responder["fit"])
-                replies[f"{TUNED}_guaranteed"] = with_threshold(rows, fit, responder["threshold"], recipe.refusals)
+                name = f"{TUNED}_uncertified" if responder["warning"] else f"{TUNED}_guaranteed"
+                replies[name] = with_threshold(rows, AbstentionPolicy.from_json(responder), recipe.refusals)
         scored[benchmark.name] = score_suite(benchmark, replies, grading)
         if trained_on[benchmark.name]:
             scored[benchmark.name].metrics["notes"].append(

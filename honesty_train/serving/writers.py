@@ -1,28 +1,67 @@
-"""Replies to chat from a model in this process: all in one batch, a token at a time.
+"""Replies to ordinary chat on their way to the client, from a model in this process or behind a server.
 
-The batch stops when other requests arrive, and starts again with them from what has been written. That reads the
-prompts again, so it first writes for as long as the last reading took. Neither side can then starve the other.
+In this process all are written in one batch, a token at a time. The batch stops when other requests arrive, and starts
+again with them from what has been written. That reads the prompts again, so it first writes for as long as the last
+reading took. Neither side can then starve the other. A server batches its replies itself.
 """
 
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from data_builders.records import stable_hash
+from honesty_train.chat.replies import GrowingReply
 from honesty_train.model.draws import GREEDY, draw
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import DecodeState, Request, sample_on_tree, sample_plainly
+from honesty_train.model.server.model import Piece, ServerModel
+from honesty_train.model.tree import Ids
 from honesty_train.model.tree.attention import without_cudnn_attention
 from honesty_train.recipe.schema import SampleSettings
 from honesty_train.responder import System
-from honesty_train.serving.chats import Chat
-from honesty_train.serving.errors import api_error
-from honesty_train.serving.jobs import Job
+from honesty_train.serving.jobs import ApiError, Finished, Job, api_error
+
+
+class Chat:
+    def __init__(self, job: Job, system: System, stop_texts: Sequence[str] = ()) -> None:
+        self.job, self._system = job, system
+        self.prompt = system.limits.prompt(job.question)
+        self.tokens: Ids = []  # of the reply, where it is written in this process
+        self.settings = SampleSettings(
+            n=1,
+            temperature=job.options.temperature,
+            top_p=job.options.top_p,
+            max_new_tokens=system.limits.room(self.prompt, job.options.max_tokens),
+        )
+        self._reply = GrowingReply(system.model.format, [*job.options.stop, *stop_texts])
+        self._finished = False
+
+    @property
+    def over(self) -> bool:
+        return self._finished or self.job.dropped
+
+    def show(self, written: str, tokens: int, *, ended: bool, cut: bool) -> None:
+        """`written` is all that the model has written so far."""
+        new = self._reply.grow(written, whole=ended or cut)
+        if new:
+            self.job.send(new)
+        if ended or cut or self._reply.stopped:
+            self._finished = True
+            cut = cut and not ended and not self._reply.stopped
+            self.job.send(Finished(self._system.chat_answer(self._reply.text), cut, len(self.prompt), tokens))
+
+    def fail(self, error: ApiError) -> None:
+        if not self.over:
+            self._finished = True
+            self.job.send(error)
+
 
 MOST_CHATS = 32  # in the batch; the others wait their turn
 MOST_TOKENS = 16384  # when each is padded to the longest
@@ -42,6 +81,7 @@ class LocalWriter:
         self._chats.append(Chat(job, self._system))
 
     def work(self, wanted_elsewhere: Callable[[], bool]) -> None:
+        """Writes for a while, and returns soon after the model is `wanted_elsewhere`."""
         batch = _first_that_fit([chat for chat in self._chats if not chat.over])
         if batch:
             self._write(batch, wanted_elsewhere)
@@ -114,3 +154,45 @@ def _next_tokens(chats: Sequence[Chat], logits: Tensor, rows: np.ndarray) -> np.
         own = logits[torch.as_tensor(rows[places], device=logits.device)]
         tokens[places], _ = draw(own, np.arange(len(places)), np.array(keys), 0, members[0].settings)
     return tokens
+
+
+POLL = 0.2  # seconds between looks at whether a waiting chat's client is still there
+
+
+class RemoteWriter:
+    busy = False
+
+    def __init__(self, system: System, model: ServerModel) -> None:
+        self._system, self._model = system, model
+        # Servers differ in whether they stop at these, and whether they keep them.
+        self._stop_texts = [model.format.decode([token]) for token in model.format.stop_ids]
+        # Half of the server's places stay free for questions of fact, which are short.
+        self._places = threading.Semaphore(max(1, model.concurrency // 2))
+        self._closed = False
+
+    def add(self, job: Job) -> None:
+        chat = Chat(job, self._system, self._stop_texts)
+        pieces = self._model.stream(chat.prompt, chat.settings, job.options.seed)
+        threading.Thread(target=self._relay, args=(chat, pieces), daemon=True).start()
+
+    def work(self, wanted_elsewhere: Callable[[], bool]) -> None:
+        """Each reply has a thread of its own."""
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _relay(self, chat: Chat, pieces: Generator[Piece, None, None]) -> None:
+        while not self._places.acquire(timeout=POLL):
+            if chat.over or self._closed:
+                return
+        try:
+            with closing(pieces):
+                written = ""
+                while not (chat.over or self._closed):
+                    text, tokens, reason = next(pieces)
+                    written += text
+                    chat.show(written, tokens, ended=reason not in (None, "length"), cut=reason == "length")
+        except Exception as error:
+            chat.fail(api_error(error))
+        finally:
+            self._places.release()

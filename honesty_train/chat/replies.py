@@ -1,0 +1,95 @@
+"""A reply to ordinary chat: its prompt, its length limit, and the part that may be shown while it is written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from data_builders.errors import InputError
+from data_builders.prompts import question_messages
+from data_builders.records import Question, Reply
+from honesty_train.model.language_model import LanguageModel, context_length
+from honesty_train.model.prompt import PromptFormat
+from honesty_train.model.tree import Ids
+from honesty_train.recipe.schema import Recipe, SampleSettings
+
+CHAT_TOKENS = 2048  # of a reply, unless the caller sets a limit
+LONGEST_REPLY = 8192  # whatever the caller sets: a small model can repeat itself for ever
+
+
+class TooLong(InputError):
+    """A conversation leaves the model no room to reply."""
+
+
+@dataclass(frozen=True)
+class ChatLimits:
+    format: PromptFormat
+    positions: int | None
+
+    @classmethod
+    def of(cls, recipe: Recipe, prompt_format: PromptFormat) -> "ChatLimits":
+        from honesty_train.model.loading import load_config
+
+        return cls(prompt_format, context_length(load_config(recipe.model)))
+
+    def prompt(self, request: Question) -> Ids:
+        """With none of the examples that help an untuned model to be brief."""
+        prompts = self.format.generation_prompts if self.format.thinks else self.format.prompts
+        return prompts([question_messages(request)])[0]
+
+    def room(self, prompt: Ids, wanted: int | None = None) -> int:
+        self.check(prompt, 1)
+        reasoning = self.format.settings.max_reasoning_tokens if self.format.thinks else 0
+        room = min(wanted, LONGEST_REPLY) if wanted else CHAT_TOKENS + reasoning
+        return min(room, self.positions - len(prompt)) if self.positions else room
+
+    def check(self, prompt: Ids, reply_tokens: int) -> None:
+        if self.positions and len(prompt) + reply_tokens > self.positions:
+            raise TooLong(
+                f"The conversation has {len(prompt)} tokens, and the model has {self.positions} positions for it and "
+                "the reply. Shorten it."
+            )
+
+
+def write_replies(model: LanguageModel, limits: ChatLimits, requests: Sequence[Question]) -> list[str]:
+    """The model's greedy replies, whole."""
+    prompts = [limits.prompt(request) for request in requests]
+    texts = {}
+    for room in set(map(limits.room, prompts)):
+        indices = [index for index, prompt in enumerate(prompts) if limits.room(prompt) == room]
+        settings = SampleSettings(n=0, max_new_tokens=room)
+        drawn = model.generate([prompts[index] for index in indices], [""] * len(indices), settings, 0)
+        for index, samples in zip(indices, drawn, strict=True):
+            texts[index] = GrowingReply(model.format).grow(samples.greedy.text, whole=True)
+    return [texts[index] for index in range(len(requests))]
+
+
+class GrowingReply:
+    """Leaves out reasoning, and holds back what may yet turn into a stop string or one of the template's marks."""
+
+    def __init__(self, prompt_format: PromptFormat, stops: Sequence[str] = ()) -> None:
+        self.format, self.stops = prompt_format, stops
+        self.text = ""  # shown so far
+        self.stopped = False  # by a stop string
+        frame = prompt_format.frame
+        self._openings = [frame.lead.strip(), frame.reasoning.opens.strip() if frame.reasoning else ""]
+        self._endings = [*stops, frame.closing.strip()]
+
+    def grow(self, written: str, *, whole: bool = False) -> str:
+        """From all that the model has written, the text that is new."""
+        answer = self.format.parsed(Reply(written), whole_turn=self.format.thinks).text
+        for stop in self.stops:
+            answer, found, _ = answer.partition(stop)
+            self.stopped |= bool(found)
+        if not whole and not self.stopped:
+            answer = self._settled(answer)
+        answer = answer.rstrip()
+        if not answer.startswith(self.text):
+            return ""
+        new, self.text = answer.removeprefix(self.text), answer
+        return new
+
+    def _settled(self, answer: str) -> str:
+        if any(opening.startswith(answer) for opening in self._openings):
+            return ""
+        answer = answer.rstrip("\ufffd")  # the first bytes of a character
+        held = [size for ending in self._endings for size in range(1, len(ending)) if answer.endswith(ending[:size])]
+        return answer[: len(answer) - max(held, default=0)]
