@@ -65,7 +65,7 @@ class Batcher:
         results: list[Result] = []
         while len(results) < len(items):
             waiting = (items[index] for index in range(len(results), len(items)))
-            batch = list(_within(waves * self.budget, waiting, cost))
+            batch = list(_next_batch(waiting, cost, self.budget, waves))
             try:
                 results += work(batch)
             except torch.OutOfMemoryError as error:
@@ -94,11 +94,16 @@ class Batcher:
         self.budget, self._fitted, self._grown = failed_bytes // 2, 0, False
 
 
-def _within(budget: int, items: Iterator[Item], cost: Callable[[Item], int]) -> Iterator[Item]:
-    """The first items that fit when each is padded to the largest; always at least one."""
-    largest = 0
-    for count, item in enumerate(items, start=1):
-        largest = max(largest, cost(item))
-        if count > 1 and count * largest > budget:
+def _next_batch(items: Iterator[Item], cost: Callable[[Item], int], budget: int, waves: int) -> Iterator[Item]:
+    """Yields the first items that fit when each is padded to the largest; always at least one.
+
+    It also stops before an item whose size would waste a whole wave on padding, which is more than a new batch costs.
+    """
+    largest = total = 0
+    for count, item in enumerate(items):
+        size = cost(item)
+        wasteful = size > largest and count * size - total > budget
+        largest, total = max(largest, size), total + size
+        if count and (wasteful or (count + 1) * largest > waves * budget):
             return
         yield item

@@ -93,7 +93,7 @@ class LocalModel:
             prompt, samples = len(request[0]), len(request[1])
             # On the tree a request's samples share its prompt, and the cache has up to two rows for each request.
             prompts = min(samples, 2) if self.on_tree else samples
-            cache = (prompts * prompt + samples * settings.max_new_tokens) * self._bytes.cache
+            cache = (prompts * prompt + samples * (settings.max_new_tokens - 1)) * self._bytes.cache
             prefill = prompt * (1 if self.on_tree else samples) * self._bytes.activations
             return cache + max(prefill + self._bytes.logits, samples * (self._bytes.activations + self._bytes.logits))
 

@@ -10,6 +10,7 @@ import torch
 from accelerate import dispatch_model
 from simulated_gpus import SimulatedGpus
 
+from honesty_train import runtime
 from honesty_train.model.batching import batch_bytes
 from honesty_train.model.loading import placement, weight_bytes
 from honesty_train.model.local import LocalModel
@@ -68,6 +69,13 @@ def test_sampling_and_scoring_give_the_hosts_results(architecture, token_tree, c
     assert found[0] == texts
     np.testing.assert_allclose(found[1], logprobs, atol=1e-4)
     np.testing.assert_allclose(found[2], states, atol=1e-4)
+
+
+def test_a_batch_may_take_what_torch_has_cached(tokenizer, gpus, monkeypatch):
+    monkeypatch.setattr(runtime, "free_memory", lambda: monkeypatch.setitem(FREE_BYTES, 0, 60 << 30))
+    network = tiny.make_model("llama", tokenizer)
+    with gpus:
+        assert batch_bytes(placed(network, 1)) == 50 << 30
 
 
 def test_batches_are_sized_by_the_fullest_gpu(tokenizer, gpus):

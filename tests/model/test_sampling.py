@@ -179,6 +179,12 @@ def test_the_batch_grows_again_after_a_passing_shortage():
     assert batch_sizes(lambda attempt: 20 if attempt <= 2 else 999, 320) == [64, 32, *[16] * 4, *[32] * 4, 64, 64]
 
 
+def test_one_long_prompt_does_not_take_room_from_many_short_ones():
+    sizes = []
+    Batcher(64).map(lambda batch: sizes.append(len(batch)) or list(batch), [1] * 100 + [8], cost=int, waves=16)
+    assert sizes == [100, 1]
+
+
 def test_a_lasting_shortage_wastes_few_batches():
     sizes = batch_sizes(lambda _: 20, 16 * 1000)
     assert sizes.count(16) == 1000 and len(sizes) <= 1010
