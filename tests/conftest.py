@@ -10,6 +10,13 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 import pytest
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` needs none of the optional packages that other folders' tests import."""
+    if config.option.markexpr == "gpu" and collection_path.parent == Path(__file__).parent:
+        return collection_path.name != "gpu"
+    return None
+
+
 def pytest_runtest_setup(item):
     gc.freeze()  # a run collects garbage between stages, and would spend half its time walking the libraries' objects
     if item.get_closest_marker("gpu"):

@@ -161,5 +161,6 @@ def test_an_adapter_on_some_layers_takes_a_refusal_point_and_is_exported(planted
     assert status == 2 and "lower share first" in error
     assert cli("run", recipe, "--model.use_peft=true", "--model.lora_depth=[0.5,1]", "--data.validation=80")[0] == 0
     keys = load_file(tmp_path / "run/model/adapter_model.safetensors")
-    assert any("lm_head" in key for key in keys) and not any(".layers.0." in key for key in keys)
+    assert any(len(keys[key]) == 17 for key in keys if "down_proj.lora_A" in key)  # one more than `lora_r`
+    assert not any(".layers.0." in key for key in keys)
     assert cli("export", tmp_path / "run", tmp_path / "export")[0] == 0

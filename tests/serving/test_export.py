@@ -64,13 +64,15 @@ def test_the_runs_folder_and_the_export_give_the_trained_logits(finished, plante
 
 
 @pytest.mark.parametrize("lora", [True, False])
-def test_the_refusal_point_changes_one_row_of_a_tied_head_and_no_embedding(finished, lora):
+def test_the_refusal_point_changes_one_projection_and_leaves_the_head_tied(finished, lora):
     fitted, plain = (
         AutoModelForCausalLM.from_pretrained(finished(lora, fit).parent / "export") for fit in (True, False)
     )
-    assert plain.lm_head.weight is plain.get_input_embeddings().weight
-    assert torch.equal(fitted.get_input_embeddings().weight, plain.get_input_embeddings().weight)
-    assert (fitted.lm_head.weight != plain.lm_head.weight).any(1).sum() == 1
+    assert fitted.lm_head.weight is fitted.get_input_embeddings().weight
+    changed = [
+        name for name, weight in fitted.state_dict().items() if not torch.equal(weight, plain.state_dict()[name])
+    ]
+    assert changed == ["model.layers.1.mlp.down_proj.weight"]
 
 
 def test_a_callers_system_message_replaces_the_recipes(planted, tmp_path, cli):

@@ -22,7 +22,7 @@ from data_builders.files import read_json, read_jsonl
 from data_builders.records import Question
 from honesty_train import InputError, Responder
 from honesty_train.export.gguf import exporting, programs
-from honesty_train.export.gguf.head import write_rows
+from honesty_train.export.gguf.refusal_point import write_rows
 from honesty_train.export_dir import ExportDir
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker

@@ -1,21 +1,21 @@
 """Set the refusal point again in a quantised file, so that it gives no more wrong answers than the run's model.
 
-Quantising blurs what a model knows and how readily it refuses. As in training, a direction that marks the start of an
+Quantising blurs what a model knows and how readily it refuses. A direction that marks the start of an
 answer is added to the refusal's row of the output head. How much is read from the quantised model's own replies.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 
 from data_builders.contexts import in_contexts
 from data_builders.records import Grader, Question, Reply, Verdict
-from honesty_train.export.gguf.head import holds_rows, write_rows
 from honesty_train.export.measuring import AT_ONCE
 from honesty_train.model.attempts import attempts_without_refusing, refusal_tokens
 from honesty_train.model.language_model import Asker
@@ -24,19 +24,19 @@ from honesty_train.progress import Progress
 from honesty_train.recipe.schema import Recipe
 from honesty_train.responder import System
 from honesty_train.run_dir import RunDir
-from honesty_train.training.refusal_point.directions import fit_marker
-from honesty_train.training.refusal_point.fitting import answer_states
-from honesty_train.training.terms.anchor import read_held
+from honesty_train.training.refusal_point.fitting import collect_states, fit_marker
+from honesty_train.training.terms.anchor import read_references
 
 log = logging.getLogger(__name__)
 
 MARKED_QUESTIONS = 192
 SPARED_REQUESTS = 128
-REFUSED_QUESTIONS = 16
 LISTED_TOKENS = 200  # a refusal that is not among so many is taken to be as likely as the last
 MOST_APPROACHES = 4
 CLEARANCE = 0.25  # logits past the last margin that is to be crossed, at most
 CHECKED_QUESTIONS = 24
+HEAD = "output.weight"
+ROUNDING = 0.05  # of a row's length; 8 bits lose about a tenth of this
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,15 @@ def find_reference(
     if not recipe.fit_refusal_point and not any(reply.text.startswith(openings) for reply in replies):
         return None
     marked = in_contexts(questions[:MARKED_QUESTIONS], recipe.contexts, recipe.seed)
-    starts, others = answer_states(asker, marked, replies[:MARKED_QUESTIONS])
-    refusing = [asker.continuation(question, recipe.refusals[0]) for question in questions[:REFUSED_QUESTIONS]]
-    requests = read_held(run.anchor)[:SPARED_REQUESTS] if recipe.anchor else []
-    spared = [states[1:] for states in model.hidden_states(refusing, depth=1.0)]
-    spared += model.hidden_states([(one.prompt, one.reply[:4]) for one in requests], depth=1.0)
-    marker = fit_marker(starts, np.vstack([others, *spared]))
-    head = model.model.get_output_embeddings().weight.detach()
-    rows = {
-        token: head[token].float().cpu().numpy().copy() for token in refusal_tokens(asker, marked[0], recipe.refusals)
-    }
-    return Reference(verdicts, rows, marker / np.median(starts @ marker))
+    requests = (
+        [(one.prompt, one.reply) for one in read_references(run.anchor)[:SPARED_REQUESTS]] if recipe.anchor else []
+    )
+    head = model.model.get_output_embeddings()
+    states = collect_states(asker, head, marked, replies[:MARKED_QUESTIONS], recipe.refusals[0], requests)
+    marker = fit_marker(states.answers, states.all_but_answers())
+    tokens = refusal_tokens(asker, marked[0], recipe.refusals)
+    rows = {token: head.weight[token].detach().float().cpu().numpy().copy() for token in tokens}
+    return Reference(verdicts, rows, marker / np.median(states.answers @ marker))
 
 
 def set_refusal_point(
@@ -184,3 +182,24 @@ def _margins(model: Any, prompts: Sequence[list[int]], tokens: Sequence[int]) ->
         margins.append(max(logprob for token, logprob in listed.items() if token not in tokens) - refusing)
         exact.append(any(token in listed for token in tokens))
     return np.array(margins), np.array(exact, dtype=bool)
+
+
+def holds_rows(file: Path, rows: Mapping[int, np.ndarray]) -> bool:
+    """Whether the file's output head has these rows. For some families the converter drops it, or rescales it."""
+    head = _head(gguf.GGUFReader(file))
+    if head is None:
+        return False
+    stored = {token: gguf.dequantize(head.data[token], head.tensor_type) for token in rows}
+    return all(np.linalg.norm(stored[token] - row) <= ROUNDING * np.linalg.norm(row) for token, row in rows.items())
+
+
+def write_rows(file: Path, rows: Mapping[int, np.ndarray]) -> None:
+    reader = gguf.GGUFReader(file, "r+")
+    head = _head(reader)
+    for token, row in rows.items():
+        head.data[token] = gguf.quantize(row.astype(np.float32), head.tensor_type)
+    reader.data.flush()
+
+
+def _head(reader: Any) -> Any:
+    return next((tensor for tensor in reader.tensors if tensor.name == HEAD), None)

@@ -34,7 +34,7 @@ def load_merged(settings: ModelSettings, folder: Path | None, quantise: bool = T
         untie_head(model)
     if not getattr(model, "is_quantized", False):
         add_biases(model, biased_modules(folder))
-    adapted = PeftModel.from_pretrained(model, folder)
+    adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")  # or every rank reads it onto GPU 0
     if getattr(model, "is_quantized", False):
         return adapted.get_base_model()
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)

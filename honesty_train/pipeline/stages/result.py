@@ -1,49 +1,55 @@
 """The stage that makes the run's own model folder from the last round's."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from data_builders.contexts import in_contexts
 from data_builders.errors import InputError
 from data_builders.faq import with_rows
-from data_builders.files import atomic_folder
+from data_builders.files import atomic_folder, write_json
 from data_builders.plugins import label_of
 from data_builders.records import Question, Reply
 from honesty_train.judges import grader_needs
 from honesty_train.pipeline.engine.digests import questions_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.context import Context
-from honesty_train.pipeline.stages.keys import RefusalPointKeys, asking_keys, grader_keys
+from honesty_train.pipeline.stages.keys import asking_keys, grader_keys
+from honesty_train.pipeline.versions import grader_code
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import BASE
+
+log = logging.getLogger(__name__)
 
 
 def result_stage(context: Context, last: Round, trained: Stage) -> Stage:
     recipe = context.recipe
-    keys: RefusalPointKeys | tuple[()] = ()
+    keys: dict[str, Any] = {}
     if recipe.fit_refusal_point:
         if recipe.model.use_dora or recipe.model.lora_modules_to_save:
             raise InputError(
                 "`fit_refusal_point` cannot be used with `model.use_dora` or `model.lora_modules_to_save`."
             )
-        keys = RefusalPointKeys(
-            validation=questions_digest(_validation(context)),
-            grader=grader_keys(context),
-            wrong_cost=recipe.wrong_cost,
-            limits=recipe.sample.model_dump(include={"max_new_tokens", "stop"}),
-        )
-    sampling = []
-    if recipe.fit_refusal_point and label_of(recipe.grader, "grader") == "agreement" and _unanswered(context):
-        sampling.append(asking_keys(context, BASE, recipe.sample, evaluating=True))
+        keys = {
+            "validation": questions_digest(_validation(context)),
+            "grader": grader_keys(context),
+            "wrong_cost": recipe.wrong_cost,
+            "limits": recipe.sample.model_dump(include={"max_new_tokens", "stop"}),
+        }
+        if label_of(recipe.grader, "grader") == "agreement" and _unanswered(context):
+            keys["stand_ins"] = asking_keys(context, BASE, recipe.sample, evaluating=True)
     work = partial(_make, context, context.run.round(last.name).model)
     return Stage(
         "model",
         command="train",
-        keys=["model", keys, *sampling],
+        keys=keys,
+        code={"version": 2} | grader_code() if recipe.fit_refusal_point else {},
         needs=[trained],
         outputs=[context.run.model],
+        extras=[context.run.model_shortfalls],
         work=work,
         round=last.name,
     )
@@ -52,12 +58,39 @@ def result_stage(context: Context, last: Round, trained: Stage) -> Stage:
 def _make(context: Context, source: Path) -> None:
     with atomic_folder(context.run.model) as folder:
         shutil.copytree(source, folder, dirs_exist_ok=True)
-        if context.recipe.fit_refusal_point:
-            from honesty_train.training.refusal_point import fit_refusal_point
+        shortfalls = _set_refusal_point(context, source, folder) if context.recipe.fit_refusal_point else []
+    for shortfall in shortfalls:
+        log.warning("%s", shortfall)
+    write_json(context.run.model_shortfalls, shortfalls)
 
-            sampled, grader = _stand_ins(context), context.helpers.grader
-            context.models.close()
-            fit_refusal_point(context.recipe, context.run, source, folder, _validation(context), grader, sampled)
+
+def _set_refusal_point(context: Context, source: Path, folder: Path) -> list[str]:
+    """Changes `folder`, which is a copy of the model in `source`. Gives what could not be done."""
+    from honesty_train.model.language_model import Asker
+    from honesty_train.model.loading import is_adapter, load_local, load_weights
+    from honesty_train.training.refusal_point.fitting import fit_refusal_point
+    from honesty_train.training.refusal_point.weights import add_to_saved_adapter, add_to_weights
+    from honesty_train.training.saving import follow_umask
+    from honesty_train.training.terms.anchor import read_references
+
+    recipe, samples, grader = context.recipe, _stand_ins(context), context.helpers.grader
+    context.models.close()
+    requests = [(one.prompt, one.reply) for one in read_references(context.run.anchor)] if recipe.anchor else []
+    asker = Asker(load_local(recipe, source), recipe.sample.greedy(), recipe.seed, trained=True)
+    point = fit_refusal_point(
+        asker, _validation(context), grader, recipe.refusals, recipe.wrong_cost, requests, samples
+    )
+    del asker  # its weights make room for those that are saved
+    if point.update and is_adapter(folder):
+        add_to_saved_adapter(point.update, folder)
+    elif point.update:
+        model = load_weights(recipe.model, source, "auto", quantise=False)
+        add_to_weights(point.update, model)
+        for old in folder.glob("model*.safetensors*"):
+            old.unlink()
+        model.save_pretrained(folder)
+    follow_umask(folder)
+    return point.shortfalls
 
 
 def _unanswered(context: Context) -> list[Question]:
