@@ -156,9 +156,9 @@ def faq(turn: Turn) -> Steps[Reply]:
 
 def _own_reply(turn: Turn) -> Steps[Reply]:
     """No threshold holds it back."""
-    return replace((yield from turn.chat()), logprob=0.0, support=0.0)
+    return replace((yield from turn.chat()), support=0.0)
 
 
 def _cited(text: str, row: Passage, log_odds: float) -> Reply:
-    support = -float(np.logaddexp(0, -log_odds))
-    return Reply(text, logprob=support, support=support, citation=row)
+    """Its support is the chance that the row answers the question."""
+    return Reply(text, support=-float(np.logaddexp(0, -log_odds)), citation=row)

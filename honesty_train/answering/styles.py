@@ -75,7 +75,7 @@ def drawn_replies(turn: Turn, n: int, style: str) -> Steps[list[Reply]]:
 
 
 def vote(turn: Turn, *, n: Count = 5, style: Style = "direct", min_share: Share = 0.0) -> Steps[Reply]:
-    """Self-consistency (Wang et al., 2023). The winner's share of the votes stands in for its probability."""
+    """Self-consistency (Wang et al., 2023). The winner's share of the votes is its `support`."""
     replies = yield from drawn_replies(turn, n, style)
     # The recipe's own wordings of a refusal vote together with the usual ones.
     texts = [USUAL_REFUSAL if turn.refusals.found_in(attempted_answer(reply.text)) else reply.text for reply in replies]
@@ -83,7 +83,7 @@ def vote(turn: Turn, *, n: Count = 5, style: Style = "direct", min_share: Share 
     winner, votes = Counter(clusters).most_common(1)[0]
     if votes < min_share * n:
         return turn.refusal
-    return replace(replies[clusters.index(winner)], logprob=math.log(votes / n))
+    return replace(replies[clusters.index(winner)], support=math.log(votes / n))
 
 
 @needs(reward_model=True)
@@ -129,7 +129,7 @@ def consensus(
     kept = _common_statements(turn, replies, min_share, model)
     if len(kept) > 1:
         return (yield from turn.answer("sum_up", statements="\n".join(kept)))
-    return next((Reply(text, logprob=math.log(share)) for text, share in kept.items()), turn.refusal)
+    return next((Reply(text, support=math.log(share)) for text, share in kept.items()), turn.refusal)
 
 
 def self_verification(turn: Turn, *, n: Few = 5, checks: Few = 2, style: Style = "direct") -> Steps[Reply]:

@@ -83,7 +83,7 @@ def test_a_style_reasons_and_then_gives_only_the_answer(answer, style):
 
 def test_a_vote_groups_spellings_and_can_abstain(answer):
     reply = answer("vote", "Cusco", "Lima", "lima.", "Quito", "LIMA")
-    assert reply.text == "Lima" and reply.logprob == pytest.approx(math.log(0.6))
+    assert reply.text == "Lima" and reply.support == pytest.approx(math.log(0.6))
     assert sum(step.calls for step in reply.trace) == 5
     assert answer({"name": "vote", "n": 3, "min_share": 0.5}, "a", "b", "c").text == REFUSAL
     assert answer({"name": "vote", "n": 2, "style": "step_back"}, "x", "Lima", "y", "Lima").text == "Lima"
@@ -300,7 +300,7 @@ def test_atomic_self_consistency_drops_what_few_replies_say(answer, word_entaile
     answer(way, "It is Lima. It is wet.", "Surely Lima. It is old.", "Quito. Very old. So old.", "Lima, and old.")
     assert "\nIt is Lima.\nIt is old.\n\n" in answer.prompts[-1] and "wet" not in answer.prompts[-1]
     assert answer(way, "Lima", "Quito", "Oslo").text == REFUSAL
-    assert answer(way, "Lima", "Quito", "Lima").logprob == pytest.approx(math.log(2 / 3))
+    assert answer(way, "Lima", "Quito", "Lima").support == pytest.approx(math.log(2 / 3))
 
 
 def test_self_verification_prefers_the_answer_that_gives_back_the_masked_name(answer):
