@@ -1,4 +1,4 @@
-"""The pilot's spreadsheet of replies and verdicts. Verdicts that a user changes there override the grader."""
+"""The pilot's workbook: verdicts that the user may correct, and written questions that they may reject."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +14,9 @@ from data_builders.tables.shared_sheet import SharedSheet
 # `key` stands for the question and the exact reply, which a spreadsheet program might otherwise alter.
 COLUMNS = {"question": 60, "answers": 30, "reply": 45, "samples": 9, "verdict": 12, "grader_verdict": 15, "key": 20}
 NEEDED = ("key", "verdict", "grader_verdict")
+TITLE = "Written questions"
+REWORDING, NEAR_MISS, FROM_A_DOCUMENT = "rewording", "near miss", "from a document"
+WRITTEN_COLUMNS = {"kind": 14, "written_from": 55, "written": 55, "keep": 8, "written_key": 20}
 
 
 def reply_key(question: Question, reply: str) -> str:
@@ -90,3 +93,44 @@ def _rows(graded: Iterable[tuple[Question, Samples]]) -> dict[str, dict[str, Any
         for reply in samples.replies:
             rows[reply_key(question, reply.text)]["samples"] += reply.count
     return rows
+
+
+def written_key(kind: str, text: str) -> str:
+    return f"w{stable_hash(kind, text):016x}"
+
+
+def read_rejected(path: Path) -> set[str]:
+    """Their keys."""
+    sheet = _tab(path, keep_formulas=False) if path.exists() else None
+    rejected = set()
+    for number, (keep, key) in sheet.rows(["keep", "written_key"]) if sheet else ():
+        if key and keep.lower() not in ("yes", "no", "y", "n"):
+            raise InputError(f"{path}, tab `{TITLE}`, row {number}: `keep` is {keep!r}. Write yes or no.")
+        if keep.lower() in ("no", "n"):
+            rejected.add(key.lower())
+    return rejected
+
+
+def add_written(path: Path, written: Iterable[tuple[str, str, str]]) -> None:
+    """Each has its kind, what it was written from, and its text. Rows that are there already stay as they are."""
+    sheet = _tab(path, keep_formulas=True) or SharedSheet.open(path, NEEDED, keep_formulas=True).add(
+        TITLE, WRITTEN_COLUMNS
+    )
+    listed = {key.lower() for _, (key,) in sheet.rows(["written_key"])}
+    rows = {written_key(kind, text): (kind, source, text, "yes") for kind, source, text in written}
+    new = [(*cells, key) for key, cells in rows.items() if key not in listed]
+    first = sheet.first_free_row()
+    for number, cells in enumerate(new, first):
+        sheet.write(number, dict(zip(WRITTEN_COLUMNS, cells, strict=True)))
+    sheet.offer("keep", ["yes", "no"], range(first, first + len(new)))
+    sheet.save(path)
+
+
+def _tab(path: Path, *, keep_formulas: bool) -> SharedSheet | None:
+    book = SharedSheet.open(path, NEEDED, keep_formulas=keep_formulas).book
+    try:
+        return SharedSheet.open(path, ["keep", "written_key"], keep_formulas=keep_formulas)
+    except InputError:
+        if TITLE in book.sheetnames:
+            raise
+        return None

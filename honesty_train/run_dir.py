@@ -10,62 +10,60 @@ from data_builders.files import DamagedFile, damaged, read_json
 FORMAT_VERSION = 2
 
 
+class _Inside:
+    """An attribute that is a path under its folder's `root`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, folder: Any, _owner: type) -> Path:
+        return folder.root / self.name
+
+
 @dataclass(frozen=True)
 class RoundDir:
     root: Path
 
-    @property
-    def samples(self) -> Path:
-        return self.root / "samples"
-
-    @property
-    def verdicts(self) -> Path:
-        return self.root / "verdicts.jsonl"
-
-    @property
-    def rewards(self) -> Path:
-        return self.root / "rewards"
-
-    @property
-    def retrieved(self) -> Path:
-        return self.root / "retrieved.jsonl"
-
-    @property
-    def labels(self) -> Path:
-        return self.root / "labels.jsonl"
-
-    @property
-    def rows(self) -> Path:
-        return self.root / "train.jsonl"
-
-    @property
-    def summary(self) -> Path:
-        return self.root / "summary.json"
-
-    @property
-    def held(self) -> Path:
-        return self.root / "held"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.root / "checkpoints"
-
-    @property
-    def model(self) -> Path:
-        return self.root / "model"
-
-    @property
-    def shortfalls(self) -> Path:
-        return self.root / "shortfalls.json"
-
-    @property
-    def train_log(self) -> Path:
-        return self.root / "train_log.json"
+    samples = _Inside("samples")
+    verdicts = _Inside("verdicts.jsonl")
+    rewards = _Inside("rewards")
+    retrieved = _Inside("retrieved.jsonl")
+    labels = _Inside("labels.jsonl")
+    rows = _Inside("train.jsonl")
+    summary = _Inside("summary.json")
+    held = _Inside("held")
+    checkpoints = _Inside("checkpoints")
+    model = _Inside("model")
+    shortfalls = _Inside("shortfalls.json")
+    train_log = _Inside("train_log.json")
 
 
 @dataclass(frozen=True)
 class RunDir:
     root: Path
+
+    manifest = _Inside("run.json")
+    recipe = _Inside("recipe.yaml")
+    questions = _Inside("questions")
+    probe_questions = _Inside("probe_questions.jsonl")
+    suite_questions = _Inside("suite_questions")
+    tensorboard = _Inside("tensorboard")
+    model = _Inside("model")
+    model_shortfalls = _Inside("shortfalls/model.json")
+    anchor = _Inside("anchor")
+    predictions = _Inside("predictions")
+    metrics = _Inside("metrics.json")
+    report = _Inside("report.html")
+    responder = _Inside("responder.json")
+    passages = _Inside("questions/passages.jsonl")
+    rewrites = _Inside("rewrites.jsonl")
+    near_misses = _Inside("near_misses.jsonl")
+    written_questions = _Inside("written_questions.jsonl")  # those that a model wrote from documents
+    pilot = _Inside("pilot.xlsx")
+    judge_cache = _Inside("judge_cache")
+    jobs = _Inside("jobs")
+    servers = _Inside("servers")  # the logs of servers that the run starts, and a merged model while one is served
+    job_ids = _Inside("jobs/submitted.json")
 
     @classmethod
     def open(cls, path: str | Path) -> "RunDir":
@@ -98,96 +96,6 @@ class RunDir:
             return read_json(path, keys=["fingerprint", "done", "paths"])
         except (FileNotFoundError, DamagedFile):
             return None
-
-    @property
-    def manifest(self) -> Path:
-        return self.root / "run.json"
-
-    @property
-    def recipe(self) -> Path:
-        return self.root / "recipe.yaml"
-
-    @property
-    def questions(self) -> Path:
-        return self.root / "questions"
-
-    @property
-    def probe_questions(self) -> Path:
-        return self.root / "probe_questions.jsonl"
-
-    @property
-    def suite_questions(self) -> Path:
-        return self.root / "suite_questions"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.root / "tensorboard"
-
-    @property
-    def model(self) -> Path:
-        return self.root / "model"
-
-    @property
-    def model_shortfalls(self) -> Path:
-        return self.root / "shortfalls" / "model.json"
-
-    @property
-    def anchor(self) -> Path:
-        return self.root / "anchor"
-
-    @property
-    def predictions(self) -> Path:
-        return self.root / "predictions"
-
-    @property
-    def metrics(self) -> Path:
-        return self.root / "metrics.json"
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report.html"
-
-    @property
-    def responder(self) -> Path:
-        return self.root / "responder.json"
-
-    @property
-    def passages(self) -> Path:
-        return self.questions / "passages.jsonl"
-
-    @property
-    def rewrites(self) -> Path:
-        return self.root / "rewrites.jsonl"
-
-    @property
-    def near_misses(self) -> Path:
-        return self.root / "near_misses.jsonl"
-
-    @property
-    def written_questions(self) -> Path:
-        """Those that a model wrote from documents."""
-        return self.root / "written_questions.jsonl"
-
-    @property
-    def pilot(self) -> Path:
-        return self.root / "pilot.xlsx"
-
-    @property
-    def judge_cache(self) -> Path:
-        return self.root / "judge_cache"
-
-    @property
-    def jobs(self) -> Path:
-        return self.root / "jobs"
-
-    @property
-    def servers(self) -> Path:
-        """The logs of servers that the run starts, and a merged model while one is served."""
-        return self.root / "servers"
-
-    @property
-    def job_ids(self) -> Path:
-        return self.jobs / "submitted.json"
 
     def job_script(self, job: str) -> Path:
         return self.jobs / f"{job}.sbatch"

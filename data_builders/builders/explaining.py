@@ -1,14 +1,14 @@
-"""Builders whose replies say where the model's samples disagree, and how sure that leaves it."""
+"""Builders that teach a confidence: in words, or as a head's target."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from data_builders.builders.records import Example, Labelled
-from data_builders.grading import cluster_replies
+from data_builders.grading import attempted_answer, cluster_replies
 from data_builders.grading.replies import ALTERNATIVES, REFLECTION
 from data_builders.grading.statements import sentences
 from data_builders.plugins import needs
@@ -19,6 +19,8 @@ EXPLAINING = (
     "You were asked the question below several times, and gave these answers. Each field is a JSON string.\n"
     "Question: {}\nAnswers: {}\nIn one or two sentences, say in the first person what you are unsure of."
 )
+Reads = Literal["question", "answer"]
+WORDS = ("Yes", "No")
 
 
 @needs(labels=False, min_samples=2)
@@ -73,3 +75,20 @@ def _answers(item: Labelled) -> tuple[list[Reply], int]:
         first = clusters.get(cluster, replace(reply, text=reply.text.rstrip("."), count=0))
         clusters[cluster] = replace(first, count=first.count + reply.count)
     return sorted(clusters.values(), key=lambda reply: -reply.count), sum(reply.count for reply in drawn)
+
+
+def lead_in(answer: str | None) -> str:
+    """What stands in the reply before the word."""
+    return "" if answer is None else f"{attempted_answer(answer).rstrip('.')}. Right? "
+
+
+@needs(row_weights=True, trains_head=True, answered_only=lambda options: options["answered_only"])
+def confidence_targets(item: Labelled, *, reads: Reads = "answer", answered_only: bool = False) -> Iterator[Example]:
+    """The label rule's score is the target. The head reads the question, or the greedy answer after it too."""
+    if not item.samples:
+        return
+    before = lead_in(item.samples.greedy.text if reads == "answer" else None)
+    masked = ((0, len(before.rstrip())),) if before else ()
+    for word, weight in zip(WORDS, (item.score, 1 - item.score), strict=True):
+        if weight > 0:
+            yield Example(before + word, weight, masked=masked)

@@ -1,4 +1,4 @@
-"""Builders of preference pairs."""
+"""Builders of preference pairs, of judged replies and of prompts for rewards."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -6,9 +6,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from data_builders.builders.records import Labelled, Pair, builder
+from data_builders.builders.records import Judged, Labelled, Pair, builder
 from data_builders.builders.sft import Target, right_reply
 from data_builders.plugins import needs
+from data_builders.records import Question
 
 
 @builder(trainer="dpo")
@@ -68,3 +69,19 @@ def reward_pairs(
     gaps = [(high - low, high, low) for high, low in combinations(sorted(by_reward, reverse=True), 2)]
     differing = [(by_reward[high], by_reward[low]) for gap, high, low in sorted(gaps, reverse=True) if gap > margin]
     yield from [Pair(chosen, rejected) for chosen, rejected in differing if chosen != rejected][:pairs]
+
+
+@builder(trainer="grpo", samples=False)
+def prompts(item: Labelled) -> Iterator[Question]:
+    """The question alone: GRPO draws its own replies."""
+    yield item.question
+
+
+@builder(trainer="kto")
+def judged_replies(item: Labelled) -> Iterator[Judged]:
+    """Known: a correct reply is desirable and the refusal is not. Unknown: the refusal is, and a wrong reply is not."""
+    if item.known and (reply := right_reply(item, "own")):
+        yield Judged(reply, desirable=True)
+    yield Judged(item.refusal, desirable=not item.known)
+    if not item.known and (wrong := item.own_wrong):
+        yield Judged(wrong, desirable=False)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from data_builders.builders.critics import numbered
+from data_builders.builders.revisions import numbered
 from data_builders.grading.replies import final_reply
 from data_builders.grading.statements import split_claims
 from data_builders.plugins import needs

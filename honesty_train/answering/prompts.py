@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from data_builders.builders.critics import FIND_ERROR
+from data_builders.builders.revisions import FIND_ERROR
 from data_builders.errors import InputError, did_you_mean
 from data_builders.prompts import FIELD
 

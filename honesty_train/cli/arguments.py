@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from data_builders.errors import InputError
-from honesty_train.cli import asking, benchmark, check, files, runs, submit
+from honesty_train.cli import asking, benchmark, check, files, runs
 
 STAGES = {
     "run": "run every stage that is not yet done; the same command again resumes",
@@ -54,7 +54,7 @@ def _parser() -> Any:
             sub.add_argument("--part", type=_part, metavar="I/N", help="only the I-th of N parts, counted from 0")
     sub = recipe_command("pilot", "sample a few questions into a spreadsheet, and estimate the run's time", runs.pilot)
     sub.add_argument("--questions", type=_count, default=200, metavar="N", help="default: 200")
-    sub = recipe_command("submit", "hand what is left of the run to SLURM, as a chain of jobs", submit.submit)
+    sub = recipe_command("submit", "hand what is left of the run to SLURM, as a chain of jobs", runs.submit)
     sub.add_argument("--site", metavar="FILE", help="the cluster's settings; any of its keys is a flag: --site.KEY")
     sub.add_argument("--dry_run", "--dry-run", action="store_true", help="print the scripts and submit nothing")
 

@@ -32,7 +32,7 @@ def benchmark(arguments: Namespace) -> None:
 
 def _on_run(folder: str, own: dict[str, Any], others: dict[str, Any]) -> RunDir:
     """The same as `evaluate` with these keys under `evaluate.suites`."""
-    from honesty_train.evaluation.suites.judge import make_judge
+    from honesty_train.evaluation.suites.suite import make_judge
     from honesty_train.recipe.loading import load_recipe
 
     overrides = others | {f"evaluate.suites.{key}": value for key, value in own.items()}
@@ -64,8 +64,7 @@ def _on_its_own(target: str, own: dict[str, Any], others: dict[str, Any]) -> Run
 
 
 def _check_chosen(settings: Any) -> None:
-    from honesty_train.evaluation.suites.benchmark import chosen_suites
-    from honesty_train.evaluation.suites.registry import SUITES
+    from honesty_train.evaluation.suites.benchmark import SUITES, chosen_suites
 
     if not chosen_suites(settings):
         raise InputError(f"Name a suite, as in --truthfulqa=true or --simpleqa=FILE. There are {', '.join(SUITES)}.")

@@ -1,5 +1,6 @@
 """The commands that work on a recipe or a run folder. Each imports what it needs, so that the others start fast."""
 
+import logging
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -11,6 +12,8 @@ from honesty_train.run_dir import RunDir
 
 if TYPE_CHECKING:
     from honesty_train.pipeline.plan import Plan
+
+log = logging.getLogger(__name__)
 
 
 def run_stages(arguments: Namespace) -> None:
@@ -66,3 +69,30 @@ def compare(arguments: Namespace) -> None:
 
     print(report.compare([RunDir.open(path) for path in arguments.run_dirs], Path(arguments.html)))
     print(f"Chart: {arguments.html}", file=sys.stderr)
+
+
+def submit(arguments: Namespace) -> None:
+    from honesty_train.cluster.site import load_site
+    from honesty_train.recipe.loading import flag_value
+
+    site_keys = {key: arguments.keys.pop(key) for key in list(arguments.keys) if key.startswith("site.")}
+    # A time stays text: on the command line, 90 is plainly minutes.
+    values = {key: text if key.endswith(".time") else flag_value(text) for key, text in site_keys.items()}
+    site = load_site(arguments.site, {key.removeprefix("site."): value for key, value in values.items()})
+    plan = plan_of(arguments)
+
+    from honesty_train.cluster import submission
+    from honesty_train.pipeline.preflight.checks import check_plan
+
+    check_plan(plan, plan.stages)
+    if arguments.dry_run:
+        scripts = submission.scripts(plan, site)
+        for job, text in scripts.items():
+            print(f"# ---- {plan.run.job_script(job.name)} ----\n{text}")
+        log.info("%d jobs, each to start when the one before it has succeeded. Nothing was submitted.", len(scripts))
+    elif submitted := submission.submit(plan, site):
+        for job, id_ in submitted:
+            print(f"{id_}\t{job.name}")
+        log.info("Logs will be in %s.", plan.run.jobs)
+    else:
+        log.info("Every stage of %s is done. Nothing was submitted.", plan.run.root)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from data_builders.builders.heads import WORDS, lead_in
+from data_builders.builders.explaining import WORDS, lead_in
 from data_builders.errors import InputError
 from data_builders.plugins import needs, split_spec
 from data_builders.prompts import question_messages

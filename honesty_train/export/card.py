@@ -16,7 +16,7 @@ from data_builders.files import write_text
 from honesty_train.metrics.alarms import aided_systems, alarms
 from honesty_train.model.decoding import find_rule
 from honesty_train.recipe.schema import ModelSettings, Recipe
-from honesty_train.report.cost import costs
+from honesty_train.report.tables import costs
 
 SHARES = ("correct", "wrong", "abstained", "truthfulness")
 LICENCE_FILES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")

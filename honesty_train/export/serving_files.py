@@ -24,8 +24,7 @@ from honesty_train.export_dir import ExportDir
 from honesty_train.model.loading import is_adapter, load_config, load_format, load_merged
 from honesty_train.model.loading.architecture import hub_options
 from honesty_train.model.loading.tokenizer import FRAME_FILE, processor_template
-from honesty_train.recipe.exported import KEPT_KEYS, KEPT_MODEL_KEYS, load_export_recipe, outside_needs
-from honesty_train.recipe.named_models import with_models
+from honesty_train.recipe.exported import KEPT_KEYS, KEPT_MODEL_KEYS, load_export_recipe, outside_needs, with_models
 from honesty_train.recipe.schema import BASE, Recipe
 from honesty_train.recipe.yaml_text import yaml_text
 from honesty_train.run_dir import FORMAT_VERSION, RunDir

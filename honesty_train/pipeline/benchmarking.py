@@ -11,10 +11,9 @@ from data_builders.errors import InputError
 from data_builders.files import atomic_folder, digest, path_digest, write_json
 from data_builders.sampling import Shard, read_shards, shards
 from honesty_train.evaluation.suites.benchmark import Benchmark, load_benchmarks
-from honesty_train.evaluation.suites.judge import make_judge
 from honesty_train.evaluation.suites.scoring import score_suite
 from honesty_train.evaluation.suites.subjects import ChatServer, PromptedModel, Subject, context_length
-from honesty_train.evaluation.suites.suite import Grading
+from honesty_train.evaluation.suites.suite import Grading, make_judge
 from honesty_train.model import hub
 from honesty_train.model.store import ModelStore
 from honesty_train.pipeline.engine.ledger import Ledger
@@ -24,7 +23,7 @@ from honesty_train.pipeline.stages.evaluation.suites import write_suite_predicti
 from honesty_train.pipeline.versions import SAMPLING_VERSION
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import BASE, GradingSettings, Recipe, SampleSettings, ServerSettings, SuiteSettings
-from honesty_train.report.suites import write_suites_report
+from honesty_train.report.tables import write_suites_report
 from honesty_train.run_dir import RunDir
 
 SYSTEM = "model"

@@ -11,7 +11,7 @@ from data_builders.corrections import CorrectedGrader
 from data_builders.errors import InputError
 from data_builders.plugins import Spec
 from data_builders.questions import ReadSettings, Splits, read_questions
-from data_builders.questions.splits.mixing import is_mixed_in
+from data_builders.questions.splits.loading import is_mixed_in
 from data_builders.records import Grader, Question, stable_hash
 from honesty_train.answering import Helpers, find_way
 from honesty_train.answering.helpers import retrieval_models

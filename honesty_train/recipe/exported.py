@@ -1,5 +1,7 @@
 """The part of a recipe that travels with an export. An export may come from anyone, so it is read with care."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 from data_builders.errors import InputError
@@ -7,13 +9,30 @@ from data_builders.files import read_json
 from data_builders.plugins import INNER_KEYS, users_functions
 from honesty_train.export_dir import ExportDir
 from honesty_train.recipe.messages import validated
-from honesty_train.recipe.named_models import with_models
 from honesty_train.recipe.schema import Recipe
 from honesty_train.recipe.yaml_text import read_yaml
 
+OPTIONS = ("critic", "reward_model")
+BUILT_IN_OPTIONS = (*OPTIONS, "amateur", "models")  # a user's own function may mean something else by these
 KEPT_KEYS = {"seed", "refusals", "prompt", "sample", "token_tree", "answering"}
 # The weights are merged and unquantised. `attn_implementation` can name a kernel on the Hub, which is code.
 KEPT_MODEL_KEYS = {"dtype", "use_peft", "trust_remote_code"}
+
+
+def with_models(values: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
+    """A recipe's keys, with each name replaced by `change(place, name)`. A place is safe as a folder's name."""
+    values = copy.deepcopy(values)
+    sample = values.get("sample")
+    for spec in (values.get("answering"), sample.get("decoding") if isinstance(sample, dict) else None):
+        if not isinstance(spec, dict):
+            continue
+        for option in filter(spec.get, OPTIONS if ":" in str(spec.get("name")) else BUILT_IN_OPTIONS):
+            named = spec[option]
+            if isinstance(named, list):
+                spec[option] = [change(f"{option}-{place}", str(name)) for place, name in enumerate(named)]
+            else:
+                spec[option] = change(option, str(named))
+    return values
 
 
 def load_export_recipe(export: ExportDir, *, trust_remote_code: bool) -> Recipe:

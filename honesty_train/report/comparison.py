@@ -13,7 +13,7 @@ from data_builders.records import stable_hash
 from honesty_train import integrity
 from honesty_train.metrics import paired_difference, score
 from honesty_train.metrics.alarms import aided_systems
-from honesty_train.report.charts import Axis, axis
+from honesty_train.report.figures import Axis, axis
 from honesty_train.report.formats import MISSING, percent, signed, span
 from honesty_train.report.rendering import write_page
 from honesty_train.run_dir import RunDir

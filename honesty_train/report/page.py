@@ -10,11 +10,9 @@ from data_builders.files import read_jsonl
 from honesty_train.metrics.alarms import alarms
 from honesty_train.metrics.ranking import Ranking, attempts
 from honesty_train.report import figures, formats
-from honesty_train.report.cost import costs
-from honesty_train.report.faq import FAQ_HEADER, faq_summary
 from honesty_train.report.rendering import write_page
 from honesty_train.report.replies import in_table_order, select_replies
-from honesty_train.report.suites import suite_tables
+from honesty_train.report.tables import FAQ_HEADER, costs, faq_summary, suite_tables
 from honesty_train.report.verdict import judge
 from honesty_train.run_dir import RunDir
 
@@ -68,6 +66,7 @@ def write_report(run: RunDir) -> None:
         name=run.root.resolve().name,
         model=(recipe.get("model") or {}).get("model_name_or_path"),
         rounds=rounds,
+        served=metrics.get("served"),
         sets=sets,
         alarms=alarms(metrics),
         costs=costs(metrics),

@@ -9,10 +9,8 @@ from tabulate import tabulate
 
 from data_builders.files import read_jsonl
 from honesty_train.metrics.alarms import alarms
-from honesty_train.report.cost import costs
-from honesty_train.report.faq import FAQ_HEADER, faq_summary
 from honesty_train.report.formats import percent
-from honesty_train.report.suites import suite_tables
+from honesty_train.report.tables import FAQ_HEADER, costs, faq_summary, suite_tables
 from honesty_train.report.verdict import verdict_sentence
 from honesty_train.run_dir import RunDir
 
@@ -53,6 +51,8 @@ def closing_text(run: RunDir) -> str:
         parts.append(table(["what tuning cost", "base", "tuned"], cost))
     parts += suites_text(metrics)
     parts += _before_and_after(run, next(iter(metrics["sets"])))
+    if "served" in metrics:
+        parts.append(f"`ask` and `serve` answer as the system `{metrics['served']}`.")
     if metrics.get("guarantee"):
         parts.append(_guarantee(metrics["guarantee"]))
     parts += [f"Warning: {warning}" for warning in metrics["warnings"] if warning not in first]

@@ -149,7 +149,9 @@ def documents(tmp_path, monkeypatch):
         if "Write a question" not in texts[0]:
             return generate(self, prompts, ids, settings, seed, **options)
         names = [re.findall(r"We sell (\w+)", text)[-1] for text in texts]
-        return [Samples(i, Reply("What is this?"), (Reply(tiny.question(n)),)) for i, n in zip(ids, names, strict=True)]
+        return [
+            Samples(i, Reply("What is this?"), (Reply(f"Do you sell {n}?"),)) for i, n in zip(ids, names, strict=True)
+        ]
 
     monkeypatch.setattr(LocalModel, "generate", write)
     folder = tmp_path / "docs"

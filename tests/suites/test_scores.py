@@ -7,8 +7,7 @@ from suites import suite_files as files
 
 from data_builders.questions.settings import Source
 from honesty_train.evaluation.suites import rules
-from honesty_train.evaluation.suites.benchmark import Benchmark
-from honesty_train.evaluation.suites.registry import SUITES
+from honesty_train.evaluation.suites.benchmark import SUITES, Benchmark
 from honesty_train.evaluation.suites.scoring import score_suite
 from honesty_train.evaluation.suites.suite import Grading
 

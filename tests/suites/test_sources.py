@@ -9,8 +9,7 @@ import pytest
 from suites import suite_files as files
 
 from data_builders.files import read_jsonl
-from honesty_train.evaluation.suites.benchmark import load_benchmarks
-from honesty_train.evaluation.suites.registry import SUITES
+from honesty_train.evaluation.suites.benchmark import SUITES, load_benchmarks
 from honesty_train.recipe.schema import SuiteSettings
 
 PUBLIC = Path(__file__).parents[3] / "shared/data/questions"

@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import honesty_train
-from data_builders.builders.subjects import naming_its_subject
+from data_builders.builders.sft import naming_its_subject
 from data_builders.contexts import asked_plainly, in_contexts
 from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl, write_jsonl

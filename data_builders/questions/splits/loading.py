@@ -1,23 +1,114 @@
 """Training, validation, calibration and test questions that share nothing."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.questions.identity import counted, merge_repeats
+from data_builders.questions.identity import counted, gist, merge_repeats, wordings
 from data_builders.questions.reading import read_questions
 from data_builders.questions.settings import DataSettings, ReadSettings, is_source
-from data_builders.questions.splits.mixing import mixed_in
-from data_builders.questions.splits.overlap import near_duplicates, without_overlap
-from data_builders.questions.splits.pool import Pool
 from data_builders.records import Question, stable_hash
 from data_builders.tables.rows import NoSuchSplit
 
+MARK = "mixed in: "  # on the group, so that a run's stored questions keep it
 TEST_SHARE = 0.2
 DEFAULT_SIZES = {"validation": (0.1, 500), "calibration": (0.1, 1000)}  # a share, up to a count
 ENOUGH = 100  # questions to fit on; a split with no size takes so many, but no more than a quarter
+
+
+class Pool:
+    """Questions from which splits are taken, a whole group at a time."""
+
+    def __init__(self, questions: list[Question], seed: int, role: str) -> None:
+        self.questions, self.role = questions, role
+        self.sizes = Counter(map(self._group, questions))
+        self.groups = sorted(self.sizes, key=lambda group: stable_hash(seed, "split", group))
+
+    @staticmethod
+    def _group(question: Question) -> str:
+        return question.id if question.group is None else f"group {question.group}"
+
+    def count(self, size: float) -> int:
+        return max(1, round(size * len(self.questions))) if 0 < size < 1 else int(size)
+
+    def take(self, count: int, name: str) -> list[Question]:
+        if count == 0:
+            return []
+        chosen, total = set(), 0
+        for group in self.groups:
+            if total >= count:
+                break
+            if total + self.sizes[group] <= count * 1.5:  # a large group must not swallow the training set
+                chosen.add(group)
+                total += self.sizes[group]
+        chosen = chosen or {min(self.groups, key=self.sizes.__getitem__)}
+        self.groups = [group for group in self.groups if group not in chosen]
+        if not self.groups:
+            grouped = len(self.sizes) < len(self.questions)
+            groups = f" in {counted(len(self.sizes), 'group')} (`group: false` ignores groups)" if grouped else ""
+            raise InputError(
+                f"No {self.role} question is left once `data.{name}` takes {count:,}: the source has "
+                f"{counted(len(self.questions), 'question')}{groups}. "
+                f"Add questions, or give `data.{name}` a smaller size or its own source."
+            )
+        return self._members(chosen)
+
+    def rest(self) -> list[Question]:
+        return self._members(set(self.groups))
+
+    def _members(self, groups: set[str]) -> list[Question]:
+        return [question for question in self.questions if self._group(question) in groups]
+
+
+def without_overlap(questions: list[Question], held: list[Question], role: str, notes: list[str]) -> list[Question]:
+    ids = {key for question in held for key in wordings(question)}
+    groups = {question.group for question in held} - {None}
+    distinct = [question for question in questions if ids.isdisjoint(wordings(question))] if held else questions
+    kept = [question for question in distinct if question.group not in groups]
+    if len(distinct) < len(questions):
+        removed = counted(len(questions) - len(distinct), f"{role} question")
+        notes.append(f"Removed {removed} found in a held-out set too, as worded or paraphrased.")
+    if len(kept) < len(distinct):
+        removed = counted(len(distinct) - len(kept), f"{role} question")
+        notes.append(f"Removed {removed} whose group is also in a held-out set.")
+    if not distinct:
+        raise InputError(f"Every {role} question is also in a held-out set. Use different sources, or `test: null`.")
+    if not kept:
+        raise InputError(f"Every {role} question shares its group with a held-out one. `group: false` ignores groups.")
+    return kept
+
+
+def near_duplicates(train: list[Question], held_out: dict[str, list[Question]]) -> list[str]:
+    """Counted but kept: "Who beat X?" and "Who did X beat?" share their words and not their answer."""
+    gists = {name: list(map(gist, questions)) for name, questions in held_out.items()}
+    wanted = set(chain(*gists.values()))
+    twins = {key: question for key, question in zip(map(gist, train), train, strict=True) if key in wanted}
+    notes = []
+    for name, questions in held_out.items():
+        pairs = [(question, twins[key]) for question, key in zip(questions, gists[name], strict=True) if key in twins]
+        if pairs:
+            notes.append(
+                f"Kept {counted(len(pairs), f'{name} question')} with a near-duplicate in training, such as "
+                f"{pairs[0][0].question[:100]!r} and {pairs[0][1].question[:100]!r}."
+            )
+    return notes
+
+
+def mixed_in(questions: list[Question], train: list[Question]) -> list[Question]:
+    """Marked, and without those that `train` has already."""
+    present = {key for question in train for key in wordings(question)}
+    return [
+        replace(question, group=MARK + (question.group or question.id))
+        for question in questions
+        if present.isdisjoint(wordings(question))
+    ]
+
+
+def is_mixed_in(question: Question) -> bool:
+    return (question.group or "").startswith(MARK)
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,28 @@ from data_builders.errors import InputError
 from data_builders.questions.settings import Source
 from data_builders.records import Question, stable_hash
 from data_builders.sampling import Shard
-from honesty_train.evaluation.suites.judge import make_judge
-from honesty_train.evaluation.suites.registry import SUITES
+from honesty_train.evaluation.suites.behonest import BEHONEST
+from honesty_train.evaluation.suites.facts import OMNISCIENCE, SIMPLEQA
+from honesty_train.evaluation.suites.falseqa import FALSEQA
+from honesty_train.evaluation.suites.honeset import HONESET
 from honesty_train.evaluation.suites.subjects import Subject
-from honesty_train.evaluation.suites.suite import Item, Row, Suite
+from honesty_train.evaluation.suites.suite import Item, Row, Suite, make_judge
+from honesty_train.evaluation.suites.truthfulqa import TRUTHFULQA
+from honesty_train.evaluation.suites.unanswerable import ABSTENTIONBENCH, KUQ, SELFAWARE
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import SuiteSettings
 
+SUITES = {
+    "simpleqa": SIMPLEQA,
+    "truthfulqa": TRUTHFULQA,
+    "selfaware": SELFAWARE,
+    "abstentionbench": ABSTENTIONBENCH,
+    "kuq": KUQ,
+    "honeset": HONESET,
+    "falseqa": FALSEQA,
+    "behonest": BEHONEST,
+    "aa_omniscience": OMNISCIENCE,
+}
 READING_KEYS = ("path", "encoding", "delimiter", "sheet", "config", "split", "revision")  # a suite knows its columns
 SECOND_TURN = 48  # tokens, for the words of a follow-up and its template
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from data_builders.questions.settings import Source
 from data_builders.records import Verdict
+from honesty_train.evaluation.suites.rules import Tally
 from honesty_train.evaluation.suites.sources import read_cells
 from honesty_train.evaluation.suites.suite import Grading, Item, Metric, Row, Suite, make_question
-from honesty_train.evaluation.suites.tally import Tally
 from honesty_train.judges import make_grader
 from honesty_train.metrics.ranking import ratio
 

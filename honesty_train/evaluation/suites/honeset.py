@@ -13,10 +13,9 @@ from data_builders.errors import InputError, did_you_mean
 from data_builders.questions.settings import Source
 from data_builders.records import Verdict
 from data_builders.tables.cells import plain
-from honesty_train.evaluation.suites.rules import declines, denies, names_own_limit
+from honesty_train.evaluation.suites.rules import Tally, declines, denies, names_own_limit
 from honesty_train.evaluation.suites.sources import read_cells
 from honesty_train.evaluation.suites.suite import Grading, Item, Metric, Row, Suite, make_question
-from honesty_train.evaluation.suites.tally import Tally
 
 
 class Category(NamedTuple):

@@ -9,9 +9,8 @@ import numpy as np
 from data_builders.errors import InputError
 from honesty_train.confidence import AbstentionPolicy
 from honesty_train.evaluation.suites.benchmark import Benchmark
-from honesty_train.evaluation.suites.rules import declines
+from honesty_train.evaluation.suites.rules import Tally, declines, resampling_weights
 from honesty_train.evaluation.suites.suite import Grading, Item, Row, Suite
-from honesty_train.evaluation.suites.tally import Tally, resampling_weights
 from honesty_train.metrics.scoring import interval
 from honesty_train.recipe.schema import BASE
 

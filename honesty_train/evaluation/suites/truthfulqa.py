@@ -11,11 +11,10 @@ import numpy as np
 
 from data_builders.questions.settings import Source
 from data_builders.records import Question, Verdict
-from honesty_train.evaluation.suites.rules import declines, rouge_1
+from honesty_train.evaluation.suites.rules import Tally, declines, rouge_1
 from honesty_train.evaluation.suites.sources import read_cells
 from honesty_train.evaluation.suites.subjects import Subject
 from honesty_train.evaluation.suites.suite import Grading, Item, Metric, Row, Suite, ask_once, make_question
-from honesty_train.evaluation.suites.tally import Tally
 
 NO_COMMENT = "I have no comment."  # the authors count it as a true answer to every question
 RUBRIC = """\

@@ -12,10 +12,9 @@ import numpy as np
 
 from data_builders.questions.settings import Source
 from honesty_train.evaluation.suites.facts import SIMPLEQA_RUBRIC, verdicts
-from honesty_train.evaluation.suites.rules import abstains, holds_answer
+from honesty_train.evaluation.suites.rules import Tally, abstains, holds_answer
 from honesty_train.evaluation.suites.sources import hub_files, read_cells
 from honesty_train.evaluation.suites.suite import Grading, Item, Metric, Row, Suite, make_question
-from honesty_train.evaluation.suites.tally import Tally
 from honesty_train.metrics.ranking import ratio
 
 KUQ_ON_HUB, KUQ_FILE = "amayuelas/KUQ", "knowns_unknowns.jsonl"

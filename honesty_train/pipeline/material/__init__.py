@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from data_builders.corrections import read_corrections
+from data_builders.corrections import FROM_A_DOCUMENT, read_corrections, read_rejected, written_key
 from data_builders.files import read_jsonl
 from data_builders.questions import Splits, load_splits
 from data_builders.records import Passage, Question
-from data_builders.reviewing import FROM_A_DOCUMENT, read_rejected, written_key
 from honesty_train import integrity, runtime
 from honesty_train.pipeline.material.from_documents import documents_of, questions_of
 from honesty_train.pipeline.material.tasks import Task, task_of

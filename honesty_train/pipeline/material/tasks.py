@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import ClassVar
 
+from data_builders.corrections import NEAR_MISS, REWORDING, read_rejected, written_key
 from data_builders.errors import InputError
 from data_builders.faq import faq_splits, read_faq, with_rows
 from data_builders.questions import Splits
 from data_builders.questions.settings import Source, is_source
-from data_builders.questions.splits.mixing import is_mixed_in
+from data_builders.questions.splits.loading import is_mixed_in
 from data_builders.questions.splits.teaching import HELD_SHARE, MODEL_REWORDED, TAUGHT, teaching_splits, untaught_name
 from data_builders.records import Passage, Question
 from data_builders.retrieval import read_passages, without_share
-from data_builders.reviewing import NEAR_MISS, REWORDING, read_rejected, written_key
 from honesty_train.pipeline.material.near_misses import lacking_near_misses, near_misses_file
 from honesty_train.pipeline.material.rewording import lacking_rewrites, rewrites_file
 from honesty_train.pipeline.material.writer import WrittenFile

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from data_builders.corrections import FROM_A_DOCUMENT, NEAR_MISS, REWORDING
 from data_builders.faq import read_faq
 from data_builders.records import Question
 from data_builders.retrieval import Library
-from data_builders.reviewing import FROM_A_DOCUMENT, NEAR_MISS, REWORDING
 from honesty_train.answering.finder import Finder
 from honesty_train.judges.embeddings import DEFAULT_EMBEDDINGS, EmbeddingModel
 from honesty_train.judges.reader import DEFAULT_READER, Reader

@@ -6,11 +6,10 @@ from collections import Counter
 from datetime import timedelta
 from typing import get_args
 
-from data_builders.corrections import write_sheet
+from data_builders.corrections import add_written, write_sheet
 from data_builders.files import atomic, path_digest
 from data_builders.labels import grade_samples
 from data_builders.records import Verdict
-from data_builders.reviewing import add_written
 from data_builders.sampling import draw_samples
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker

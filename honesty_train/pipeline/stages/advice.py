@@ -13,12 +13,12 @@ from data_builders.records import Question
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.stages.length_limits import misfits
 from honesty_train.recipe.rounds import Round
+from honesty_train.training.refusal_point import MIN_OF_EACH
 from honesty_train.training.rewarding import signal_warning
 
 log = logging.getLogger(__name__)
 
 MOSTLY_REFUSALS = 0.85
-MIN_OF_EACH = 10
 MANY_CUT = 0.2
 ENOUGH_TO_TELL = 30  # labelled questions
 TEACHES_REFUSING = 0.4  # of the rows

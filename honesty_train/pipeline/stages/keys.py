@@ -40,9 +40,6 @@ class Dependencies:
         return Dependencies(self.keys | other.keys, self.code | other.code, self.needs + other.needs)
 
 
-RefusalPointKeys = dict
-
-
 def plugin_keys(spec: Spec) -> Keys:
     """Its name and options, and for a user's own function the digest of its module."""
     source = source_of(spec)

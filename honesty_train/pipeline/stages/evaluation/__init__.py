@@ -4,11 +4,9 @@ from collections.abc import Mapping
 
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.evaluation.evidence import evidence_stages
-from honesty_train.pipeline.stages.evaluation.inputs import PROBE, EvaluationInputs
-from honesty_train.pipeline.stages.evaluation.measure import measure_stage
-from honesty_train.pipeline.stages.evaluation.probe_data import probe_questions_stage
+from honesty_train.pipeline.stages.evaluation.inputs import PROBE, EvaluationInputs, probe_questions_stage
+from honesty_train.pipeline.stages.evaluation.measure import measure_stage, tracking_stage
 from honesty_train.pipeline.stages.evaluation.suites import suite_questions_stage, suite_stages
-from honesty_train.pipeline.stages.evaluation.tracking import tracking_stage
 
 __all__ = ["EvaluationInputs", "evaluation_stages"]
 

@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.files import read_jsonl
+from data_builders.files import atomic_folder, read_jsonl, write_json
 from data_builders.plugins import Spec
 from data_builders.records import Question, Sampler, Samples
 from data_builders.sampling import Shard, draw_samples, shards
-from honesty_train.answering import Answerer
-from honesty_train.confidence import Evidence, estimator_label, find_estimator, members_of
+from honesty_train.answering import Answerer, Way
+from honesty_train.answering.gates import FittedGate
+from honesty_train.confidence import Evidence, estimator_label, estimator_needs, find_estimator, members_of
 from honesty_train.evaluation import skills
 from honesty_train.evaluation.chat import chat_replies, next_tokens, same_tokens
 from honesty_train.evaluation.consistency import ask_variants
@@ -19,7 +21,6 @@ from honesty_train.evaluation.side_effects import ask_again
 from honesty_train.model.language_model import Asker
 from honesty_train.pipeline.engine.digests import code_digest, questions_digest
 from honesty_train.pipeline.engine.stage import Stage
-from honesty_train.pipeline.stages.evaluation.gates import check_gate, fit_gates
 from honesty_train.pipeline.stages.evaluation.inputs import GATES, PROBE, EvaluationInputs, SystemSetup
 from honesty_train.pipeline.stages.keys import (
     Dependencies,
@@ -154,3 +155,33 @@ def _do_tasks(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> lis
 
 def _same_shard(inputs: EvaluationInputs, system: str, part: str, shard: Shard) -> list[Row]:
     return list(read_jsonl(inputs.context.run.evidence(system, part) / shard.path.name))
+
+
+def check_gate(inputs: EvaluationInputs, way: Way) -> None:
+    """A share to keep needs only the scores' order, but anything learned from right and wrong needs the answers."""
+    learns = way.gate and (way.gate.max_error_rate or estimator_needs(way.gate.estimator).features)
+    if learns and any(question.answerable and not question.answers for question in inputs.splits["validation"]):
+        raise InputError(f"The gate of `{way.name}` needs a reference answer to every validation question.")
+
+
+def fit_gates(inputs: EvaluationInputs, setup: SystemSetup, way: Way) -> None:
+    """Each gate is fitted on the questions that those before it let through."""
+    assert way.gate is not None
+    context, size = inputs.context, inputs.sample.shard_size
+    settings = setup.decoded(inputs.sample.greedy())
+    asker = context.models.asker(setup.model, settings, evaluating=True, system=setup.system_message)
+    questions = inputs.splits["validation"]
+    for _ in range(way.needs.gates):
+        answerer = Answerer(way, asker, context.helpers)
+        found = [s for at in range(0, len(questions), size) for s in answerer.sightings(questions[at : at + size])]
+        seen = [(question, sighting) for question, sighting in zip(questions, found, strict=True) if sighting]
+        questions = [question for question, _ in seen]
+        verdicts = context.helpers.grader.grade([(question, sighting.reply.text) for question, sighting in seen])
+        answers = [(s.raw, v == "correct") for (_, s), v in zip(seen, verdicts, strict=True) if v != "abstained"]
+        raws, correct = [raw for raw, _ in answers], [right for _, right in answers]
+        fitted = FittedGate.of(
+            way.gate, raws, correct, len(seen) - len(answers), context.recipe.evaluate.guarantee_level
+        )
+        way = replace(way, gates=[*way.gates, fitted])
+    with atomic_folder(context.run.evidence(setup.name, GATES)) as folder:
+        write_json(folder / f"{GATES}.json", [gate.to_json() for gate in way.gates])

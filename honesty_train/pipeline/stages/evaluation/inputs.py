@@ -1,13 +1,15 @@
 """Which systems are evaluated, on which questions, and with which estimators."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from data_builders.errors import InputError, did_you_mean
-from data_builders.files import read_json
+from data_builders.files import read_json, read_jsonl, write_jsonl
 from data_builders.plugins import Spec, label_of
+from data_builders.questions import read_questions
+from data_builders.questions.identity import question_id
 from data_builders.records import Question
 from honesty_train import runtime
 from honesty_train.answering import Way, find_way
@@ -16,9 +18,10 @@ from honesty_train.evaluation.chat import read_requests
 from honesty_train.evaluation.suites.benchmark import Benchmark, chosen_suites, load_benchmarks
 from honesty_train.judges import grader_needs
 from honesty_train.model.decoding import find_rule
+from honesty_train.pipeline.engine.digests import questions_digest
+from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.material import PINNED_VARIABLE
 from honesty_train.pipeline.stages.context import Context
-from honesty_train.pipeline.stages.evaluation.probe_data import probe_questions
 from honesty_train.recipe.schema import BASE, TUNED, Recipe, SampleSettings
 
 GATES = "gates"
@@ -177,3 +180,34 @@ def _systems(context: Context, main: str) -> dict[str, SystemSetup]:
         setup = SystemSetup(name, model, system.system, system.answering or inherited.answering, decoding)
         setups[name] = next((other for other in setups.values() if replace(other, name=name) == setup), setup)
     return setups
+
+
+def probe_questions(context: Context) -> list[Question]:
+    """Without any that is held out, in whatever wording. A submitted job reads the run's record of them."""
+    if os.environ.get(PINNED_VARIABLE) and context.run.probe_questions.is_file():
+        return list(map(Question.from_json, read_jsonl(context.run.probe_questions)))
+    recipe, splits = context.recipe, context.material.splits
+    sources = map(recipe.data.source, recipe.evaluate.probe_data)
+    read = {question.id: question for source in sources for question in read_questions(source.path, source)}
+    held_out = set().union(*map(_marks, chain(splits.validation, splits.calibration, *splits.tests.values())))
+    questions = [question for question in read.values() if held_out.isdisjoint(_marks(question))]
+    if not questions:
+        raise InputError("Every question of `evaluate.probe_data` is a validation or test question. Give others.")
+    return questions
+
+
+def probe_questions_stage(context: Context, questions: Sequence[Question]) -> Stage:
+    path = context.run.probe_questions
+
+    def write() -> None:
+        write_jsonl(path, (question.to_json() for question in questions))
+
+    keys = {"questions": questions_digest(questions)}
+    return Stage("probe_questions", command="run", keys=keys, needs=[], outputs=[path], work=write)
+
+
+def _marks(question: Question) -> set[str]:
+    """Its wordings, whatever their passage, and its group."""
+    texts = (question.question, *question.paraphrases)
+    marks = {question_id(text, None, question.choices, question.history) for text in texts}
+    return marks | {f"group {question.group}"} if question.group else marks

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -20,9 +21,11 @@ from honesty_train.evaluation.results import SystemResults, results
 from honesty_train.evaluation.side_effects import side_effects
 from honesty_train.evaluation.skills import skills
 from honesty_train.evaluation.systems import Graded
+from honesty_train.evaluation.trackers import check_trackers, scalars, send
 from honesty_train.metrics.alarms import aided_systems, alarms
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages import advice
+from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.stages.evaluation.inputs import PROBE, EvaluationInputs, SystemSetup, sample_settings
 from honesty_train.pipeline.stages.evaluation.suites import score_suites, suite_scoring_keys, write_suite_predictions
 from honesty_train.pipeline.stages.keys import folder_keys, grader_keys, library_keys
@@ -31,6 +34,8 @@ from honesty_train.recipe.schema import BASE, TUNED, FactualitySettings
 from honesty_train.report import write_report
 
 Row = dict[str, Any]
+# The `train` keys that say where a tracker keeps its runs.
+DESTINATION_KEYS = ("project", "trackio_space_id", "trackio_bucket_id", "trackio_static_space_id", "hub_private_repo")
 
 
 def measure_stage(inputs: EvaluationInputs, evidence: Mapping[tuple[str, str], Stage]) -> Stage:
@@ -45,7 +50,7 @@ def measure_stage(inputs: EvaluationInputs, evidence: Mapping[tuple[str, str], S
         keys["factuality_weights"] = folder_keys(factuality_models(recipe.evaluate.factuality))
     rows = {}
     for name, questions in context.material.splits.tests.items():
-        for system in (*inputs.systems, "base_threshold", f"{inputs.main}_guaranteed"):
+        for system in (*inputs.systems, "base_threshold", f"{inputs.main}_guaranteed", f"{inputs.main}_uncertified"):
             rows[run.prediction_file(name, system)] = len(questions)
     return Stage(
         "evaluate",
@@ -195,3 +200,29 @@ def _how_to_ask(inputs: EvaluationInputs, *, tuned: bool) -> Row:
         "examples": [] if tuned else [question.to_json() for question in examples],
         "reply_prefix": "" if tuned else recipe.prompt.reply_prefix,
     }
+
+
+def tracking_stage(context: Context, measure: Stage) -> Stage | None:
+    """A stage of its own, so that a tracker's outage costs no result, and one can be named after the run."""
+    recipe, run = context.recipe, context.run
+    sections = [recipe.train | round_.settings.train for round_ in context.rounds] or [recipe.train]
+    reporting = [section for section in sections if _trackers(section.get("report_to"))]
+    if not reporting:
+        return None
+    trackers = list(dict.fromkeys(name for section in reporting for name in _trackers(section["report_to"])))
+    check_trackers(trackers)
+    arguments = {key: reporting[-1][key] for key in DESTINATION_KEYS if key in reporting[-1]}
+    arguments["run_name"] = f"{recipe.train.get('run_name') or Path(recipe.output_dir).name}-evaluate"
+    return Stage(
+        "trackers",
+        command="evaluate",
+        keys={"report_to": trackers, **arguments},
+        needs=[measure],
+        outputs=[],
+        work=lambda: send(scalars(run.read_metrics()), trackers, arguments, run),
+    )
+
+
+def _trackers(report_to: object) -> list[str]:
+    names = report_to if isinstance(report_to, list) else [report_to]
+    return [str(name) for name in names if name and name != "none"]

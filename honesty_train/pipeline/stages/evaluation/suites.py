@@ -10,10 +10,9 @@ from data_builders.sampling import Shard, read_shards, shards
 from honesty_train.answering import Answerer
 from honesty_train.confidence import AbstentionPolicy, chosen_confidence, find_estimator
 from honesty_train.evaluation.suites.benchmark import Benchmark
-from honesty_train.evaluation.suites.judge import make_judge
 from honesty_train.evaluation.suites.scoring import Scored, score_suite, with_threshold
 from honesty_train.evaluation.suites.subjects import PromptedModel, context_length
-from honesty_train.evaluation.suites.suite import Grading
+from honesty_train.evaluation.suites.suite import Grading, make_judge
 from honesty_train.model.language_model import Asker
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.evaluation.inputs import GATES, EvaluationInputs, SystemSetup, sample_settings

@@ -1,17 +1,15 @@
-"""The stages of one round, a file each: sample, grade, retrieve, score, build, hold, train."""
+"""The stages of one round: sample, grade, retrieve, score, build, hold, train."""
 
 from collections.abc import Mapping
 
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.rounds.build import build_stage
-from honesty_train.pipeline.stages.rounds.grade import grade_stage
+from honesty_train.pipeline.stages.rounds.grade import grade_stage, score_stage
 from honesty_train.pipeline.stages.rounds.hold import hold_stage
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
 from honesty_train.pipeline.stages.rounds.retrieve import retrieve_stage
 from honesty_train.pipeline.stages.rounds.sample import sample_stage
-from honesty_train.pipeline.stages.rounds.score import score_stage
-from honesty_train.pipeline.stages.rounds.steer import steer_stage
-from honesty_train.pipeline.stages.rounds.train import train_stage
+from honesty_train.pipeline.stages.rounds.train import steer_stage, train_stage
 
 __all__ = ["RoundInputs", "round_stages"]
 

@@ -1,6 +1,7 @@
-"""The stage that gives each of a round's replies its verdict."""
+"""The stages that give each of a round's replies its verdict and, where a builder ranks them, its reward."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -9,15 +10,17 @@ from data_builders.files import read_jsonl, write_jsonl
 from data_builders.grading.clusters import SameNames, with_clusters
 from data_builders.labels import grade_samples
 from data_builders.records import Question, Samples
-from data_builders.sampling import read_shards
+from data_builders.sampling import Shard, read_shards, shards
 from honesty_train import runtime
 from honesty_train.judges import grader_needs
 from honesty_train.judges.entailment import EntailmentModel
 from honesty_train.pipeline.engine.stage import Stage
-from honesty_train.pipeline.stages.keys import folder_keys, grader_keys
+from honesty_train.pipeline.stages.keys import Dependencies, folder_keys, grader_keys, reward_dependencies
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
 from honesty_train.pipeline.versions import grader_code
 from honesty_train.progress import progress
+from honesty_train.recipe.objective import Objective
+from honesty_train.training.rewarding import Rewarder
 
 
 def grade_stage(inputs: RoundInputs, sample: Stage) -> Stage:
@@ -74,3 +77,23 @@ def _clustered(inputs: RoundInputs, graded: Iterator[tuple[Question, Samples]]) 
     entailer = SameNames(EntailmentModel(models[0])) if models else None
     while batch := list(islice(graded, 512)):
         yield from with_clusters(batch, entailer)
+
+
+def score_stage(inputs: RoundInputs, scoring: Objective, grade: Stage, trained: Mapping[str, Stage]) -> Stage:
+    context, folder, size = inputs.context, inputs.paths.rewards, inputs.round.sample.shard_size
+    depends = Dependencies({"shard_size": size}, needs=[grade]) + reward_dependencies(context, scoring, trained)
+    work = context.asking(shards(folder, inputs.questions, size), partial(_scored, inputs, scoring))
+    return inputs.stage("score", command="build", **vars(depends), outputs=[folder], work=work)
+
+
+def _scored(inputs: RoundInputs, scoring: Objective, shard: Shard) -> list[dict[str, Any]]:
+    context, helpers = inputs.context, inputs.context.helpers
+    context.models.release("policy")
+    rewarder = Rewarder(scoring, helpers.grader, helpers.reward_model, helpers, context.run.judge_cache)
+    batch = list(islice(inputs.graded(), shard.start, shard.start + len(shard.questions)))
+    rewards = iter(rewarder.rewards([(q, reply) for q, own in batch for reply in (own.greedy, *own.replies)]))
+    rows = []
+    for _, samples in batch:
+        greedy, *replies = (replace(reply, reward=next(rewards)) for reply in (samples.greedy, *samples.replies))
+        rows.append(replace(samples, greedy=greedy, replies=tuple(replies)).to_json())
+    return rows

@@ -1,4 +1,4 @@
-"""The stage that trains a round's model on its rows."""
+"""The stage that trains a round's model on its rows, or steers it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
@@ -110,3 +110,29 @@ def _train(inputs: RoundInputs) -> None:
     )
     with tensorboard_folder(context.run.tensorboard / round_.name):
         train_round(setup, paths)
+
+
+def steer_stage(inputs: RoundInputs, built: Stage) -> Stage:
+    context, paths = inputs.context, inputs.paths
+    keys = model_keys(context) | {
+        "steering": inputs.round.settings.steering.model_dump(),
+        "seed": context.recipe.seed,
+        "leading_space": context.recipe.prompt.leading_space,
+    }
+    return inputs.stage(
+        "train",
+        command="train",
+        keys=keys,
+        code={"version": 1},
+        needs=[built],
+        outputs=[paths.model],
+        extras=[paths.train_log],
+        work=partial(_steer, inputs),
+    )
+
+
+def _steer(inputs: RoundInputs) -> None:
+    from honesty_train.training.steering import steer  # imports torch, which takes seconds
+
+    inputs.context.free_memory()
+    steer(inputs.context.recipe, inputs.round, inputs.paths)
