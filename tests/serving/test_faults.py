@@ -9,7 +9,7 @@ import tiny
 from data_builders.files import read_jsonl
 from data_builders.sampling import read_shards
 
-QUESTIONS = 9  # those that the splits leave to train on
+QUESTIONS = 12  # those that the splits leave to train on
 HEALTHY = 13  # requests for real questions: a shard of four takes eight, so the fault begins within the second
 
 
