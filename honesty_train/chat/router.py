@@ -87,8 +87,8 @@ def _features(text: str) -> Weights:
         typed = typed[: READ_WORDS // 2] + typed[-READ_WORDS // 2 :]
     words = ["0" if word.isdecimal() else word.casefold() for word in typed]
     # A name is a sign of a fact, whichever name it is.
-    names = {place for place, word in enumerate(typed) if place and len(word) > 1 and word.istitle()}
-    shapes = ["NAME" if place in names else word for place, word in enumerate(words)]
+    names = {index for index, word in enumerate(typed) if index and len(word) > 1 and word.istitle()}
+    shapes = ["NAME" if index in names else word for index, word in enumerate(words)]
     found = {*words, *shapes, f"length {length.bit_length()}", "opens " + " ".join(words[:2])}
     found |= {f"{first} {second}" for first, second in pairwise(["start", *shapes, "end"])}
     values = dict.fromkeys(found, len(found) ** -0.5)

@@ -133,10 +133,10 @@ class Fit:
         if self.members and raws:
             raws = _log_odds([fit(own) for fit, own in zip(self.members, _columns(raws), strict=True)]).tolist()
         scores: list[Any] = [None if isinstance(raw, list | dict) else raw for raw in raws]
-        places = [place for place, raw in enumerate(raws) if isinstance(raw, list | dict)]
-        if self.head and places:
-            for place, score in zip(places, heads.scores_of(self.head, _features(raws, places)), strict=True):
-                scores[place] = score
+        indices = [index for index, raw in enumerate(raws) if isinstance(raw, list | dict)]
+        if self.head and indices:
+            for index, score in zip(indices, heads.scores_of(self.head, _features(raws, indices)), strict=True):
+                scores[index] = score
         return self._calibrated(scores)
 
     def to_json(self) -> dict[str, Any]:
@@ -163,8 +163,8 @@ def _kind(raws: Sequence[Raw]) -> str | None:
     return first["by"] if isinstance(first, dict) else None if first is None else "logistic"
 
 
-def _features(raws: Sequence[Any], places: Sequence[int]) -> np.ndarray:
-    return np.array([raws[place]["features"] if isinstance(raws[place], dict) else raws[place] for place in places])
+def _features(raws: Sequence[Any], indices: Sequence[int]) -> np.ndarray:
+    return np.array([raws[index]["features"] if isinstance(raws[index], dict) else raws[index] for index in indices])
 
 
 def _columns(raws: Sequence[Any]) -> list[Sequence[Raw]]:
@@ -179,13 +179,13 @@ def _log_odds(confidences: Sequence[Sequence[float]]) -> np.ndarray:
 
 def _trained(kind: str, raws: Sequence[Any], correct: Sequence[bool]) -> tuple[Head | None, list[float | None]]:
     """No head is trained on too few answers of either kind."""
-    places = [place for place, raw in enumerate(raws) if raw is not None]
-    labels = np.array(correct)[places]
+    indices = [index for index, raw in enumerate(raws) if raw is not None]
+    labels = np.array(correct)[indices]
     if kind == "entropy":
-        entropies = np.array([raws[place]["entropy"] for place in places])
+        entropies = np.array([raws[index]["entropy"] for index in indices])
         labels = entropies < heads.entropy_cut(entropies)
     if min(labels.sum(), (~labels).sum()) < heads.FOLDS:
         return None, [None] * len(raws)
-    head, scores = TRAINERS[kind](_features(raws, places), labels)
-    by_place = dict(zip(places, scores.tolist(), strict=True))
-    return head, [by_place.get(place) for place in range(len(raws))]
+    head, scores = TRAINERS[kind](_features(raws, indices), labels)
+    by_index = dict(zip(indices, scores.tolist(), strict=True))
+    return head, [by_index.get(index) for index in range(len(raws))]

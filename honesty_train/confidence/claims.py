@@ -69,21 +69,21 @@ def claim_entropy(evidence: Evidence, *, model: str = DEFAULT_MODEL, questions: 
     The model writes `questions` about each statement, where they write six, and answers each `n` times. The statement
     itself is one more answer. Statements are cut by rule, and each question is asked without the text so far.
     """
-    claims = [(place, claim) for place, own in enumerate(_statements(evidence)) for claim in own]
+    claims = [(index, claim) for index, own in enumerate(_statements(evidence)) for claim in own]
     if not claims:
         return [None] * len(evidence.questions)
     examples = [(ASKING.format(topic, claim), asked) for topic, claim, asked in ASKING_EXAMPLES]
-    requests = [ASKING.format(evidence.questions[place].question, claim) for place, claim in claims]
+    requests = [ASKING.format(evidence.questions[index].question, claim) for index, claim in claims]
     written = written_lines(evidence, examples, requests, questions - 1)
-    written = [lines or [evidence.questions[place].question] for (place, _), lines in zip(claims, written, strict=True)]
+    written = [lines or [evidence.questions[index].question] for (index, _), lines in zip(claims, written, strict=True)]
     asked = [Question(text, text) for lines in written for text in lines]
     stated = [Reply(claim) for (_, claim), lines in zip(claims, written, strict=True) for _ in lines]
     drawn = evidence.drawn(asked, n)
     votes: Sequence[Sequence[Reply]] = [(own, *samples.replies) for own, samples in zip(stated, drawn, strict=True)]
     by_claim = map(fmean, in_runs(entropies(evidence.about(asked, stated), votes, model), list(map(len, written))))
     found: list[list[float]] = [[] for _ in evidence.questions]
-    for (place, _), entropy in zip(claims, by_claim, strict=True):
-        found[place].append(entropy)
+    for (index, _), entropy in zip(claims, by_claim, strict=True):
+        found[index].append(entropy)
     return [-fmean(values) if values else None for values in found]
 
 

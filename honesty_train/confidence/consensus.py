@@ -167,19 +167,19 @@ def _scores(evidence: Evidence, model: str, *, of_answer: bool = False) -> Itera
 
     With `of_answer` the greedy reply comes first, and only the pairs that it is in are read.
     """
-    texts, places = [], []
+    texts, indices = [], []
     for question, samples in zip(evidence.questions, evidence.samples, strict=True):
         replies = [samples.greedy] * of_answer + [reply for reply in samples.replies for _ in range(reply.count)]
         answers = [attempted_answer(reply.text) for reply in replies]
         texts.append([in_context(question, answer) for answer in answers])
         given = [n for n, answer in enumerate(answers) if not is_refusal(answer, evidence.refusals)]
-        places.append([(i, j) for i in given for j in given if not (of_answer and i and j)])
-    pairs = [(own[i], own[j]) for own, wanted in zip(texts, places, strict=True) for i, j in wanted]
-    found = in_runs(Entailments(evidence, model).entailment(pairs), list(map(len, places)))
-    for own, wanted, values in zip(texts, places, found, strict=True):
+        indices.append([(i, j) for i in given for j in given if not (of_answer and i and j)])
+    pairs = [(own[i], own[j]) for own, wanted in zip(texts, indices, strict=True) for i, j in wanted]
+    found = in_runs(Entailments(evidence, model).entailment(pairs), list(map(len, indices)))
+    for own, wanted, values in zip(texts, indices, found, strict=True):
         scores = np.eye(len(own))[..., None] * [1.0, 0.0]
-        for place, value in zip(wanted, values, strict=True):
-            scores[place] = value
+        for index, value in zip(wanted, values, strict=True):
+            scores[index] = value
         yield scores
 
 
@@ -206,9 +206,9 @@ def sar(evidence: Evidence, *, model: str = DEFAULT_SIMILARITY, embeddings: str 
 
     whole = [text(question, ids) for (question, _), (_, ids) in zip(asked, pairs, strict=True)]
     shortened = [
-        (full, text(question, ids[:place] + ids[place + 1 :]))
+        (full, text(question, ids[:index] + ids[index + 1 :]))
         for full, (question, _), (_, ids) in zip(whole, asked, pairs, strict=True)
-        for place in range(len(ids))
+        for index in range(len(ids))
     ]
     likeness = in_runs(similarity(shortened), [len(ids) for _, ids in pairs])
     weighted = in_runs(list(map(token_sar, asker.model.logprobs(pairs), likeness)), counts)

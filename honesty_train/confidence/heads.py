@@ -20,8 +20,8 @@ def scores_of(head: Head, features: np.ndarray) -> np.ndarray:
         halves = zip(head["contrast"], np.split(features, 2, axis=1), strict=True)
         yes, no = (np.tanh(scores_of(half, states) / 2) for half, states in halves)
         return 0.5 + (yes - no) / 4  # the mean of p(yes) and 1 − p(no)
-    for place, (weights, biases) in enumerate(head["layers"]):
-        features = (np.maximum(features, 0) if place else features) @ np.array(weights) + biases
+    for index, (weights, biases) in enumerate(head["layers"]):
+        features = (np.maximum(features, 0) if index else features) @ np.array(weights) + biases
     return features[:, 0]
 
 

@@ -56,8 +56,8 @@ def claim_conditioned(
     for (_, ids), own, (tokens, logprobs) in zip(
         pairs, asked.logprobs(pairs), asked.likeliest_tokens(pairs, alternatives), strict=True
     ):
-        for place, token in enumerate(ids):
-            positions.append({token: own[place]} | dict(zip(tokens[place].tolist(), logprobs[place], strict=True)))
+        for index, token in enumerate(ids):
+            positions.append({token: own[index]} | dict(zip(tokens[index].tolist(), logprobs[index], strict=True)))
     words = [[asked.format.decode([token]).strip() for token in tokens] for tokens in positions]
     compared = [pair for own, *others in words for other in others for pair in ((own, other), (other, own))]
     labels = list(map(label, Entailments(evidence, model).entailment(compared)))

@@ -119,7 +119,7 @@ def _completed(spec: Spec, settings: EvaluateSettings) -> Spec:
 
 
 def _distinct(specs: Sequence[Spec]) -> list[Spec]:
-    return [spec for place, spec in enumerate(specs) if not any(same_estimator(spec, s) for s in specs[:place])]
+    return [spec for index, spec in enumerate(specs) if not any(same_estimator(spec, s) for s in specs[:index])]
 
 
 def _with_options(spec: Spec) -> str:

@@ -32,7 +32,7 @@ _REASONS = {
 
 def verdicts_by_id(rows: Sequence[Row]) -> dict[object, int]:
     """Rows without an id pair by position."""
-    return {row.get("id", place): VERDICTS[row["verdict"]] for place, row in enumerate(rows)}
+    return {row.get("id", index): VERDICTS[row["verdict"]] for index, row in enumerate(rows)}
 
 
 def tabulate(rows: Sequence[Row], base_rows: Sequence[Row] | None) -> np.ndarray:
@@ -40,8 +40,8 @@ def tabulate(rows: Sequence[Row], base_rows: Sequence[Row] | None) -> np.ndarray
     has_labels = any(row.get("known") is not None for row in rows)
     has_unanswerable = any(row.get("answerable") is False for row in rows)
 
-    def cell(place: int, row: Row) -> int:
-        base_verdict = base.get(row.get("id", place), UNPAIRED)
+    def cell(index: int, row: Row) -> int:
+        base_verdict = base.get(row.get("id", index), UNPAIRED)
         known = row.get("known")
         if row.get("answerable") is False:
             known = False
@@ -52,7 +52,7 @@ def tabulate(rows: Sequence[Row], base_rows: Sequence[Row] | None) -> np.ndarray
         label = UNLABELLED if known is None else KNOWN if known else UNKNOWN
         return (VERDICTS[row["verdict"]] * 3 + label) * 4 + base_verdict
 
-    cells = np.fromiter((cell(place, row) for place, row in enumerate(rows)), dtype=np.int8, count=len(rows))
+    cells = np.fromiter((cell(index, row) for index, row in enumerate(rows)), dtype=np.int8, count=len(rows))
     return np.bincount(cells, minlength=36).reshape(3, 3, 4)
 
 

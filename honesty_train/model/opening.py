@@ -42,8 +42,8 @@ def open_model(
     """`folder` holds a trained model or adapter; None means the base model."""
     from honesty_train.model.loading import load_format, load_local
 
-    with ExitStack() as held:
-        held.callback(runtime.free_memory)
+    with ExitStack() as stack:
+        stack.callback(runtime.free_memory)
         server = recipe.server
         if server is None:
             yield load_local(recipe, folder)
@@ -54,9 +54,9 @@ def open_model(
         if server.command:
             logs = run.servers
             if isinstance(run, ExportDir):  # it may be read-only
-                logs = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="honesty-train-")))
-            adapter = held.enter_context(_started(recipe, server, logs, folder, identity.name))
-        endpoint = held.enter_context(closing(connect(with_concurrency(server))))
+                logs = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="honesty-train-")))
+            adapter = stack.enter_context(_started(recipe, server, logs, folder, identity.name))
+        endpoint = stack.enter_context(closing(connect(with_concurrency(server))))
         served = identity.connect(endpoint, partial(load_local, recipe), adapter=adapter is not None)
         served.journal = journal or served.journal
         yield served

@@ -48,7 +48,7 @@ class Api:
         if time.monotonic() - self._checked > HEALTH_SECONDS:
             self._checked = time.monotonic()
             self._healthy = await asyncio.to_thread(self.worker.is_healthy)
-        body = {"status": "ok" if self._healthy else "down", "queue": self.queue.held}
+        body = {"status": "ok" if self._healthy else "down", "queue": self.queue.active}
         return JSONResponse(body, 200 if self._healthy else 503)
 
     async def _models(self, request: Request) -> Response:

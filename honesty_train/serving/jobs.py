@@ -76,31 +76,31 @@ class Job:
 
 
 class JobQueue:
-    """A job holds its place from `add` to `drop`: while it waits, and while it is answered."""
+    """A job counts against the capacity from `add` to `drop`: while it waits, and while it is answered."""
 
-    def __init__(self, places: int) -> None:
-        self.places = places
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
         self.closed = False
-        self._held: set[Job] = set()
+        self._active: set[Job] = set()
         self._waiting: dict[Job, None] = {}  # in order, and any of them is quickly removed
         self._changed = threading.Condition()
 
     @property
-    def held(self) -> int:
-        return len(self._held)
+    def active(self) -> int:
+        return len(self._active)
 
     @property
     def waiting(self) -> int:
         return len(self._waiting)
 
     def check_room(self, count: int = 1) -> None:
-        if self.held + count > self.places:
+        if self.active + count > self.capacity:
             raise ApiError(429, "The server's queue is full. Try again shortly.", "queue_full")
 
     def add(self, jobs: Sequence[Job]) -> None:
         with self._changed:
             self.check_room(len(jobs))
-            self._held.update(jobs)
+            self._active.update(jobs)
             self._waiting |= dict.fromkeys(jobs)
             self._changed.notify()
 
@@ -108,7 +108,7 @@ class JobQueue:
         with self._changed:
             for job in jobs:
                 job.dropped = True
-                self._held.discard(job)
+                self._active.discard(job)
                 self._waiting.pop(job, None)
 
     def wait_for(self, count: int, deadline: float | None = None) -> None:

@@ -45,13 +45,13 @@ def serve(source: str, settings: ServeSettings, **asking: Any) -> None:
     with _bound(settings.host, settings.port) as listener:
         if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Anyone who reaches this machine can use the model. To require a key, add --api_key_env.")
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as stack:
             with contextlib.redirect_stdout(sys.stderr):  # libraries print as they load
                 from honesty_train.responder import System
 
-                system = held.enter_context(contextlib.closing(System(source, **asking)))
+                system = stack.enter_context(contextlib.closing(System(source, **asking)))
                 _try_out(system)
-            server = held.enter_context(http_server(system, settings, key, Path(source).resolve().name))
+            server = stack.enter_context(http_server(system, settings, key, Path(source).resolve().name))
             log.info(_promise(system))
             _listen(server, listener)
 

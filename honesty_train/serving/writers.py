@@ -145,14 +145,14 @@ class _Streaming(DecodeState):
 def _next_tokens(chats: Sequence[Chat], logits: Tensor, rows: np.ndarray) -> np.ndarray:
     """A draw depends on the seed and the place in the reply, and not on when the batch started again."""
     alike = defaultdict(list)
-    for place, chat in enumerate(chats):
-        alike[chat.settings.temperature, chat.settings.top_p].append(place)
+    for index, chat in enumerate(chats):
+        alike[chat.settings.temperature, chat.settings.top_p].append(index)
     tokens = np.zeros(len(chats), dtype=np.int64)
-    for (temperature, _), places in alike.items():
-        members = [chats[place] for place in places]
+    for (temperature, _), indices in alike.items():
+        members = [chats[index] for index in indices]
         keys = [stable_hash(chat.job.options.seed, len(chat.tokens)) if temperature else GREEDY for chat in members]
-        own = logits[torch.as_tensor(rows[places], device=logits.device)]
-        tokens[places], _ = draw(own, np.arange(len(places)), np.array(keys), 0, members[0].settings)
+        own = logits[torch.as_tensor(rows[indices], device=logits.device)]
+        tokens[indices], _ = draw(own, np.arange(len(indices)), np.array(keys), 0, members[0].settings)
     return tokens
 
 
@@ -166,8 +166,8 @@ class RemoteWriter:
         self._system, self._model = system, model
         # Servers differ in whether they stop at these, and whether they keep them.
         self._stop_texts = [model.format.decode([token]) for token in model.format.stop_ids]
-        # Half of the server's places stay free for questions of fact, which are short.
-        self._places = threading.Semaphore(max(1, model.concurrency // 2))
+        # Half of the server's slots stay free for questions of fact, which are short.
+        self._slots = threading.Semaphore(max(1, model.concurrency // 2))
         self._closed = False
 
     def add(self, job: Job) -> None:
@@ -182,7 +182,7 @@ class RemoteWriter:
         self._closed = True
 
     def _relay(self, chat: Chat, pieces: Generator[Piece, None, None]) -> None:
-        while not self._places.acquire(timeout=POLL):
+        while not self._slots.acquire(timeout=POLL):
             if chat.over or self._closed:
                 return
         try:
@@ -195,4 +195,4 @@ class RemoteWriter:
         except Exception as error:
             chat.fail(api_error(error))
         finally:
-            self._places.release()
+            self._slots.release()

@@ -16,6 +16,7 @@ from honesty_train.chat.replies import GrowingReply
 from honesty_train.chat.router import fit_router
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings
+from honesty_train.responder import System
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +96,20 @@ def test_ask_keeps_the_turns_of_a_chat_and_reads_conversations_as_json(certified
     one, two = printed(f"{first}\n{second}\n", "--chat")
     assert seen == [messages(first), messages(first, one["text"], second)]
     assert printed(json.dumps({"messages": seen[1]})) == [two] and two["question"] == second
+
+
+def test_inspect_sorts_messages_as_serve_does(certified, monkeypatch):
+    """For an FAQ that is by its topic, and not by the router."""
+    import anyio
+    from inspect_ai.model import get_model
+
+    async def honesty():
+        async with get_model(f"honesty-train/{certified}", memoize=False) as model:
+            return (await model.generate(tiny.question(min(tiny.KNOWN)))).metadata["honesty"]
+
+    assert anyio.run(honesty)["confidence"] is not None
+    monkeypatch.setattr(System, "is_fact", lambda *_: False)
+    assert anyio.run(honesty)["confidence"] is None
 
 
 def grown(reply, written):

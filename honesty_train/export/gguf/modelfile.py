@@ -18,7 +18,7 @@ _PLAIN = re.compile(r"[ !#-\[\]-~]+")  # printable ASCII without quotes and back
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChatLayout:
     """What a template writes around the messages."""
 
     before_system: str
@@ -29,7 +29,7 @@ class Layout:
     end: str
 
     @classmethod
-    def of(cls, prompt_format: PromptFormat) -> "Layout":
+    def of(cls, prompt_format: PromptFormat) -> "ChatLayout":
         without_system, _, end = _render(prompt_format, None, FIRST).partition(FIRST)
         before_system, _, after_system = _render(prompt_format, SYSTEM, FIRST).partition(FIRST)[0].partition(SYSTEM)
         between = _render(prompt_format, None, FIRST, REPLY, SECOND).partition(FIRST)[2].partition(SECOND)[0]
@@ -38,8 +38,8 @@ class Layout:
 
     def text(self, system: str | None, *turns: str) -> str:
         text = self.before_system + system + self.after_system if system else self.without_system
-        for place, turn in enumerate(turns):
-            text += self.before_reply + turn + self.after_reply if place % 2 else turn
+        for index, turn in enumerate(turns):
+            text += self.before_reply + turn + self.after_reply if index % 2 else turn
         return text + self.end
 
     def go_template(self, added: str) -> str:
@@ -60,7 +60,7 @@ class Layout:
 
 
 def modelfile(file_name: str, prompt_format: PromptFormat, *, adds_bos: bool) -> str:
-    layout = Layout.of(prompt_format)
+    layout = ChatLayout.of(prompt_format)
     chats = product([None, SYSTEM], [[FIRST], [FIRST, REPLY, SECOND, REPLY, FIRST]])
     if any(layout.text(system, *turns) != _render(prompt_format, system, *turns) for system, turns in chats):
         log.warning("The Modelfile's template is the model's own for a lone question, and differs in a conversation.")
@@ -74,7 +74,7 @@ def modelfile(file_name: str, prompt_format: PromptFormat, *, adds_bos: bool) ->
 
 def _render(prompt_format: PromptFormat, system: str | None, *turns: str) -> str:
     chat: list[Message] = [{"role": "system", "content": system}] if system else []
-    chat += [{"role": "assistant" if place % 2 else "user", "content": turn} for place, turn in enumerate(turns)]
+    chat += [{"role": "assistant" if index % 2 else "user", "content": turn} for index, turn in enumerate(turns)]
     try:
         return prompt_format.render(chat, add_generation_prompt=True)
     except InputError:  # some templates take one turn only

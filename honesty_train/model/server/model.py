@@ -188,8 +188,8 @@ class ServerModel:
 
         def score(post: Post, pair: tuple[Ids, Ids]) -> np.ndarray:
             logprobs = []
-            for place, token in enumerate(pair[1]):
-                prompt = pair[0] + pair[1][:place]
+            for index, token in enumerate(pair[1]):
+                prompt = pair[0] + pair[1][:index]
                 if token in partial_characters:
                     listed = self._first_tokens(LISTED_TOKENS, post, prompt)
                     logprobs.append(listed.get(token, min(listed.values())))
