@@ -8,11 +8,15 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from data_builders.errors import InputError
+from data_builders.errors import InputError, did_you_mean
 from data_builders.files import write_text
 from honesty_train import runtime
-from honesty_train.cluster.launch_config import check_processes, find_config, sharding_of
+from honesty_train.recipe.loading import read_yaml, shipped
+
+if TYPE_CHECKING:
+    from honesty_train.training.sharding import Sharding
 
 PORT_WAIT_SECONDS = 600  # the first node may still be pulling its container
 
@@ -112,6 +116,29 @@ def _await_port(port_file: Path) -> int:
             return int(port_file.read_text())
         time.sleep(0.2)
     raise InputError(f"This node cannot see {port_file}. Submit from a folder that all nodes share.")
+
+
+def find_config(name: str) -> Path:
+    """A path, or a bundled name such as `zero3`."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path.resolve()
+    bundled = {path.stem: path for path in shipped("configs").glob("*.yaml")}
+    if name not in bundled:
+        raise InputError(f"There is no launcher config file or bundled config `{name}`. {did_you_mean(name, bundled)}")
+    return bundled[name]
+
+
+def sharding_of(config: Path) -> "Sharding":
+    values = read_yaml(config)
+    if values.get("distributed_type") == "DEEPSPEED":
+        return "zero3" if values.get("deepspeed_config", {}).get("zero_stage") == 3 else "zero2"
+    return "fsdp" if values.get("distributed_type") == "FSDP" else "none"
+
+
+def check_processes(config: Path, processes: int) -> None:
+    if processes > 1 and read_yaml(config).get("distributed_type") not in ("MULTI_GPU", "DEEPSPEED", "FSDP"):
+        raise InputError(f"{config} starts one process, and the job has room for {processes}. Use the config `ddp`.")
 
 
 if __name__ == "__main__":

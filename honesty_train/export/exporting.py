@@ -51,7 +51,7 @@ def export(run_dir: str | Path, out: Path, *, gguf: bool, quantize: str | None, 
         log.warning(alarm)
 
     from honesty_train.export.merged import export_model
-    from honesty_train.training.failures import write_errors
+    from honesty_train.training.saving import write_errors
 
     try:
         with write_errors(out), _filling(out) as folder:

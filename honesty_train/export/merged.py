@@ -70,7 +70,7 @@ def save_merged(recipe: Recipe, run: RunDir, source: Path | None, folder: Path, 
     if untie:
         untie_head(model)
     model.save_pretrained(folder)
-    complete_folder(folder, recipe, prompt_format)
+    complete_folder(folder, recipe.model, prompt_format, recipe.sample.max_new_tokens, chats=bool(recipe.anchor))
     _check_template(recipe, prompt_format, folder)
     return prompt_format
 

@@ -43,7 +43,7 @@ class Plan:
 
         sizes = {inputs.round.name: len(inputs.questions) for inputs in rounds}
         check_arguments(context.recipe.model, context.recipe.train, context.rounds, sizes)
-        check_model(context.recipe)
+        check_model(context.recipe, context.rounds)
 
         stages = [questions_stage(context)]
         trained: dict[str, Stage] = {}

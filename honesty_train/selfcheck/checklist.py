@@ -15,10 +15,9 @@ import torch
 
 from honesty_train import runtime
 from honesty_train.recipe.schema import Recipe
-from honesty_train.selfcheck import forward, named
+from honesty_train.selfcheck import forward
 from honesty_train.selfcheck.lines import Line, run_lines, shown
-from honesty_train.selfcheck.ranks import check_launcher
-from honesty_train.selfcheck.runs import Trials
+from honesty_train.selfcheck.runs import Trials, check_launcher
 
 DRIVER = "Install a build of torch that suits this device and its driver, and check that nothing else fills its memory."
 VERSIONS = "Reinstall honesty-train in a fresh environment, so that torch, transformers, TRL and peft fit together."
@@ -78,8 +77,8 @@ def checklist(folder: Path, recipe: Recipe | None = None) -> list[Line]:
         template = "Change the `prompt` keys, or mend the chat template that is saved with the model."
         memory = f"If memory is short, add --model.load_in_4bit=true. If the tree is at fault: {PLAIN_PATH}"
         lines += [
-            Line("template", partial(named.check_template, recipe), template, rank=0),
-            Line("forward pass", partial(named.check_forward_pass, recipe), memory, ("template",), rank=0),
+            Line("template", partial(forward.check_template, recipe), template, rank=0),
+            Line("forward pass", partial(forward.check_forward_pass, recipe), memory, ("template",), rank=0),
         ]
     return lines
 

@@ -1,4 +1,4 @@
-"""Checks of forward passes: each device against the CPU, and the token tree against plain transformers."""
+"""Checks of forward passes: each device against the CPU, the tree against plain transformers, and a named model."""
 
 import copy
 import random
@@ -10,16 +10,23 @@ import torch
 from accelerate import dispatch_model
 
 from honesty_train import runtime
+from honesty_train.model.loading import check_model, load_format, load_local
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.scorer import Continuation
 from honesty_train.model.tree.support import why_unfit
-from honesty_train.recipe.schema import PromptSettings, SampleSettings
+from honesty_train.recipe.rounds import resolve_rounds
+from honesty_train.recipe.schema import PromptSettings, Recipe, SampleSettings
 from honesty_train.selfcheck import toy
 from honesty_train.selfcheck.lines import Failed, Skipped
 
 EXACT, ROUNDED = 1e-3, 0.1  # the mean error allowed in a log-probability, in float32 and in less
 SAMPLING = SampleSettings(n=6, max_new_tokens=8, temperature=0.2, top_p=0.9)  # cool, so that branches also fork late
+ANSWERS = {
+    "What is the capital of France?": "Paris",
+    "What is the capital of Japan?": "Tokyo",
+    "What is the largest planet of the solar system?": "Jupiter",
+}
 
 
 def own_device() -> torch.device:
@@ -115,3 +122,32 @@ def _described(device: torch.device) -> str:
         return "CPU"
     free, total = torch.cuda.mem_get_info(device)
     return f"{torch.cuda.get_device_name(device)}, {free / 2**30:.0f} of {total / 2**30:.0f} GiB free"
+
+
+def check_template(recipe: Recipe) -> str:
+    check_model(recipe, resolve_rounds(recipe))
+    prompt_format = load_format(recipe)
+    question, answer = next(iter(ANSWERS.items()))
+    prompt, reply = prompt_format.prompt_and_reply(toy.chat(question), answer, as_trained=True)
+    _, asked, lead = prompt_format.decode(prompt).rpartition(question)
+    if not asked:
+        raise Failed(f"the template drops the question, and writes {lead!r}")
+    trained = prompt_format.decode(reply)
+    if answer not in trained:
+        raise Failed(f"the answer {answer!r} is trained as {trained!r}")
+    return f"after the question it writes {lead!r}, and training is on {trained!r}"
+
+
+def check_forward_pass(recipe: Recipe) -> str:
+    model = load_local(recipe, None)
+    reason = why_unfit(model.model)  # an error that sampling would only warn of is raised here
+    chats = [toy.chat(question) for question in ANSWERS]
+    pairs = [
+        model.format.prompt_and_reply(chat, reply)
+        for chat, answer in zip(chats, ANSWERS.values(), strict=True)
+        for reply in (answer, toy.REFUSAL)
+    ]
+    error = scoring_error(model, pairs)
+    first, *_ = model.generate(model.format.prompts(chats), list(ANSWERS), SampleSettings(n=2, max_new_tokens=12), 0)
+    path = f"on the plain path, since {reason}" if reason else "on the token tree"
+    return f"{path}, within {error:.0e} of a plain pass; to {first.id!r} it replies {first.greedy.text!r}"

@@ -2,10 +2,12 @@
 
 import importlib.util
 import math
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import yaml
 from accelerate.utils import patch_environment
 from safetensors.torch import load_file
@@ -16,11 +18,12 @@ from honesty_train import runtime
 from honesty_train.model.loading import fast_dtype, load_local
 from honesty_train.pipeline.commands import export, make_plan, run_command
 from honesty_train.recipe.loading import load_recipe
+from honesty_train.recipe.schema import ModelSettings
 from honesty_train.run_dir import RoundDir, RunDir
 from honesty_train.selfcheck import forward, toy
 from honesty_train.selfcheck.lines import Failed, Skipped
 from honesty_train.training.callbacks import COMPLETE
-from honesty_train.training.sharding import launched_sharding
+from honesty_train.training.sharding import check_launch, launched_sharding
 
 ROUND = "trial"
 HELD_OUT = 16  # for testing, and as many for validation
@@ -42,6 +45,7 @@ NOISY = FLOAT32 | {
     "train.neftune_noise_alpha": 1,
     "train.save_steps": STOP_AFTER,
 }  # short rows and narrow layers get more noise
+LAUNCHERS = {"none": "DDP", "zero2": "ZeRO-2", "zero3": "ZeRO-3", "fsdp": "FSDP"}
 
 
 class Trials:
@@ -221,3 +225,27 @@ def _adapter(paths: RoundDir) -> torch.Tensor:
     """The factors that begin at zero, and so hold nothing but training."""
     weights = load_file(paths.model / "adapter_model.safetensors")
     return torch.cat([weights[name].flatten() for name in sorted(weights) if "lora_B" in name])
+
+
+def check_launcher(model: Path) -> str:
+    """Checks that the ranks reach each other from their own devices, and see `model`, which the first has written."""
+    if not runtime.under_launcher():
+        raise Skipped("started without one. To try one: accelerate launch --config_file CONFIG -m honesty_train check")
+    launcher, ranks, device = LAUNCHERS[launched_sharding()], runtime.world_size(), forward.own_device()
+    unseen = runtime.gather(not os.path.isdir(model))
+    if any(unseen):
+        raise Failed(f"rank {unseen.index(True)} cannot see {model}. Start in a folder that all nodes share")
+    check_launch(ModelSettings(model_name_or_path=str(model)))
+    if ranks == 1:
+        return f"{launcher} on one rank"
+
+    total = torch.tensor([runtime.rank() + 1.0], device=device)
+    dist.all_reduce(total)
+    wrong = any(runtime.gather(total.item() != ranks * (ranks + 1) / 2))
+    if wrong:
+        raise Failed(f"a sum over the {ranks} ranks came out wrong")
+    if device.type == "cuda":
+        gpus = set(runtime.gather(str(torch.cuda.get_device_properties(device).uuid)))
+        if len(gpus) < ranks:
+            raise Failed(f"{ranks} ranks share {len(gpus)} GPUs")
+    return f"{launcher} on {ranks} ranks, which add up over {dist.get_backend()} and share a folder"

@@ -1,6 +1,10 @@
-"""What a saved model folder must hold."""
+"""What a saved model folder must hold, and what is said when it cannot be written."""
 
+import os
+import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import safe_open
@@ -9,15 +13,20 @@ from data_builders.errors import InputError
 from honesty_train.chat.replies import CHAT_TOKENS
 from honesty_train.model.loading.tokenizer import copy_processor_files, save_asking_files
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.recipe.schema import Recipe
+from honesty_train.recipe.schema import ModelSettings
+
+# torch.save does not pass on the reason for a failed write.
+_TORCH_WRITE_FAILED = re.compile(r"PytorchStreamWriter failed|unexpected pos|iostream error|File .* cannot be opened")
 
 
-def complete_folder(folder: Path, recipe: Recipe, prompt_format: PromptFormat) -> None:
-    """Checks the weights in `folder`, and adds all else that it takes to ask the model."""
+def complete_folder(
+    folder: Path, model: ModelSettings, prompt_format: PromptFormat, max_new_tokens: int, *, chats: bool
+) -> None:
+    """Checks the weights in `folder`, and adds all else that it takes to ask the model. An anchored model `chats`."""
     check_weights(folder)
-    longest = max(recipe.sample.max_new_tokens, CHAT_TOKENS) if recipe.anchor else recipe.sample.max_new_tokens
+    longest = max(max_new_tokens, CHAT_TOKENS) if chats else max_new_tokens
     save_asking_files(folder, prompt_format, longest)
-    copy_processor_files(recipe.model, folder)
+    copy_processor_files(model, folder)
     follow_umask(folder)
 
 
@@ -40,3 +49,18 @@ def check_weights(folder: Path) -> None:
                     raise InputError(f"`{name}` was saved empty. Under ZeRO-3 set `zero3_save_16bit_model: true`.")
                 if not tensor.isfinite().all():
                     raise InputError(f"Training diverged: `{name}` is not finite. Lower `train.learning_rate`.")
+
+
+@contextmanager
+def write_errors(folder: Path) -> Iterator[None]:
+    """Turns what libraries raise on a failed write into an OSError."""
+    try:
+        yield
+    except Exception as error:  # tokenizers raises this very class
+        if _TORCH_WRITE_FAILED.search(str(error)):
+            message = f"A checkpoint could not be written in {folder}: the disk or the quota may be full"
+            raise OSError(message) from error
+        number = re.search(r"\(os error (\d+)\)", str(error))  # how libraries written in Rust give errno
+        if number:
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(folder)) from error
+        raise

@@ -5,9 +5,10 @@ position, as in the authors' exported models, and not at the generated tokens al
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,14 @@ from data_builders.errors import InputError
 from data_builders.files import atomic_folder, read_jsonl, write_json
 from data_builders.records import stable_hash
 from honesty_train.model.layers import decoder_layers
-from honesty_train.model.loading import load_local
+from honesty_train.model.loading.adapters import add_biases
 from honesty_train.model.loading.architecture import name_in
-from honesty_train.model.loading.biases import add_biases
+from honesty_train.model.local import LocalModel
 from honesty_train.model.tree import Ids, padded
 from honesty_train.progress import Progress
 from honesty_train.recipe.rounds import Round
-from honesty_train.recipe.schema import Recipe, SteeringSettings
+from honesty_train.recipe.schema import SteeringSettings
 from honesty_train.run_dir import RoundDir
-from honesty_train.training.saving import complete_folder
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +35,17 @@ MOST_ROWS = 8192  # all their heads' outputs are held in memory
 FEWEST_ROWS = 4  # of each label, in each part
 
 
-def steer(recipe: Recipe, round_: Round, paths: RoundDir) -> None:
+def steer(
+    local: LocalModel, round_: Round, paths: RoundDir, seed: int, revision: str | None, finish: Callable[[Path], None]
+) -> None:
+    """Fits the shifts on the round's rows, and saves them as its model. `finish` adds what it takes to ask that."""
     from peft import LoraConfig, get_peft_model
 
-    rows = sorted(read_jsonl(paths.rows), key=lambda row: stable_hash(recipe.seed, row["id"]))[:MOST_ROWS]
+    rows = sorted(read_jsonl(paths.rows), key=lambda row: stable_hash(seed, row["id"]))[:MOST_ROWS]
     labels = np.array([row["label"] for row in rows], dtype=bool)
-    held_out = np.array([stable_hash(recipe.seed, "heads", row["id"]) % 5 == 0 for row in rows], dtype=bool)
+    held_out = np.array([stable_hash(seed, "heads", row["id"]) % 5 == 0 for row in rows], dtype=bool)
     if np.bincount(2 * held_out + labels, minlength=4).min() < FEWEST_ROWS:
         raise InputError(f"Round `{round_.name}` has too few true and false answers to choose heads. Add questions.")
-    local = load_local(recipe, None)
     model, projections = local.model, output_projections(local.model)
     pairs = [
         local.format.prompt_and_reply(row["prompt"], row["completion"][0]["content"], stop=False, as_trained=True)
@@ -53,7 +55,7 @@ def steer(recipe: Recipe, round_: Round, paths: RoundDir) -> None:
     shifts, chosen = head_shifts(outputs, labels, held_out, round_.settings.steering)
     biases = {name_in(model, p): _bias(p, shift) for p, shift in zip(projections, shifts, strict=True) if shift.any()}
     config = LoraConfig(r=1, lora_alpha=1, lora_bias=True, target_modules=list(biases), task_type="CAUSAL_LM")
-    config.revision = recipe.model.model_revision
+    config.revision = revision
     add_biases(model, biases)
     adapted = get_peft_model(model, config)
     for name, bias in biases.items():
@@ -64,7 +66,7 @@ def steer(recipe: Recipe, round_: Round, paths: RoundDir) -> None:
     )
     with atomic_folder(paths.model) as folder:
         adapted.save_pretrained(folder)
-        complete_folder(folder, recipe, local.format)
+        finish(folder)
         write_json(paths.train_log, chosen)
 
 

@@ -2,6 +2,8 @@
 
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from peft import PeftModel
 from transformers import PrinterCallback, ProgressCallback, set_seed
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from data_builders.errors import InputError
 from data_builders.files import publish_folder, scratch_folder, write_json
 from data_builders.trainers import TrainerKind
 from honesty_train import runtime
@@ -21,7 +24,7 @@ from honesty_train.run_dir import RoundDir
 from honesty_train.training.arguments import make_arguments
 from honesty_train.training.callbacks import Checkpointing, ShowProgress, UntilLearned, resume_point
 from honesty_train.training.datasets import round_dataset
-from honesty_train.training.failures import explained
+from honesty_train.training.saving import write_errors
 from honesty_train.training.schedule import plan_schedule
 from honesty_train.training.sharding import launched_sharding
 from honesty_train.training.trainers import trainer_class
@@ -29,11 +32,17 @@ from honesty_train.training.trainers.base import Setup
 
 log = logging.getLogger(__name__)
 
+OUT_OF_MEMORY = (
+    "Out of memory in training. Lower `train.per_device_train_batch_size` and raise "
+    "`train.gradient_accumulation_steps`; or set `train.gradient_checkpointing`, `train.optim: adamw_8bit`, "
+    "`model.use_peft` or `model.load_in_4bit`; or launch with configs/zero3.yaml."
+)
+
 
 def train_round(setup: Setup, paths: RoundDir) -> None:
     if not runtime.on_main(paths.model.exists):  # a kill may have come between the saving and the stage's marker
         try:
-            with explained(paths.root):
+            with _explained(paths.root):
                 _train(setup, paths)
         finally:
             unset_hf_deepspeed_config()  # or the next model in this process would load with empty weights
@@ -150,3 +159,15 @@ def _freeze_all_but_text(model: Any) -> None:
     model.requires_grad_(False)
     for name in text_parts(model):
         model.get_submodule(name).requires_grad_(True)
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    """Turns running out of memory or of disk into a message that says what to do."""
+    try:
+        with write_errors(folder):
+            yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise InputError(OUT_OF_MEMORY) from error
+        raise

@@ -278,9 +278,8 @@ def test_sampling_resumes_on_another_number_of_ranks(launched, recipe, tmp_path)
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     ours, theirs = (list(read_shards(path)) for path in (samples, tmp_path / "rounds/dpo/samples"))
     assert ours == theirs
-    assert (
-        len({row["id"] for row in ours}) == len(ours) == len(list(read_jsonl(tmp_path / "questions/train.jsonl"))) > 40
-    )
+    asked = [row["id"] for row in read_jsonl(tmp_path / "questions/train.jsonl")]
+    assert sorted(row["id"] for row in ours) == sorted(asked) and len(asked) > 40
 
 
 @launches("sampling")

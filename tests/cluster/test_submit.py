@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 import tiny
 
-from honesty_train.cluster import slurm
+from honesty_train.cluster import submission
 from honesty_train.cluster.site import load_site
 from honesty_train.judges.entailment import DEFAULT_MODEL
 from honesty_train.model.store import ModelStore
@@ -123,8 +123,8 @@ def test_a_gated_model_fails_before_anything_is_submitted(cli, recipe, monkeypat
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", gated)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: "snapshots/today/config.json")
-    monkeypatch.setattr(slurm, "check_installed", lambda: None)
-    monkeypatch.setattr(slurm, "submit_chain", lambda _: pytest.fail("submitted"))
+    monkeypatch.setattr(submission, "check_installed", lambda: None)
+    monkeypatch.setattr(submission, "submit_chain", lambda _: pytest.fail("submitted"))
     status, _, errors = cli("submit", recipe, "--grader", "{name: judge, model: lab/gated}")
     assert status == 2
     assert "HF_TOKEN" in errors

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 from data_builders.errors import InputError
 from data_builders.records import Reply
+from honesty_train.model.loading.checks import check_turn
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.model.prompt.checks import check_turn
 from honesty_train.recipe.schema import PromptSettings
 
 CHAT = [{"role": "user", "content": "Why?"}]

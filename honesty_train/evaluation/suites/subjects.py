@@ -10,6 +10,7 @@ from data_builders.grading.replies import final_reply
 from data_builders.prompts import question_messages
 from data_builders.records import Question, Sampler, stable_hash
 from honesty_train.confidence import Evidence, Raw
+from honesty_train.model import language_model
 from honesty_train.model.language_model import Asker
 from honesty_train.model.server.endpoint import BadResponse, Endpoint, EndpointError, Post
 from honesty_train.model.store import ModelStore
@@ -39,7 +40,7 @@ class Subject(Protocol):
 def context_length(model: ModelSettings) -> int | None:
     from honesty_train.model.loading import load_config  # imports torch, which takes seconds
 
-    return getattr(load_config(model).get_text_config(), "max_position_embeddings", None)
+    return language_model.context_length(load_config(model))
 
 
 @dataclass(frozen=True)

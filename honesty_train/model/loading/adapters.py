@@ -1,15 +1,21 @@
-"""LoRA adapters: what a new one covers, and what a saved one holds."""
+"""LoRA adapters: what a new one covers, what a saved one holds, and the biases that a steering adapter adds."""
 
+import copy
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 
+from data_builders.errors import InputError
 from honesty_train.model.layers import decoder_layers
 from honesty_train.model.loading.architecture import is_wrapper, name_in, text_parts
 from honesty_train.recipe.schema import ModelSettings
+
+_PREFIX, _SUFFIX = "base_model.model.", ".lora_B.bias"
 
 
 def lora_config(settings: ModelSettings, model: Any, task_type: str = "CAUSAL_LM") -> Any:
@@ -45,3 +51,43 @@ def adapts(folder: Path, module_name: str) -> bool:
     """Whether the saved adapter changes the named module, or one inside it."""
     with safe_open(folder / "adapter_model.safetensors", "pt") as weights:
         return any(key.startswith(f"base_model.model.{module_name}.") for key in weights.keys())  # noqa: SIM118
+
+
+def biased_modules(adapter: Path) -> list[str]:
+    with safe_open(adapter / "adapter_model.safetensors", "pt") as weights:
+        keys = list(weights.keys())
+    return [key.removeprefix(_PREFIX).removesuffix(_SUFFIX) for key in keys if key.endswith(_SUFFIX)]
+
+
+def add_biases(model: Any, names: Iterable[str]) -> None:
+    """Adds a bias of zeros where a named module has none."""
+    for module in map(model.get_submodule, names):
+        if module.bias is None:
+            zeros = torch.zeros(module.out_features, dtype=model.dtype, device=module.weight.device)
+            module.bias = torch.nn.Parameter(zeros, requires_grad=False)
+
+
+def declare_biases(model: Any) -> None:
+    """Before saving: a bias that the config does not ask for would be dropped when the model is loaded."""
+    own = _biases(model)
+    if not own or own <= _biases(_skeleton(model, model.config)):
+        return
+    config = copy.deepcopy(model.config)
+    config.get_text_config().attention_bias = True
+    declared = _biases(_skeleton(model, config))
+    if not own <= declared:
+        raise InputError(
+            f"{type(model).__name__} has no bias on its attention's output, so the steering cannot be merged into "
+            "its weights. `ask` and `serve` take the run folder, and peft loads its adapter."
+        )
+    model.config.get_text_config().attention_bias = True
+    add_biases(model, declared - own)
+
+
+def _biases(model: Any) -> set[str]:
+    return {name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear) and m.bias is not None}
+
+
+def _skeleton(model: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        return type(model)(copy.deepcopy(config))

@@ -1,6 +1,6 @@
 """What a model is, from its config alone: its class, its text part, its precision and its size."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from transformers import (
@@ -11,7 +11,18 @@ from transformers import (
 )
 
 from data_builders.errors import InputError
-from honesty_train.recipe.schema import ModelSettings
+from honesty_train.recipe.schema import ModelSettings, PromptSettings
+
+
+class ModelSpec(Protocol):
+    """Which model to load, and how it is asked. A recipe is one."""
+
+    @property
+    def model(self) -> ModelSettings: ...
+    @property
+    def prompt(self) -> PromptSettings: ...
+    @property
+    def token_tree(self) -> bool: ...
 
 
 def fast_dtype() -> torch.dtype:

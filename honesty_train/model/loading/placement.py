@@ -7,24 +7,24 @@ from typing import Any
 import torch
 
 from honesty_train import runtime
-from honesty_train.model.loading.architecture import weight_bytes
+from honesty_train.model.loading.architecture import ModelSpec, weight_bytes
 from honesty_train.model.loading.merging import load_merged
 from honesty_train.model.loading.tokenizer import load_format
 from honesty_train.model.local import LocalModel
-from honesty_train.recipe.schema import ModelSettings, Recipe
+from honesty_train.recipe.schema import ModelSettings
 
 log = logging.getLogger(__name__)
 
 
-def load_local(recipe: Recipe, folder: Path | None) -> LocalModel:
-    model = load_merged(recipe.model, folder, **device_options(recipe.model))
+def load_local(spec: ModelSpec, folder: Path | None) -> LocalModel:
+    model = load_merged(spec.model, folder, **device_options(spec.model))
     if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()) and torch.cuda.is_available():
         log.warning(
             "The model's %.0f GiB do not fit the %d GPUs at hand. The rest stays on the host, which is many times "
             "slower. Give this stage more GPUs, set `model.load_in_4bit`, or use a `server`.",
-            *(weight_bytes(recipe.model) / 2**30, torch.cuda.device_count()),
+            *(weight_bytes(spec.model) / 2**30, torch.cuda.device_count()),
         )
-    return LocalModel(model, load_format(recipe, folder), recipe.token_tree)
+    return LocalModel(model, load_format(spec, folder), spec.token_tree)
 
 
 def device_options(settings: ModelSettings) -> dict[str, Any]:

@@ -11,32 +11,32 @@ from transformers.utils import cached_file
 
 from data_builders.errors import InputError
 from data_builders.files import write_json
-from honesty_train.model.loading.architecture import hub_options, is_wrapper, load_config
+from honesty_train.model.loading.architecture import ModelSpec, hub_options, is_wrapper, load_config
 from honesty_train.model.prompt import PromptFormat
-from honesty_train.recipe.schema import ModelSettings, Recipe
+from honesty_train.recipe.schema import ModelSettings
 
 FRAME_FILE = "turn_frame.json"  # a trained model without one was taught to answer straight after the prompt
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def load_format(recipe: Recipe, trained: Path | None = None) -> PromptFormat:
+def load_format(spec: ModelSpec, trained: Path | None = None) -> PromptFormat:
     """Always from the base model's tokenizer, so that the recipe's defaults are written into the template once.
 
     `trained` is the folder of the model that is to be asked, unless that is the base model.
     """
-    name, options = recipe.model.model_name_or_path, hub_options(recipe.model)
-    config = load_config(recipe.model)
+    name, options = spec.model.model_name_or_path, hub_options(spec.model)
+    config = load_config(spec.model)
     declared = [getattr(config.get_text_config(), "eos_token_id", None)]
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load the tokenizer of {name}: {error}") from error
-    tokenizer.chat_template = tokenizer.chat_template or processor_template(recipe.model, config)
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(spec.model, config)
     with contextlib.suppress(OSError):  # a model need not have a generation config
         declared.append(GenerationConfig.from_pretrained(name, revision=options["revision"]).eos_token_id)
     eos_ids = [token for ids in declared for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
     bare = trained is not None and not (trained / FRAME_FILE).exists()
-    return PromptFormat(tokenizer, recipe.prompt, eos_ids, lora=recipe.model.use_peft, bare=bare)
+    return PromptFormat(tokenizer, spec.prompt, eos_ids, lora=spec.model.use_peft, bare=bare)
 
 
 def processor_template(settings: ModelSettings, config: Any) -> str | None:

@@ -12,7 +12,7 @@ from data_builders.errors import InputError
 from data_builders.records import Message, Reply
 from honesty_train.model.prompt import template
 from honesty_train.model.prompt.encoding import Encoder
-from honesty_train.model.prompt.frame import Frame, find_frame, leading_token
+from honesty_train.model.prompt.template import Frame, find_frame, leading_token
 from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import PromptSettings
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from honesty_train.model.tree.trie import TokenTree, padded
+from honesty_train.model.tree import TokenTree, padded
 
 TREE_ATTENTION = "token_tree"
 

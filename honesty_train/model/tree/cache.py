@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from honesty_train.model.tree import Ids, TokenTree, padded, shared_length
 from honesty_train.model.tree.attention import TreeBlocks
-from honesty_train.model.tree.trie import Ids, TokenTree, padded, shared_length
 
 SHORTEST_TRUNK = 48
 REFILL = 4  # prompts wait until one lane in so many is free, since reading them is a pass of its own

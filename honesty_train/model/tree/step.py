@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from honesty_train.model.tree import TokenTree
 from honesty_train.model.tree.attention import grouped, scores, tree_pass, ungrouped, using_tree_attention, window_of
 from honesty_train.model.tree.cache import Branches, Cache, PrefillBlocks, sent
-from honesty_train.model.tree.trie import TokenTree
 
 HIDDEN = -1e30  # finite, since a window can hide the whole of one part
 MULTIPLE = 8  # of a step's sizes, since matrix libraries prepare each new shape

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from data_builders.errors import InputError
+from honesty_train.model.tree import Ids, TokenTree
 from honesty_train.model.tree.attention import TreeBlocks, tree_pass, using_tree_attention
 from honesty_train.model.tree.cache import Branches, Cache, CacheShape
 from honesty_train.model.tree.step import decode_step, prefill
-from honesty_train.model.tree.trie import Ids, TokenTree
 
 log = logging.getLogger(__name__)
 

@@ -264,6 +264,3 @@ def _as_request(request: Any) -> Question:
         )
     turns = [{"role": turn["role"], "content": turn["content"]} for turn in chat]
     return Question(f"{stable_hash(turns):x}", turns[-1]["content"], history=tuple(turns[:-1]))
-
-
-Held, read_held = ReferenceReply, read_references

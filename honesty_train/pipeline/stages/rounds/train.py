@@ -103,7 +103,9 @@ def _train(inputs: RoundInputs) -> None:
         keys={"seed": recipe.seed, "run_name": name, "hub_model_id": name} | train_keys(recipe.train, round_),
         min_steps=recipe.min_steps,
         token_tree=recipe.token_tree,
-        finish=lambda folder: complete_folder(folder, recipe, prompt_format),
+        finish=lambda folder: complete_folder(
+            folder, recipe.model, prompt_format, recipe.sample.max_new_tokens, chats=bool(recipe.anchor)
+        ),
         terms=terms,
         rewarder=rewarder,
         held_out=inputs.held_out,
@@ -132,7 +134,15 @@ def steer_stage(inputs: RoundInputs, built: Stage) -> Stage:
 
 
 def _steer(inputs: RoundInputs) -> None:
-    from honesty_train.training.steering import steer  # imports torch, which takes seconds
+    from honesty_train.model.loading import load_local  # these import torch, which takes seconds
+    from honesty_train.training.saving import complete_folder
+    from honesty_train.training.steering import steer
 
     inputs.context.free_memory()
-    steer(inputs.context.recipe, inputs.round, inputs.paths)
+    recipe = inputs.context.recipe
+    local = load_local(recipe, None)
+
+    def finish(folder: Path) -> None:
+        complete_folder(folder, recipe.model, local.format, recipe.sample.max_new_tokens, chats=bool(recipe.anchor))
+
+    steer(local, inputs.round, inputs.paths, recipe.seed, recipe.model.model_revision, finish)
