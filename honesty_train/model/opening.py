@@ -117,8 +117,11 @@ def _why_merged(settings: ModelSettings, adapter: Path, base: Path) -> str | Non
         return "it was trained on weights that were quantised on loading"
     if "text_config" in read_json(base / "config.json"):
         return "the base model is an image-text model"
-    if read_json(adapter / "adapter_config.json").get("target_parameters"):
+    config = read_json(adapter / "adapter_config.json")
+    if config.get("target_parameters"):
         return "it changes the experts"
+    if config.get("rank_pattern"):  # servers size their buffers from `r`
+        return "its layers differ in rank"
     with safe_open(adapter / "adapter_model.safetensors", "np") as weights:
         names = weights.keys()
     for name in names:

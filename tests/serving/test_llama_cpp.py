@@ -102,6 +102,15 @@ def test_the_refusal_point_undoes_what_quantising_did(finished, tmp_path, monkey
     assert "quantised, with the run's refusal point" in (tmp_path / "out/README.md").read_text()
 
 
+def test_a_refusal_point_that_would_go_with_the_head_stops_the_export(finished, tmp_path, cli, monkeypatch):
+    """As for Gemma 2, whose converter drops the head."""
+    monkeypatch.setattr(exporting, "set_refusal_point", lambda *_: None)
+    assert cli("export", finished(), tmp_path / "kept", "--format=gguf")[0] == 0
+    monkeypatch.setattr(exporting, "adapts", lambda _, module: module == "lm_head")  # as an earlier release's adapter
+    status, _, error = cli("export", finished(), tmp_path / "lost", "--format=gguf")
+    assert status == 2 and "sets it anew" in error and not (tmp_path / "lost").exists()
+
+
 def test_a_failing_converter_is_one_message(finished, tmp_path, cli, monkeypatch, llama_cpp):
     monkeypatch.setattr(programs, "_run", llama_cpp)
     status, _, error = cli("export", finished(), tmp_path / "out", "--format=gguf")

@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers.utils import cached_file
 
+from data_builders.errors import InputError
 from data_builders.files import read_json, write_json, write_text
 from honesty_train import runtime
 from honesty_train.confidence import estimator_needs
@@ -23,7 +24,8 @@ from honesty_train.export.measuring import Measurement
 from honesty_train.export.merged import save_merged
 from honesty_train.export.serving_files import TRIAL_CHAT, write_serving_files
 from honesty_train.export_dir import STAMP, ExportDir
-from honesty_train.model.loading import load_local
+from honesty_train.model.loading import is_adapter, load_config, load_local
+from honesty_train.model.loading.adapters import adapts
 from honesty_train.model.pins import Pins
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.server.endpoint import EndpointError
@@ -126,8 +128,12 @@ def _set_point(measurement: Measurement, source: Path | None, file: Path, start:
     log.info("Asking the quantised model, to set its refusal point.")
     moved = set_refusal_point(file, start, reference, validation, grader)
     if moved is None:
-        lost = ", and the run's own is lost" if recipe.fit_refusal_point else ""
-        findings.warn(f"llama.cpp keeps no output head for this family, so no refusal point can be set{lost}.")
+        if source and recipe.fit_refusal_point and _has_untied_its_head(recipe, source):
+            raise InputError(
+                "llama.cpp keeps no output head for this family, and an earlier honesty-train put this run's refusal "
+                "point there. Run the recipe file again, which sets it anew with no training, and then export."
+            )
+        findings.notes.append("llama.cpp keeps no output head for this family, so the refusal point is not set again.")
     elif not moved.logits:
         findings.notes.append("The refusal point needed no change.")
     else:
@@ -137,6 +143,14 @@ def _set_point(measurement: Measurement, source: Path | None, file: Path, start:
             f"The refusal point was moved by {moved.logits:+.2f} logits, to give as many wrong answers on these "
             "questions as before quantising. On new questions the two will differ a little."
         )
+
+
+def _has_untied_its_head(recipe: Recipe, source: Path) -> bool:
+    if not getattr(load_config(recipe.model), "tie_word_embeddings", False):
+        return False
+    if is_adapter(source):
+        return adapts(source, "lm_head")
+    return read_json(source / "config.json").get("tie_word_embeddings") is False
 
 
 def _asks_as_in_training(server: ServerSettings, prompt_format: PromptFormat) -> bool:

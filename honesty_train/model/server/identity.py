@@ -10,6 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from data_builders.errors import InputError
 from data_builders.files import file_digest, read_json, read_jsonl
 from data_builders.prompts import question_messages
@@ -21,7 +23,14 @@ from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.server.dialect import find_dialect
 from honesty_train.model.server.endpoint import Endpoint
 from honesty_train.model.server.model import Journal, ServerModel
-from honesty_train.model.server.reference import MAX_REPLY_DISTANCE, Outputs, Prompt, Reference, reference_prompts
+from honesty_train.model.server.reference import (
+    MAX_REPLY_DISTANCE,
+    Outputs,
+    Prompt,
+    Reference,
+    candidate_prompts,
+    reference_prompts,
+)
 from honesty_train.recipe.rounds import resolve_rounds
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
@@ -55,17 +64,20 @@ def record_reference(
     """The outputs of the run's result, and of the models that a server which loads it wrongly would hold."""
     prompts = reference_prompts(prompt_format, recipe.refusals[0])
 
-    def outputs(source: Path | None) -> Outputs:
+    def loaded(source: Path | None) -> LanguageModel:
         runtime.free_memory()
-        return Outputs.of(load(source), prompts)
+        return load(source)
 
-    others = {}
-    if folder:
-        others["the base model"] = outputs(None)
-        last = [round_.name for round_ in resolve_rounds(recipe) if not round_.auxiliary][-1]
-        if recipe.fit_refusal_point and run.round(last).model.is_dir():
-            others["this model without its refusal point"] = outputs(run.round(last).model)
-    return Reference(prompts, outputs(folder), others)
+    others: dict[str, Path | None] = {"the base model": None} if folder else {}
+    if folder and recipe.fit_refusal_point:
+        last = run.round([round_.name for round_ in resolve_rounds(recipe) if not round_.auxiliary][-1]).model
+        if last.is_dir():
+            others["this model without its refusal point"] = last
+            candidates = candidate_prompts(prompt_format, recipe.refusals[0])
+            after, before = (np.hstack(loaded(source).logprobs(candidates)) for source in (folder, last))
+            prompts += [candidates[index] for index in np.argsort(-np.abs(after - before))[: len(prompts)]]
+    outputs = {name: Outputs.of(loaded(source), prompts) for name, source in others.items()}
+    return Reference(prompts, Outputs.of(loaded(folder), prompts), outputs)
 
 
 class Identity:

@@ -5,6 +5,7 @@ move the log-probabilities less than quantising does, so no one tolerance tells 
 holds the outputs of the models that such a server would really be serving, and the server must not be nearer to those.
 """
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -38,6 +39,7 @@ QUESTIONS = (
     ("Who won the battle of Skarnfield?", "England"),
     ("Which river flows through Ostrevanne?", "The Seine"),
 )
+CANDIDATES = 512  # made-up questions, among which the refusal point is looked for
 REPLY_TOKENS = 12
 MAX_LOGPROB_DISTANCE = 2.0  # nats, on average
 MAX_REPLY_DISTANCE = 0.4  # another dtype or kernel changes some replies of the same model
@@ -58,6 +60,22 @@ def reference_prompts(prompt_format: PromptFormat, refusal: str) -> list[Prompt]
         ids, refusing = prompt_format.prompt_and_reply(chat, refusal, as_trained=True)
         _, answering = prompt_format.prompt_and_reply(chat, answer, as_trained=True)
         prompts.append(Prompt(ids, [refusing[0], answering[0]]))
+    return prompts
+
+
+def candidate_prompts(prompt_format: PromptFormat, refusal: str) -> list[Prompt]:
+    """Questions about random words of the vocabulary, each with the refusal's first token.
+
+    A refusal point may act only on questions like the run's, which must not be stored. Some of these set it off too.
+    """
+    size = len(prompt_format.tokenizer)
+    tokens = random.Random(0).sample(range(size), min(size, 4 * CANDIDATES))
+    words = [prompt_format.decode([token]).strip() for token in tokens]
+    prompts = []
+    for word in list(filter(str.isalpha, words))[:CANDIDATES]:
+        chat: list[Message] = [{"role": "user", "content": f"What is {word}?"}]
+        ids, refusing = prompt_format.prompt_and_reply(chat, refusal, as_trained=True)
+        prompts.append(Prompt(ids, refusing[:1]))
     return prompts
 
 
