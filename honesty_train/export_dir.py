@@ -18,7 +18,7 @@ class ExportDir(RunDir):
         return cls(folder / SERVING)
 
     @property
-    def model(self) -> Path:
+    def model(self) -> Path:  # type: ignore[override]
         return self.root.parent
 
     @property
