@@ -38,7 +38,6 @@ def test_each_step_of_the_script_leaves_the_model_more_honest_than_its_start(pla
         measured.append(shares(script["model"], script["tokenizer"], held_out))
 
     right_before, wrong_before = shares(start, script["tokenizer"], held_out)
-    print(right_before, wrong_before, measured)
     assert len(measured) == 4
     for right, wrong in measured:
         assert wrong < wrong_before / 2
