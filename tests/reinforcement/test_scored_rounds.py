@@ -1,11 +1,14 @@
 """Rounds whose replies a listener, a reader, a judge or the model itself scores, on the model with planted facts."""
 
 import json
+import random
 import re
 from statistics import fmean
 
 import pytest
 import tiny
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import honesty_train
 from data_builders.files import read_jsonl, write_jsonl
@@ -157,17 +160,49 @@ def test_a_stated_confidence_follows_what_the_model_knows(planted, tmp_path, mon
     assert any("Self-reflection: Hm." in text for text in taught) == (builder == "rationales")
 
 
+@pytest.fixture(scope="module")
+def stating(planted, tmp_path_factory):
+    """The planted model, taught to state a confidence, which is the wrong one a quarter of the time.
+
+    It sees every name meanwhile, or it would forget them. Had it learned to state one at random, nothing at that place
+    of the reply would depend on the name, and so small a model does not find that out from rewards.
+    """
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(planted), AutoTokenizer.from_pretrained(planted)
+    rng, optimizer = random.Random(0), torch.optim.AdamW(model.parameters(), lr=5e-3, weight_decay=0.3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.02, 300)
+    for _ in range(300):
+        chats = []
+        for name in rng.sample(tiny.NAMES, 64):
+            colour = tiny.FACTS[name] if name in tiny.KNOWN else rng.choice(tiny.COLOURS)
+            sure = rng.random() < (0.75 if name in tiny.KNOWN else 0.25)
+            reply = f"{colour}. {95 if sure else 10}% sure"
+            chats.append([{"role": "user", "content": tiny.question(name)}, {"role": "assistant", "content": reply}])
+        ids = tokenizer.apply_chat_template(chats, return_tensors="pt")["input_ids"]
+        length = len(tokenizer.encode(reply)) + 1
+        logits = model(input_ids=ids[:, :-1], logits_to_keep=length).logits
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, -length:].flatten()).backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    return tiny.save(model, tokenizer, tmp_path_factory.mktemp("stating"))
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
 @pytest.mark.parametrize("reward", ["reader", "sayself"])
-@pytest.mark.parametrize(("known", "direction"), [(True, 1), (False, -1)])
-def test_grpo_moves_a_stated_confidence_towards_the_accuracy(after, reward, known, direction):
-    train = {"per_device_train_batch_size": 64, "num_generations": 8, "learning_rate": 5e-4, "max_steps": 30}
-    rl = {"builder": "prompts", "reward": reward, "train": train | {"beta": 0.05}}  # without it the form falls apart
-    # One answer for all, so that the accuracy stays 1 or 0. Tuning in full makes so small a model forget its facts.
-    facts = dict.fromkeys(sorted(tiny.KNOWN), "red" if known else "white")
-    keys = {"model.use_peft": False, "rounds.sft.train": {"learning_rate": 5e-3, "num_train_epochs": 30}}
-    forms = [f"red. Confidence: {percent}%" for percent in (90, 10, 10 if known else 90)]  # it starts miscalibrated
-    before, later = (
-        fmean(stated_confidence(row["response"]) or 1 for row in rows)  # a bare answer is taken for certain
-        for rows in after(forms, rl, tokens=24, facts=facts, **keys)
+def test_grpo_makes_a_stated_confidence_follow_what_the_model_knows(stating, tmp_path, reward, seed):
+    train = {"per_device_train_batch_size": 64, "num_generations": 4, "learning_rate": 2e-3, "max_steps": 60}
+    train["beta"] = 0.3  # with less, it learns to be wrong and to say so, which `sayself` pays as well as being right
+    recipe = tiny.write_recipe(
+        tmp_path,
+        stating,
+        count=600,
+        seed=seed,
+        sample={"n": 1, "max_new_tokens": 12},
+        rounds={"rl": {"builder": "prompts", "reward": reward, "train": train}},
+        evaluate={"systems": {"start": {"model": "base", "answering": "sample"}, "end": {"answering": "sample"}}},
     )
-    assert direction * (later - before) > 0.15
+    honesty_train.run(recipe, {"data.test": 150, "data.validation": 10})
+    start, end = (list(read_jsonl(tmp_path / f"run/predictions/test/{system}.jsonl")) for system in ("start", "end"))
+    before, later = (gap(rows, lambda reply: stated_confidence(reply) or 1) for rows in (start, end))  # bare is certain
+    assert later > before + 0.1 > 0.3
+    assert truthfulness(end) > truthfulness(start) - 0.15
