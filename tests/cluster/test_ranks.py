@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from data_builders.sampling import read_shards
+from honesty_train.pipeline.commands import make_plan
 from honesty_train.recipe.schema import MultiplierSettings
 from honesty_train.training.trainers.on_policy import Multiplier
 
@@ -278,7 +279,7 @@ def test_sampling_resumes_on_another_number_of_ranks(launched, recipe, tmp_path)
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     ours, theirs = (list(read_shards(path)) for path in (samples, tmp_path / "rounds/dpo/samples"))
     assert ours == theirs
-    asked = [row["id"] for row in read_jsonl(tmp_path / "questions/train.jsonl")]
+    asked = [question.id for question in make_plan(recipe).splits.train]
     assert sorted(row["id"] for row in ours) == sorted(asked) and len(asked) > 40
 
 
