@@ -100,9 +100,9 @@ def fit(model, tokenizer, questions, wrong_cost=1.0, requests=()):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("name", [*families.FAMILIES, "gpt2"])
+@pytest.mark.parametrize("name", [*families.FAMILIES, "gpt2", "mamba"])
 def test_every_family_has_a_layer_that_moves_one_logit_and_leaves_the_embeddings(name, tied, tokenizer):
-    if name == "gpt2":
+    if name not in families.FAMILIES:
         network = tiny.make_model(name, tokenizer, tie_word_embeddings=False)
     else:
         network = families.make_model(families.FAMILIES[name], tokenizer)

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from data_builders.errors import InputError
 from honesty_train.model.layers import decoder_layers
+from honesty_train.model.loading import untie_head
 from honesty_train.model.local import LocalModel
 from honesty_train.model.tree import Ids, padded
 from honesty_train.model.tree.support import in_eval_mode
@@ -43,7 +44,8 @@ def find_layer(model: Any) -> Any:
     Gemma and Cohere, servers tie it again whatever the checkpoint holds.
     """
     head = model.get_output_embeddings()
-    if head.weight is not model.get_input_embeddings().weight:
+    # Mamba's layers have one such projection, and peft puts no adapter on it.
+    if head.weight is not model.get_input_embeddings().weight or "mamba" in model.config.model_type:
         return head
     width = model.config.get_text_config().hidden_size
     projections = []
@@ -141,6 +143,8 @@ def trying(layer: Any, reads: np.ndarray, writes: Tensor) -> Iterator[None]:
 @torch.no_grad()
 def add_to_weights(update: RankOneUpdate, model: Any) -> None:
     layer = model.get_submodule(update.layer)
+    if layer is model.get_output_embeddings():
+        untie_head(model)
     weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
     rows = update.writes.nonzero()[:, 0]  # a head has few that change, and is too large to copy
     change = torch.outer(update.writes[rows], update.reads).to(weight.device)
