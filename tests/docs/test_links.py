@@ -55,6 +55,13 @@ def test_named_source_paths_exist(page):
     assert missing == []
 
 
+def test_pages_that_the_source_names_exist():
+    files = [path for folder in ("honesty_train", "data_builders") for path in (ROOT / folder).rglob("*.py")]
+    files += [*ROOT.glob("recipes/**/*.yaml"), *ROOT.glob("slurm/*")]
+    named = {page for path in files for page in re.findall(r"docs/[\w-]+\.md", path.read_text(encoding="utf-8"))}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
 def test_the_readme_links_to_every_page():
     readme = ROOT / "README.md"
     assert set(PAGES) - {target for target, _ in links(readme)} - {readme} == set()
