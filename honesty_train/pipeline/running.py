@@ -68,10 +68,9 @@ def _write(plan: Plan) -> None:
 
 def _migrate(plan: Plan) -> None:
     if plan.run.is_of_an_earlier_format:
-        with lock(plan.run.lock("recipe")) as alone:
-            if not alone:
-                raise InputError(f"Another process is working on {plan.run.root}. Wait, or use another `output_dir`.")
-            migrate(plan.ledger)
+        with lock(plan.run.lock("migration"), wait=True):
+            if plan.run.is_of_an_earlier_format:  # unless another task of an array was first
+                migrate(plan.ledger)
 
 
 def _record_outdated(plan: Plan) -> None:

@@ -21,7 +21,7 @@ def reading_code() -> dict[str, str]:
 
 
 def grader_code() -> dict[str, str]:
-    return {"grader": code_digest("data_builders.grading", "honesty_train.judges")}
+    return {"grader": code_digest("data_builders.grading", "data_builders.corrections", "honesty_train.judges")}
 
 
 def metrics_code() -> dict[str, str]:

@@ -47,8 +47,10 @@ def find_recipe(name: str, folder: Path = Path()) -> Path:
 def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Defaults, then the recipes extended, then the recipe, then `overrides`, whose keys are dotted."""
     run = RunDir(Path(name))
+    if Path(name) == RunDir(Path(name).parent).recipe and RunDir(Path(name).parent).manifest.is_file():
+        run = RunDir(Path(name).parent)
     if run.manifest.is_file():  # a run folder stands for its own recipe, even after a move
-        values = read_yaml(RunDir.open(name).recipe) | {"output_dir": str(run.root)}
+        values = read_yaml(RunDir.open(run.root).recipe) | {"output_dir": str(run.root)}
         if "reuse_runs" not in values:  # a run writes every key, and this one near the end
             _warn_of_a_cut(run.recipe)
         if run.is_of_an_earlier_format:

@@ -70,8 +70,8 @@ def _train(setup: Setup, paths: RoundDir) -> None:
         processing_class=setup.format.tokenizer,
         callbacks=[checkpointing],
     )
-    if getattr(arguments, "packing", False):  # only now is the number of packed rows known
-        _take_enough_steps(setup, trainer.args, len(trainer.train_dataset))
+    if getattr(arguments, "packing", False):  # only now is the number of packed rows known, and the batch is fixed
+        _take_enough_steps(setup, trainer.args, len(trainer.train_dataset), may_shrink=False)
     if round_.settings.until_accuracy:
         trainer.add_callback(UntilLearned(round_, round_.settings.until_accuracy))
     trainer.remove_callback(PrinterCallback)
@@ -100,7 +100,7 @@ def _train(setup: Setup, paths: RoundDir) -> None:
     trainer.release()
 
 
-def _take_enough_steps(setup: Setup, arguments: Any, rows: int) -> None:
+def _take_enough_steps(setup: Setup, arguments: Any, rows: int, *, may_shrink: bool = True) -> None:
     given = arguments.per_device_train_batch_size, arguments.num_train_epochs
     draws_replies = setup.round.kind.draws_replies
     batch_size, epochs, steps = plan_schedule(
@@ -112,7 +112,7 @@ def _take_enough_steps(setup: Setup, arguments: Any, rows: int) -> None:
         max_steps=arguments.max_steps,
         min_steps=setup.min_steps,
         generations=arguments.num_generations * arguments.num_iterations if draws_replies else 1,
-        may_shrink=not draws_replies,
+        may_shrink=may_shrink and not draws_replies,
     )
     if (batch_size, epochs) != given:
         arguments.per_device_train_batch_size, arguments.num_train_epochs = batch_size, epochs

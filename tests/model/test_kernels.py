@@ -46,3 +46,27 @@ def test_the_references_that_trl_loads_do_too(planted, tmp_path):
     recipe = tiny.write_recipe(tmp_path, planted, 100, rounds=rounds)
     metrics = honesty_train.run(recipe, {"model.use_peft": False, "train.max_steps": 1, "train.learning_rate": 1e-5})
     assert "tuned" in metrics["sets"]["test"]
+
+
+def test_no_rank_reads_an_adapter_onto_the_first_gpu(planted, tmp_path, monkeypatch):
+    from peft import PeftModel
+
+    devices, load = [], PeftModel.load_adapter
+
+    def watched(self, *words, torch_device=None, **keys):
+        devices.append(torch_device)
+        return load(self, *words, torch_device=torch_device, **keys)
+
+    monkeypatch.setattr(PeftModel, "load_adapter", watched)
+    honesty_train.run(tiny.write_recipe(tmp_path, planted, 40), {"train.max_steps": 1})
+    assert len(devices) >= 3 and set(devices) == {"cpu"}
+
+
+def test_a_judge_runs_without_cudnn_attention():
+    from honesty_train.judges.loading import on_fastest_device
+
+    class Judge(torch.nn.Module):
+        def forward(self):
+            return torch.backends.cuda.cudnn_sdp_enabled()
+
+    assert Judge()() and not on_fastest_device(Judge())()

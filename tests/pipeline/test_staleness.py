@@ -45,11 +45,13 @@ def test_a_change_to_the_graders_code_grades_again_and_repeats_no_costly_work(fi
     edit_the_grader("# A comment changes nothing.")
     assert stale(finished) == {}
     edit_the_grader("LENIENT = False")
-    graded = ["sft.grade", "sft.build", "dpo.grade", "dpo.build", "evaluate"]
+    confidences = [f"evaluate.{model}.{split}" for model in ("base", "tuned") for split in ("validation", "test-test")]
+    graded = ["sft.grade", "sft.build", "dpo.grade", "dpo.build"]
+    graded += [*(f"{name}.sequence_probability" for name in confidences), "evaluate"]
     assert stale(finished) == dict.fromkeys(graded, "`code.grader` changed")
 
     status, _, errors = cli("run", tmp_path / "run")
-    assert status == 0 and "are kept: sft.grade, sft.build, dpo.grade, dpo.build, evaluate." in errors
+    assert status == 0 and f"are kept: {', '.join(graded)}." in errors
     assert list(read_json(tmp_path / "run/metrics.json")["outdated"]) == graded
 
     weights = (tmp_path / "run/rounds/dpo/model/adapter_model.safetensors").stat().st_mtime_ns
@@ -116,3 +118,10 @@ def test_a_moved_refusal_point_is_measured_again(planted, cli, tmp_path):
         assert status == 0, errors
         abstained.append(read_json(tmp_path / "run/metrics.json")["sets"]["test"]["tuned"]["abstained"])
     assert "model is stale: `wrong_cost` changed from 0.02 to 50.0" in errors and abstained[0] + 0.2 < abstained[1]
+
+
+def test_samples_that_were_asked_in_another_way_are_not_taken(planted, tmp_path):
+    recipe = tiny.write_recipe(tmp_path, planted, rounds={"sft": {"builder": "idk"}}, contexts=0.9, anchor=True)
+    plans = [make_plan(recipe, {"rounds.sft.builder": builder}) for builder in ("idk", "unknown_only", "known_only")]
+    in_context, plainly, same = (plan.ledger.fingerprint(plan.select("sample")[0]) for plan in plans)
+    assert in_context == same != plainly

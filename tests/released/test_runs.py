@@ -105,7 +105,6 @@ def test_the_report_is_made_again_from_its_stored_replies(commit, run, released,
 def test_the_recipe_brings_an_old_run_up_to_date_and_keeps_its_samples(released, cli):
     released("9d8c21c")
     kept = stored("runs/say_i_dont_know/rounds/sft/samples")
-    assert cli("run", "runs/say_i_dont_know")[0] == 0
     status, _, errors = cli("run", "runs/say_i_dont_know/recipe.yaml")
     assert status == 0 and "sft.grade is stale: `code.grader` changed" in errors, errors
     assert "sft.train is stale: `code.version` changed from 1 to" in errors
@@ -120,6 +119,32 @@ def test_a_flag_redoes_its_own_stages_of_an_old_run_and_no_others(released, cli,
     status, _, errors = cli("run", "runs/default", "--wrong_cost=20", "--data.max_test=8")
     assert status == 0 and "`wrong_cost` changed from 1.5 to 20.0" in errors, errors
     assert stored("runs/default/rounds") == before and len(predictions("runs/default")) == 8
+
+
+def test_an_outdated_result_comes_back_with_its_settings(released, cli, no_work):
+    released("9d8c21c")
+    assert cli("run", "runs/default")[0] == 0
+    before = stored("runs/default/rounds")
+    assert cli("build", "runs/default", "--model.lora_dropout=0.3")[0] == 0 and not Path("runs/default/model").exists()
+    status, _, errors = cli("run", "runs/default", "--model.lora_dropout=0")
+    assert status == 0 and stored("runs/default/rounds") == before, errors
+
+
+def test_an_old_run_is_never_trained_again_on_its_refusals_alone(released, cli, monkeypatch):
+    released("9d8c21c")
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpointing, "on_step_begin", lambda *_, **__: pytest.fail("trained"))
+        status, _, errors = cli("run", "runs/assistant", "--anchor.tokens=3")
+    assert status == 2 and "honesty-train run runs/assistant/recipe.yaml" in errors
+    assert cli("run", "runs/assistant/recipe.yaml", "--fit_refusal_point=false")[0] == 0
+    assert any(row.get("keep") for row in read_jsonl(Path("runs/assistant/rounds/sft/train.jsonl")))
+
+
+def test_a_runs_recipe_file_stands_for_that_folder_with_the_values_that_it_had(released):
+    released("9d8c21c")
+    Path("runs/default").rename("moved")
+    assert load_recipe("moved/recipe.yaml") == load_recipe("moved")
+    assert (load_recipe("moved").output_dir, load_recipe("moved").data.calibration) == ("moved", 60)
 
 
 def test_an_old_run_keeps_its_questions_whatever_became_of_their_file(released, cli, no_work):

@@ -28,7 +28,10 @@ def test_a_large_batch_is_halved_before_epochs_are_added(rows, keys, expected):
 def test_every_round_that_trains_by_epochs_takes_the_least_steps(planted, tmp_path):
     rounds = {
         "warmup": {"builder": "answers", "train": {"per_device_train_batch_size": 64}},
-        "packed": {"builder": "answers", "train": {"packing": True}},
+        "packed": {
+            "builder": "answers",
+            "train": {"packing": True, "max_length": 16, "per_device_train_batch_size": 64},
+        },
         "dpo": {"builder": "idk_pairs"},
         "grpo": {"builder": "prompts", "train": {"num_generations": 2, "max_completion_length": 3}},
         "given": {"builder": "answers", "train": {"max_steps": 2}},

@@ -1,5 +1,6 @@
 """Which stages are finished, and for which settings. Superseded work is set aside, and comes back if it is wanted."""
 
+import glob
 import json
 import logging
 import os
@@ -47,8 +48,7 @@ class Ledger:
             if outputs is None:
                 return None
             inputs[need.name] = [path_digest(path) for path in outputs]
-        stored = self._marker(stage.name)
-        if self.keeps_outdated and stored:
+        for stored in self._stored_markers(stage.name) if self.keeps_outdated else ():
             as_stored = new_marker(self.run, stage, inputs, stored.get("code", {}))
             if as_stored["fingerprint"] == stored["fingerprint"]:
                 return as_stored
@@ -164,6 +164,14 @@ class Ledger:
 
     def _marker(self, name: str) -> Marker | None:
         return self.adopted.get(name) or self.run.read_marker(self.run.marker(name))
+
+    def _stored_markers(self, name: str) -> Iterator[Marker]:
+        """The stage's own, and then those that were set aside, the latest first."""
+        if marker := self._marker(name):
+            yield marker
+        aside = self.run.superseded(name, "")
+        paths = aside.parent.glob(f"{glob.escape(aside.name)}{'?' * 12}/{SET_ASIDE_MARKER}")
+        yield from filter(None, map(self.run.read_marker, sorted(paths, key=os.path.getmtime, reverse=True)))
 
     def _mark(self, stage: Stage, *, done: bool) -> None:
         write_json(self.run.marker(stage.name), {**(self.expected_marker(stage) or {}), "done": done})

@@ -116,7 +116,8 @@ def helping_models_of(
 
 
 def way_dependencies(context: Context, spec: Spec, way: Way, trained: Mapping[str, Stage]) -> Dependencies:
-    recipe, code = context.recipe, {"answering": code_digest("honesty_train.answering")}
+    recipe = context.recipe
+    code = {"answering": code_digest("honesty_train.answering", "data_builders.retrieval")} | grader_code()
     keys = {
         "answering": plugin_keys(spec),
         "answering_weights": folder_keys(way.needs.models),
@@ -126,7 +127,6 @@ def way_dependencies(context: Context, spec: Spec, way: Way, trained: Mapping[st
     }
     if way.needs.verifier and recipe.verifier:
         keys |= {"verifier": plugin_keys(recipe.verifier), **grader_keys(context)}
-        code |= grader_code()
     if way.consulted:
         keys["consulted_examples"] = _examples_keys(context)
     if isinstance(spec, dict) and spec.get("gate"):
@@ -152,7 +152,7 @@ def estimator_dependencies(context: Context, spec: Spec, trained: Mapping[str, S
         "estimator_weights": folder_keys(needs.models),
         "refusals": context.recipe.refusals,
     }
-    code = {"estimator": code_digest(*ESTIMATOR_MODULES)} | (grader_code() if needs.samples else {})
+    code = {"estimator": code_digest(*ESTIMATOR_MODULES)} | grader_code()  # they read and compare replies
     return Dependencies(keys, code, [trained[name] for name in needs.heads])
 
 

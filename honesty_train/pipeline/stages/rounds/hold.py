@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.files import read_jsonl
+from data_builders.files import read_json, read_jsonl
 from data_builders.prompts import question_messages
 from data_builders.records import Question, Reply, stable_hash
 from data_builders.sampling import Shard, read_shards, shards
@@ -88,6 +88,13 @@ class _Holder:
                 )
             text = row["completion"][0]["content"]
             kept[row["id"]] = Reply(text, cut=row.get("cut", False), reasoning=row.get("reasoning"))
+        summary = self.inputs.paths.summary
+        if not kept and summary.exists() and read_json(summary).get("labels", {}).get("known"):
+            raise InputError(
+                f"Round `{self.inputs.round.name}` has no `keep` row for its known questions, so it would learn only "
+                "to refuse. Your own builder must yield `Keep`. If an earlier version built the rows, build them "
+                f"again with `honesty-train run {self.inputs.context.run.recipe}`."
+            )
         return kept
 
     @cached_property

@@ -11,6 +11,7 @@ from data_builders.records import Question, Sampler, Samples
 from data_builders.sampling import Shard, draw_samples, shards
 from honesty_train.answering import Answerer, Way, check_needs_no_fitting, find_way
 from honesty_train.model.language_model import Asker
+from honesty_train.pipeline.engine.digests import questions_digest
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.stages.keys import Dependencies, asking_keys, decoding_dependencies, way_dependencies
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
@@ -22,7 +23,7 @@ def sample_stage(inputs: RoundInputs, trained: Mapping[str, Stage]) -> Stage:
     context, round_, folder = inputs.context, inputs.round, inputs.paths.samples
     counts = Counter(inputs.samplers[question.id] for question in inputs.questions)
     keys = {
-        "questions": inputs.questions_digest,
+        "questions": questions_digest(inputs.as_asked(inputs.questions)),
         **asking_keys(context, BASE if BASE in counts else next(iter(counts)), round_.sample),
         "questions_of_each_model": [(name == BASE, count) for name, count in counts.items()],
         "answer_logprob": round_.label.needs.answer_logprob,
