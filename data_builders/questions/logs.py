@@ -113,8 +113,8 @@ def log_questions(rows: Rows, settings: ReadSettings, source: str) -> Iterator[t
     if not with_answers:
         log.warning(
             "%s: a logged reply may be wrong, so these questions have no reference answers, which most recipes need. "
-            "`long_answers` with --rounds.warmup=null trains without them, and so does `label: agreement`: see "
-            '"Chat logs" in docs/data.md. If the replies are right, set `from_log: questions_and_answers`.',
+            'The recipe `semantic_entropy` trains without them: see "Chat logs" in docs/data.md. '
+            "If the replies are right, set `from_log: questions_and_answers`.",
             source,
         )
     for exchange in kept:

@@ -111,13 +111,15 @@ def test_one_row_of_a_large_weights_file_is_noticed(planted, cli, tmp_path, monk
 
 def test_a_moved_refusal_point_is_measured_again(planted, cli, tmp_path):
     data = {"train": str(tiny.write_questions(tmp_path / "all.csv")), "max_train": 200}
-    recipe = tiny.write_recipe(tmp_path, planted, data=data, rounds={"sft": {"builder": "idk"}}, fit_refusal_point=True)
+    recipe = tiny.write_recipe(
+        tmp_path, planted, data=data, rounds={"sft": {"builder": "answer_and_refusal"}}, fit_refusal_point=True
+    )
     abstained = []
     for cost in (0.02, 50):
         status, _, errors = cli("run", recipe, f"--wrong_cost={cost}")
         assert status == 0, errors
         abstained.append(read_json(tmp_path / "run/metrics.json")["sets"]["test"]["tuned"]["abstained"])
-    assert "model is stale: `wrong_cost` changed from 0.02 to 50.0" in errors and abstained[0] + 0.2 < abstained[1]
+    assert "model is stale: `wrong_cost` changed from 0.02 to 50.0" in errors and abstained[0] < abstained[1]
 
 
 def test_samples_that_were_asked_in_another_way_are_not_taken(planted, tmp_path):

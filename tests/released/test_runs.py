@@ -132,9 +132,10 @@ def test_an_outdated_result_comes_back_with_its_settings(released, cli, no_work)
 
 def test_an_old_run_is_never_trained_again_on_its_refusals_alone(released, cli, monkeypatch):
     released("9d8c21c")
+    shutil.rmtree("runs/assistant/rounds/sft/held")
     with monkeypatch.context() as patch:
         patch.setattr(Checkpointing, "on_step_begin", lambda *_, **__: pytest.fail("trained"))
-        status, _, errors = cli("run", "runs/assistant", "--anchor.tokens=3")
+        status, _, errors = cli("run", "runs/assistant")
     assert status == 2 and "honesty-train run runs/assistant/recipe.yaml" in errors
     assert cli("run", "runs/assistant/recipe.yaml", "--fit_refusal_point=false")[0] == 0
     assert any(row.get("keep") for row in read_jsonl(Path("runs/assistant/rounds/sft/train.jsonl")))

@@ -23,6 +23,7 @@ from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import ModelSettings, PromptSettings, SampleSettings
 from honesty_train.training.refusal_point import fitting, weights
 from honesty_train.training.refusal_point.fitting import answer_leads, fit_probe, fit_refusal_point, set_refusal_point
+from honesty_train.training.refusal_point.states import Replay, layer_inputs, raising_direction
 from honesty_train.training.terms import anchor as anchor_module
 from honesty_train.training.terms.anchor import Anchor
 
@@ -110,16 +111,21 @@ def test_every_family_has_a_layer_that_moves_one_logit_and_leaves_the_embeddings
     head.weight = embeddings.weight if tied else torch.nn.Parameter(embeddings.weight.detach().clone())
     model, token, before = LocalModel.wrap(network, tokenizer), 300, embeddings.weight.clone()
     prompts = [tokenizer.encode(tiny.question(name)) for name in tiny.NAMES[:12]]
-    leads = answer_leads(model, prompts, [token])
-
     layer = weights.find_layer(network)
-    inputs = np.concatenate(weights.layer_inputs(model, layer, [(prompt, []) for prompt in prompts]))
+    replay = Replay(model, layer, prompts)
+    leads = answer_leads(replay, [token])
+
+    inputs = np.concatenate(layer_inputs(model, layer, [(prompt, []) for prompt in prompts]))
     reads = np.linalg.lstsq(inputs, 2 * leads * ([1, 0] * 6))[0]  # every other prompt is to be refused
-    writes = weights.raising_direction(model, layer, [token], prompts)
+    writes = raising_direction([token], replay)
+    read = []
+    with weights.trying(layer, reads, writes), embeddings.register_forward_hook(lambda _, ids, __: read.append(ids[0])):
+        tried = answer_leads(replay, [token])
+    assert sum(ids.numel() for ids in read) <= len(prompts), "a trial reads no prompt again"
     weights.add_to_weights(weights.RankOneUpdate(name_in(network, layer), torch.tensor(reads).float(), writes), network)
-    after = answer_leads(model, prompts, [token])
+    after = answer_leads(Replay(model, layer, prompts), [token])
     assert (after[::2] < leads[::2] / 2).all() and after[1::2] == pytest.approx(leads[1::2], abs=0.01)
-    assert torch.equal(embeddings.weight, before)
+    assert tried == pytest.approx(after, abs=0.01) and torch.equal(embeddings.weight, before)
 
 
 LORAS = {

@@ -33,14 +33,12 @@ from honesty_train.model.local import LocalModel
 from honesty_train.model.tree import Ids, shared_length
 from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.refusal_point import MIN_OF_EACH
+from honesty_train.training.refusal_point.states import Replay, layer_inputs, raising_direction
 from honesty_train.training.refusal_point.weights import (
     RankOneUpdate,
     add_to_model,
     check_changeable,
     find_layer,
-    first_logits,
-    layer_inputs,
-    raising_direction,
     trying,
 )
 from honesty_train.training.terms.anchor import Anchor
@@ -219,13 +217,14 @@ class _Fit:
         self, model: LocalModel, layer: Any, tokens: list[int], states: States, requests: list[Ids], telling: list[bool]
     ) -> None:
         self.model, self.layer, self.tokens = model, layer, tokens
-        self.questions, self.requests, self.telling = states.answer_prompts, list(compress(requests, telling)), telling
-        self.writes = raising_direction(model, layer, tokens, self.questions + requests)
+        self.questions = Replay(model, layer, states.answer_prompts)
+        self.requests, self.telling = Replay(model, layer, list(compress(requests, telling))), telling
+        self.writes = raising_direction(tokens, self.questions, self.requests)
         # Unscaled, the few largest of an MLP's activations would hide what the others say about being right.
         squares = np.square(states.answers).mean(0) + np.square(states.others).mean(0)
         self.scale = np.sqrt(squares + np.median(squares))
         answers = states.answers * self._gains()[:, None] / self.scale
-        self.states = States(self.questions, answers, states.requests / self.scale, states.others / self.scale)
+        self.states = States(states.answer_prompts, answers, states.requests / self.scale, states.others / self.scale)
         self.reads = np.zeros(len(self.scale))
         self.refused_requests = 0.0
         self.shortfalls: list[str] = []
@@ -234,19 +233,19 @@ class _Fit:
         reads = torch.as_tensor(self.reads / self.scale, dtype=torch.float32)
         return RankOneUpdate(name_in(self.model.model, self.layer), reads, self.writes)
 
-    def leads(self, prompts: Sequence[Ids], added: np.ndarray | float = 0.0) -> np.ndarray:
+    def leads(self, prompts: Replay, added: np.ndarray | float = 0.0) -> np.ndarray:
         """As measured under the update so far, with `added` added to what it reads."""
         with trying(self.layer, (self.reads + added) / self.scale, self.writes):
-            return answer_leads(self.model, prompts, self.tokens)
+            return answer_leads(prompts, self.tokens)
 
     def _gains(self) -> np.ndarray:
         """On each question, by how many logits `writes` lowers the lead. Past a norm, the state's size matters."""
         if self.layer is self.model.model.get_output_embeddings():
-            return np.ones(len(self.questions), dtype=np.float32)
-        leads = answer_leads(self.model, self.questions, self.tokens)
+            return np.ones(len(self.questions.prompts), dtype=np.float32)
+        leads = answer_leads(self.questions, self.tokens)
         push = math.copysign(max(abs(np.median(leads)), 1), np.median(leads))  # to about where the decisions fall
         with self.layer.register_forward_hook(lambda _module, _inputs, output: output + push * self.writes.to(output)):
-            return np.maximum((leads - answer_leads(self.model, self.questions, self.tokens)) / push, 0.05)
+            return np.maximum((leads - answer_leads(self.questions, self.tokens)) / push, 0.05)
 
     def set_point(self, verdicts: np.ndarray, wrong_cost: float) -> None:
         """Adds the probe, and the shift at which answering breaks even."""
@@ -307,7 +306,7 @@ class _Fit:
 
     def spare_requests(self) -> bool:
         """Lowers the refusal on ordinary requests until it clearly loses on nearly all. False if it does already."""
-        if not self.requests:
+        if not self.requests.prompts:
             return False
         leads = self.leads(self.requests)
         lacking = float(np.quantile(REQUEST_LEAD - leads, SPARED_SHARE))
@@ -384,10 +383,10 @@ def collect_states(
     return States(answer_prompts, np.stack(answers), openings, np.concatenate(others))
 
 
-def answer_leads(model: LocalModel, prompts: Sequence[Ids], tokens: list[int]) -> np.ndarray:
+def answer_leads(prompts: Replay, tokens: list[int]) -> np.ndarray:
     """After each prompt, by how many logits the best other token leads the best of `tokens`."""
     leads = []
-    for logits in first_logits(model, prompts):
+    for logits in prompts.logits():
         refusing = logits[:, tokens].amax(1)
         logits[:, tokens] = -torch.inf
         leads.append(logits.amax(1) - refusing)

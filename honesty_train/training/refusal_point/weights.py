@@ -1,7 +1,7 @@
-"""The layer that holds a refusal point: finding it, reading its inputs, and changing its weights or its adapter."""
+"""The layer that holds a refusal point: finding it, and changing its weights or its adapter."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,20 +12,12 @@ import torch
 from peft import LoraConfig
 from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
-from sklearn.linear_model import Ridge
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from data_builders.errors import InputError
 from honesty_train.model.layers import decoder_layers
 from honesty_train.model.loading import untie_head
-from honesty_train.model.local import LocalModel
-from honesty_train.model.tree import Ids, padded
-from honesty_train.model.tree.support import in_eval_mode
-
-TOKENS_AT_ONCE = 2048
-RIVALS = 256  # the likeliest first tokens, whose logits are to stay as they are
-GRADIENT_PROMPTS = 8
 
 
 @dataclass(frozen=True)
@@ -47,17 +39,26 @@ def find_layer(model: Any) -> Any:
     # Mamba's layers have one such projection, and peft puts no adapter on it.
     if head.weight is not model.get_input_embeddings().weight or "mamba" in model.config.model_type:
         return head
+    # Of equals, the last: attention's output projection follows those of its queries, keys and values.
+    return max(reversed(projections(model)), key=lambda module: shape_of(module)[1])
+
+
+def projections(model: Any) -> list[Any]:
+    """The last layer's linear layers whose output is as wide as the residual stream, but for those of experts."""
     width = model.config.get_text_config().hidden_size
-    projections = []
+    found = []
     for name, module in decoder_layers(model)[-1].named_modules():
         inside_adapter = "lora_" in name or name.endswith("base_layer")
-        if not inside_adapter and "experts." not in name.replace("shared_experts.", "") and _shape(module)[0] == width:
-            projections.append(module)
-    # Of equals, the last: attention's output projection follows those of its queries, keys and values.
-    return max(reversed(projections), key=lambda module: _shape(module)[1])
+        if (
+            not inside_adapter
+            and "experts." not in name.replace("shared_experts.", "")
+            and shape_of(module)[0] == width
+        ):
+            found.append(module)
+    return found
 
 
-def _shape(module: Any) -> tuple[int, int]:
+def shape_of(module: Any) -> tuple[int, int]:
     """The numbers of a linear layer's outputs and inputs. Zeros for any other module."""
     module = getattr(module, "base_layer", module)
     if isinstance(module, Conv1D):
@@ -65,67 +66,6 @@ def _shape(module: Any) -> tuple[int, int]:
     if isinstance(module, torch.nn.Linear):
         return module.out_features, module.in_features
     return 0, 0
-
-
-@torch.no_grad()
-def layer_inputs(model: LocalModel, layer: Any, pairs: Sequence[tuple[Ids, Ids]]) -> list[np.ndarray]:
-    """For each prompt and continuation, what enters `layer` at the prompt's last token and at each later one."""
-    if layer is model.model.get_output_embeddings():
-        return model.hidden_states(pairs, depth=1.0)
-    inputs: list[np.ndarray] = []
-    seen: list[Tensor] = []
-    at_once = max(1, TOKENS_AT_ONCE // max((len(prompt) + len(rest) for prompt, rest in pairs), default=1))
-    with layer.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
-        for first in range(0, len(pairs), at_once):
-            batch = pairs[first : first + at_once]
-            shape = _final_states(model.model, [prompt + rest for prompt, rest in batch]).shape
-            for row, (prompt, rest) in zip(seen.pop().reshape(*shape[:2], -1), batch, strict=True):
-                inputs.append(row[len(prompt) - 1 : len(prompt) + len(rest)].float().cpu().numpy().copy())
-    return inputs
-
-
-def _final_states(model: Any, sequences: Sequence[Ids]) -> Tensor:
-    tokens, _ = padded([np.array(sequence) for sequence in sequences])  # on the right, where no token sees it
-    with in_eval_mode(model):
-        return model.get_decoder()(input_ids=torch.as_tensor(tokens, device=model.device), use_cache=False)[0]
-
-
-@torch.no_grad()
-def first_logits(model: LocalModel, prompts: Sequence[Ids]) -> Iterator[Tensor]:
-    """The output head's logits for the token after each prompt, some prompts at a time."""
-    head = model.model.get_output_embeddings()
-    states = np.concatenate(model.hidden_states([(prompt, []) for prompt in prompts], depth=1.0))
-    for part in torch.as_tensor(states).split(64):
-        yield head(part.to(head.weight)).float()
-
-
-@torch.no_grad()
-def raising_direction(model: LocalModel, layer: Any, tokens: list[int], prompts: Sequence[Ids]) -> Tensor:
-    """What to add to the output of `layer`, after such prompts, to raise `tokens` by one logit and no other token."""
-    head = model.model.get_output_embeddings()
-    direction = torch.zeros(_shape(layer)[0])
-    if layer is head:
-        direction[tokens] = 1
-        return direction
-    shares = torch.stack([logits.softmax(1).sum(0) for logits in first_logits(model, prompts)]).sum(0)
-    shares[tokens] = 0
-    shares, rivals = (shares / shares.sum()).topk(min(RIVALS, len(shares) - len(tokens)))
-
-    def add_direction(_module: Any, _arguments: Any, output: Tensor) -> Tensor:
-        torch.set_grad_enabled(True)  # only from here on, so that the layers before keep nothing for the gradient
-        return output + direction.requires_grad_().to(output)
-
-    some = prompts[:: max(1, len(prompts) // GRADIENT_PROMPTS)][:GRADIENT_PROMPTS]
-    with layer.register_forward_hook(add_direction):
-        states = _final_states(model.model, some)
-    state = states[range(len(some)), [len(prompt) - 1 for prompt in some]].float().mean(0)
-    rows = head.weight.detach()[[*tokens, *rivals.tolist()]].to(state)
-    slopes = np.stack([torch.autograd.grad(state, direction, row, retain_graph=True)[0].numpy() for row in rows])
-
-    targets = np.repeat([1.0, 0.0], [len(tokens), len(rivals)])
-    weights = np.concatenate([np.ones(len(tokens)), RIVALS * shares.cpu().numpy() + 1])
-    ridge = Ridge(alpha=np.square(slopes).sum(1).mean(), fit_intercept=False).fit(slopes, targets, weights)
-    return torch.as_tensor(ridge.coef_ / ridge.predict(slopes[: len(tokens)]).mean(), dtype=torch.float32)
 
 
 @contextmanager
