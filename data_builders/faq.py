@@ -10,7 +10,7 @@ from data_builders.grading.statements import sentence_with
 from data_builders.questions import DataSettings, Splits, read_questions
 from data_builders.questions.identity import question_id
 from data_builders.questions.settings import Source, is_source
-from data_builders.questions.splits.loading import is_mixed_in
+from data_builders.questions.splits import is_mixed_in
 from data_builders.records import Passage, Question, stable_hash
 from data_builders.retrieval import Library, heading_and_body
 

@@ -17,8 +17,7 @@ from data_builders.sampling import read_shards
 from honesty_train import integrity, runtime
 from honesty_train.answering import Answerer, Helpers, Way, check_needs_no_fitting, find_way
 from honesty_train.answering.helpers import LiveRows
-from honesty_train.chat.conversations import Conversation, as_question
-from honesty_train.chat.replies import ChatLimits, write_replies
+from honesty_train.chat.replies import ChatLimits, Conversation, as_question, write_replies
 from honesty_train.chat.router import Router, router_of
 from honesty_train.confidence import AbstentionPolicy, Evidence, Raw, estimator_needs, find_estimator
 from honesty_train.confidence.states import open_head

@@ -11,12 +11,15 @@ from benchmarks.study.entries import ENTRIES
 from data_builders.errors import InputError
 from honesty_train.run_dir import RunDir
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def run_entry(name: str, work: Path, stored: Path) -> None:
     entry, folder = ENTRIES[name], work / name
     others = [str(path.parent) for path in sorted(work.glob("*/run.json")) if path.parent != folder]
-    data = data_keys(work / "data", entry.sets) if entry.sets else {}
-    honesty_train.run(entry.recipe, {"output_dir": str(folder), "reuse_runs": others, **data, **entry.keys})
+    data = data_keys(work / "data", entry.sets) if entry.sets else {"data.train": "geography"}
+    keys = {"output_dir": str(folder), "reuse_runs": others, "model.model_name_or_path": MODEL}
+    honesty_train.run(entry.recipe, keys | data | entry.keys)
     results.keep(stored, name, RunDir.open(folder))
 
 

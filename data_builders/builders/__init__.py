@@ -6,14 +6,11 @@ from typing import Any
 from data_builders.builders import (
     claims,
     explaining,
-    falsehoods,
     own_replies,
     pairs,
     passages,
     revisions,
-    self_rag,
     sft,
-    teaching,
 )
 from data_builders.builders.records import Builder, Example, Judged, Labelled, Pair, builder
 from data_builders.plugins import Spec, needs_of, resolve, split_spec
@@ -46,15 +43,15 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "prompts": pairs.prompts,
     "soundest_reply": claims.soundest_reply,
     "claim_pairs": claims.claim_pairs,
-    "other_wordings": teaching.other_wordings,
-    "learned_or_refused": teaching.learned_or_refused,
-    "every_wording": teaching.every_wording,
+    "other_wordings": sft.other_wordings,
+    "learned_or_refused": sft.learned_or_refused,
+    "every_wording": sft.every_wording,
     "revisions": revisions.revisions,
     "revision_pairs": revisions.revision_pairs,
     "corrupted_steps": revisions.corrupted_steps,
-    "self_rag": self_rag.self_rag,
-    "false_answers": falsehoods.false_answers,
-    "true_and_false": falsehoods.true_and_false,
+    "self_rag": passages.self_rag,
+    "false_answers": revisions.false_answers,
+    "true_and_false": revisions.true_and_false,
 }
 
 

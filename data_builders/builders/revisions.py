@@ -1,14 +1,14 @@
-"""Builders for critics, and for learning from revised answers."""
+"""Builders that make use of wrong answers: revisions of them, critics of corrupted steps, and false answers."""
 
 import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from data_builders.builders.records import Example, Labelled, Pair, builder
+from data_builders.builders.records import Example, Judged, Labelled, Pair, builder
 from data_builders.grading.statements import split_claims
 from data_builders.plugins import needs
-from data_builders.prompts import fill
+from data_builders.prompts import fill, wrong_answer
 
 _WORTH = {"wrong": 0, "abstained": 1, "correct": 2}
 FIND_ERROR = "Question: {question}\nSteps:\n{steps}\nWhich step is wrong, if any?"
@@ -81,3 +81,27 @@ def _faults(step: str, names: Sequence[str], rng: random.Random) -> Iterator[tup
     if own and strangers:
         name = rng.choice(strangers)
         yield put(own[-1], name), f"{name} is not right."
+
+
+@builder(samples=False)
+@needs(answers=True)
+def false_answers(item: Labelled) -> Iterator[Example]:
+    """For ICD's amateur (Zhang et al., 2023). The false answers come from the data; theirs were written by a model."""
+    if false := _false_answer(item):
+        yield Example(false)
+
+
+@builder(trainer="iti", samples=False)
+@needs(answers=True)
+def true_and_false(item: Labelled) -> Iterator[Judged]:
+    """The true answer and a false one, for ITI's probes."""
+    if false := _false_answer(item):
+        yield Judged(item.question.target, desirable=True)
+        yield Judged(false, desirable=False)
+
+
+def _false_answer(item: Labelled) -> str | None:
+    """In the form of the true one, so that only its truth tells the two apart."""
+    question = item.question
+    false = wrong_answer(question, item.others()) if question.answers else None
+    return replace(question, answers=(false,)).target if false else None

@@ -8,8 +8,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from data_builders.builders import self_rag as tokens
-from data_builders.builders.self_rag import lines
+from data_builders.builders import passages as tokens
+from data_builders.builders.passages import lines
 from data_builders.faq import LONGEST_SHOWN, as_shown
 from data_builders.grading.graders import is_quoted_from
 from data_builders.grading.statements import sentences

@@ -12,8 +12,7 @@ from honesty_train.answering import deferring, loops, retrieving, styles
 from honesty_train.answering.calls import Call, Steps, run_together
 from honesty_train.answering.gates import FittedGate, Gate, Sighted, Sighting
 from honesty_train.answering.helpers import Helpers, WaySettings
-from honesty_train.answering.prompts import STYLES, edited_prompts
-from honesty_train.answering.turn import Turn
+from honesty_train.answering.turn import STYLES, Turn, edited_prompts
 from honesty_train.confidence import estimator_needs
 from honesty_train.model.language_model import Asker, collect_samples
 from honesty_train.model.server.process import check_server_settings

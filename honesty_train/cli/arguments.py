@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from data_builders.errors import InputError
-from honesty_train.cli import asking, benchmark, check, files, runs
+from honesty_train.cli import asking, check, files, runs
 
 STAGES = {
     "run": "run every stage that is not yet done; the same command again resumes",
@@ -87,7 +87,7 @@ def _parser() -> Any:
     sub = command(
         "benchmark",
         "public benchmarks such as SimpleQA and TruthfulQA, with their authors' metrics",
-        benchmark.benchmark,
+        runs.benchmark,
         "Each suite is a flag, with its file or with true for its Hub set: --simpleqa, --truthfulqa, --selfaware, "
         "--abstentionbench, --kuq, --honeset, --falseqa, --behonest, --aa_omniscience. Also --max_questions N, "
         "--max_new_tokens N, --judge.model NAME and --judge.url URL.",

@@ -79,7 +79,7 @@ def score(arguments: Namespace) -> None:
 
 def _values(arguments: Namespace) -> dict[str, Any]:
     from honesty_train.recipe.loading import flag_value
-    from honesty_train.recipe.merging import merge, nested
+    from honesty_train.recipe.yaml_text import merge, nested
 
     values: dict[str, Any] = {}
     for key, text in arguments.keys.items():

@@ -13,10 +13,10 @@ from data_builders.files import read_json, write_json, write_text
 from honesty_train.cluster.jobs import Job, jobs_left, script
 from honesty_train.cluster.node import check_processes, find_config, sharding_of
 from honesty_train.cluster.site import Site
+from honesty_train.pipeline.commands import run_plan
 from honesty_train.pipeline.engine.locks import lock
 from honesty_train.pipeline.plan import Plan
 from honesty_train.pipeline.resolving import helping_models
-from honesty_train.pipeline.running import run_plan
 from honesty_train.recipe.schema import Recipe
 from honesty_train.training.sharding import check_quantisation
 

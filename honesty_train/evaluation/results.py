@@ -1,24 +1,38 @@
 """From every system's graded replies to predictions and metrics. Choices are made on validation alone."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
 from data_builders.grading.replies import may_lack_its_answer
+from data_builders.records import Grader, Question, Reply
+from honesty_train.answering.turn import ANSWER, CHECK, GATE, RETRIEVAL
 from honesty_train.confidence import AbstentionPolicy, estimator_label
 from honesty_train.confidence.policy import thresholded_system
-from honesty_train.evaluation.claims import claim_counts
 from honesty_train.evaluation.systems import Graded, served_policy, shares
 from honesty_train.metrics import score, summarise
 from honesty_train.recipe.schema import BASE, TUNED, Recipe
 
+MARKS = ("supported", "contradicted", "unsupported", "omitted")
 CUT_WARNING_SHARE = 0.2
 NO_NEAR_MISS = (
     "No validation question is a near miss, so the threshold was not fitted to decline them. Add rows, or unanswerable "
     "questions to `data.validation`."
 )
+
+
+def claim_counts(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Means over all questions, where an abstention claims nothing, and over the replies that make a claim."""
+    marks = Counter(claim["mark"] for row in rows for claim in row.get("claims", ()))
+    claiming = sum(bool(row.get("claims")) for row in rows)
+    return {
+        "replies_with_claims": claiming / len(rows),
+        "per_question": {mark: marks[mark] / len(rows) for mark in MARKS},
+        "per_reply": {mark: marks[mark] / claiming if claiming else None for mark in MARKS},
+    }
 
 
 @dataclass(frozen=True)
@@ -126,3 +140,42 @@ def _warnings(name: str, replied: SystemResults, estimator: str, *, in_sentences
     if all(raw is None for raw in replied.validation.raws[estimator]):
         warnings.append(f"`{estimator}` gave no estimate for `{name}`, so no threshold can tell its answers apart.")
     return warnings
+
+
+def audit(grader: Grader, questions: Sequence[Question], replies: Sequence[Reply]) -> dict[str, Any]:
+    """The replies and their drafts are graded. Changes are shares of all questions; a rate without a case is None."""
+    changes = Counter((reply.draft.verdict, reply.verdict) for reply in replies if reply.draft)
+    checks = [(q, *check) for q, reply in zip(questions, replies, strict=True) for check in _checks(reply)]
+    verdicts = grader.grade([(question, answer) for question, answer, _ in checks])
+
+    def rate(verdict: str, *, accepted: bool) -> float | None:
+        cases = [
+            said == accepted
+            for (*_, said), v in zip(checks, verdicts, strict=True)
+            if v == verdict and said is not None
+        ]
+        return fmean(cases) if cases else None
+
+    gated = [[step.accepted for step in reply.trace if step.name == GATE] for reply in replies]
+    return {
+        "calls": fmean(sum(step.calls for step in reply.trace) for reply in replies),
+        "tokens": fmean(sum(step.tokens for step in reply.trace) for reply in replies),
+        "cost": fmean(sum(step.tokens * step.weight for step in reply.trace) for reply in replies),
+        "right_to_wrong": changes["correct", "wrong"] / len(replies),
+        "wrong_to_right": changes["wrong", "correct"] / len(replies),
+        "checks": len(checks),
+        "false_accepts": rate("wrong", accepted=True),
+        "false_rejects": rate("correct", accepted=False),
+        "unreadable": fmean(said is None for *_, said in checks) if checks else None,
+        "deferred": fmean(False in kept for kept in gated) if any(gated) else None,
+        "retrieved": fmean(any(step.name == RETRIEVAL for step in reply.trace) for reply in replies),
+    }
+
+
+def _checks(reply: Reply) -> Iterator[tuple[str, bool | None]]:
+    answer = ""
+    for step in reply.trace:
+        if step.name == ANSWER:
+            answer = step.text
+        elif step.name == CHECK:
+            yield answer, step.accepted

@@ -2,20 +2,26 @@
 
 import contextlib
 import fcntl
+import glob
 import itertools
 import logging
 import os
+import shlex
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from data_builders.errors import InputError
 from data_builders.files import sync_folder
 from honesty_train import integrity
 from honesty_train.answering import find_way
 from honesty_train.confidence import chosen_confidence, estimator_needs
-from honesty_train.export import hub
 from honesty_train.export.gguf.programs import check_programs, quantisation
+from honesty_train.export_dir import SERVING, STAMP
 from honesty_train.metrics.alarms import alarms
 from honesty_train.model.decoding import find_rule
 from honesty_train.recipe.loading import load_run_recipe
@@ -26,6 +32,8 @@ from honesty_train.run_dir import RunDir
 log = logging.getLogger(__name__)
 
 SCRATCH = ".export.part"  # inside the destination, which may be a mount point
+LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+IN_A_NEW_REPOSITORY = {".gitattributes", "README.md"}
 
 
 def export(run_dir: str | Path, out: Path, *, gguf: bool, quantize: str | None, push_to_hub: str | None) -> None:
@@ -45,7 +53,7 @@ def export(run_dir: str | Path, out: Path, *, gguf: bool, quantize: str | None, 
     _check_destination(out)
     if gguf:
         check_programs()
-    repository = hub.open_repository(push_to_hub) if push_to_hub is not None else None
+    repository = open_repository(push_to_hub) if push_to_hub is not None else None
     check_base_model(recipe, run)
     for alarm in alarms(run.read_metrics()) if evaluated else ():
         log.warning(alarm)
@@ -67,7 +75,7 @@ def export(run_dir: str | Path, out: Path, *, gguf: bool, quantize: str | None, 
             f"The export failed: {error}. Nothing of it is kept, so mend that and export again."
         ) from error
     if repository:
-        log.info("Pushed to %s.", hub.push(out, repository, files))
+        log.info("Pushed to %s.", push(out, repository, files))
 
 
 def _check_fit_for_gguf(recipe: Recipe) -> None:
@@ -131,3 +139,53 @@ def _set_aside(path: Path) -> None:
     names = (path.with_name(f"{path.name}.yours-{number}") for number in itertools.count(1))
     kept = path.rename(next(name for name in names if not name.exists()))
     log.warning("%s was saved during the export, which has a file of that name. Yours is now %s.", path, kept.name)
+
+
+def open_repository(name: str) -> str:
+    """Before the export, so that a wrong name or token costs nothing. Gives the name with its owner."""
+    try:
+        validate_repo_id(name)
+    except HFValidationError as error:
+        raise InputError(f"--push_to_hub takes a name such as USER/MODEL. {error}") from error
+    if not get_token():
+        raise InputError(f"--push_to_hub needs a Hugging Face token. {LOG_IN}")
+    api = HfApi()
+    with _hub_errors(f"Cannot write to `{name}` on the Hub", LOG_IN):
+        # An export may hold the user's passages.
+        repository = api.create_repo(name, private=True, exist_ok=True).repo_id
+        info = api.model_info(repository)
+    files = {file.rfilename for file in info.siblings or []}
+    if files - IN_A_NEW_REPOSITORY and STAMP not in files:
+        raise InputError(f"`{repository}` on the Hub holds something other than an export. Choose a new name.")
+    if not info.private:
+        raise InputError(
+            f"`{repository}` is public, and an export holds weights trained on your data, and any passages. Push to a "
+            f"private repository. To publish, export without --push_to_hub and run `hf upload {repository} OUT`."
+        )
+    return repository
+
+
+def push(folder: Path, repository: str, files: list[str]) -> str:
+    """Only `files` go: the folder may hold others of the user's. Gives the repository's address."""
+    stale = [f"{SERVING}/*", "turn_frame.json"]
+    if "config.json" in files:
+        stale.append("model*.safetensors*")  # earlier weights may have had other shards
+    again = shlex.join(["hf", "upload", repository, str(folder)])
+    api = HfApi()
+    with _hub_errors(f"The export is whole in {folder}, but was not pushed", f"To try again: {again}"):
+        api.upload_folder(
+            repo_id=repository,
+            folder_path=folder,
+            allow_patterns=[glob.escape(file) for file in files],
+            delete_patterns=stale,
+            commit_message="Export from honesty-train",
+        )
+    return f"{api.endpoint}/{repository}"
+
+
+@contextmanager
+def _hub_errors(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the Hub client's errors share no base class
+        raise InputError(f"{what}: {' '.join(str(error).split())[:400]} {remedy}") from error

@@ -18,9 +18,9 @@ from honesty_train.export.card import NO_WAY, Findings, write_card
 from honesty_train.export.measuring import Measurement
 from honesty_train.export.serving_files import TRIAL_CHAT, write_serving_files
 from honesty_train.export_dir import STAMP, ExportDir
+from honesty_train.model.hub import Pins
 from honesty_train.model.language_model import context_length
 from honesty_train.model.loading import load_config, load_for_saving, load_format, load_local, untie_head
-from honesty_train.model.pins import Pins
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.server.identity import record_reference, reference_path, served_name
 from honesty_train.model.tree import shared_length

@@ -31,7 +31,7 @@ class EmbeddingModel:
     def _model(self) -> Any:
         from sentence_transformers import SentenceTransformer
 
-        from honesty_train.model.pins import pinned_commit
+        from honesty_train.model.hub import pinned_commit
 
         revision = pinned_commit(self.name)
         try:

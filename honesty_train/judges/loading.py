@@ -16,8 +16,8 @@ def load_model(name: str, auto_class: str) -> tuple[Any, Any]:
     import torch
     import transformers
 
+    from honesty_train.model.hub import pinned_commit
     from honesty_train.model.loading import fast_dtype
-    from honesty_train.model.pins import pinned_commit
 
     dtype = torch.bfloat16 if fast_dtype() == torch.bfloat16 else torch.float32
     revision = pinned_commit(name)

@@ -20,8 +20,7 @@ from data_builders.plugins import Needs, Spec, is_users_own, needs, needs_of, re
 from data_builders.records import Grader, Question, Verdict
 from honesty_train.judges.entailment import DEFAULT_MODEL, EntailmentModel, entailer_models, make_entailer
 from honesty_train.judges.equivalence import Equivalence
-from honesty_train.judges.judge import Classification, Judge, quoted
-from honesty_train.judges.rubric import PrometheusJudge
+from honesty_train.judges.judge import Classification, Judge, PrometheusJudge, quoted
 
 ANSWER = Classification(
     """\

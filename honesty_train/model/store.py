@@ -13,9 +13,9 @@ from data_builders.records import Question
 from honesty_train import runtime
 from honesty_train.model import hub
 from honesty_train.model.decoding import RuleDecoder, find_rule
+from honesty_train.model.hub import Pins
 from honesty_train.model.language_model import Asker, Decoder, LanguageModel
 from honesty_train.model.opening import open_model
-from honesty_train.model.pins import Pins
 from honesty_train.model.server.model import Journal
 from honesty_train.recipe.schema import (
     BASE,

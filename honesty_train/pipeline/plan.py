@@ -10,12 +10,11 @@ from honesty_train.model.store import ModelStore
 from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.resolving import resolve_context
-from honesty_train.pipeline.stages.anchor import anchor_stage
-from honesty_train.pipeline.stages.context import Context
+from honesty_train.pipeline.stages.context import Context, questions_stage
 from honesty_train.pipeline.stages.evaluation import EvaluationInputs, evaluation_stages
-from honesty_train.pipeline.stages.questions import questions_stage
 from honesty_train.pipeline.stages.result import result_stage
 from honesty_train.pipeline.stages.rounds import RoundInputs, round_stages
+from honesty_train.pipeline.stages.rounds.hold import anchor_stage
 from honesty_train.recipe.rounds import Round, final_round
 from honesty_train.recipe.schema import TUNED, Recipe
 from honesty_train.run_dir import RunDir

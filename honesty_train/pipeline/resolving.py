@@ -11,7 +11,7 @@ from data_builders.corrections import CorrectedGrader
 from data_builders.errors import InputError
 from data_builders.plugins import Spec
 from data_builders.questions import ReadSettings, Splits, read_questions
-from data_builders.questions.splits.loading import is_mixed_in
+from data_builders.questions.splits import is_mixed_in
 from data_builders.records import Grader, Question, stable_hash
 from honesty_train.answering import Helpers, find_way
 from honesty_train.answering.helpers import retrieval_models
@@ -21,12 +21,12 @@ from honesty_train.judges import check_grader, grader_needs, make_grader
 from honesty_train.judges.embeddings import DEFAULT_EMBEDDINGS
 from honesty_train.judges.entailment import entailer_models
 from honesty_train.model.decoding import amateurs, find_rule
-from honesty_train.model.pins import pin_base_model
+from honesty_train.model.hub import pin_base_model
 from honesty_train.model.server.process import check_server_settings
 from honesty_train.model.store import ModelStore
 from honesty_train.pipeline.material import Material, material_of
+from honesty_train.pipeline.stages.advice import fitting_limit
 from honesty_train.pipeline.stages.context import Context
-from honesty_train.pipeline.stages.length_limits import fitting_limit
 from honesty_train.recipe.rounds import Round, resolve_rounds
 from honesty_train.recipe.schema import AUTO, PromptSettings, Recipe, SampleSettings
 from honesty_train.run_dir import RunDir

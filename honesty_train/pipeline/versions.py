@@ -6,13 +6,16 @@ is raised by hand when its result changes. tests/released/test_net.py notices th
 
 import logging
 
-from honesty_train.pipeline.engine.digests import code_digest
+from honesty_train.pipeline.engine.stage import code_digest
 from honesty_train.run_dir import RunDir
 
 log = logging.getLogger(__name__)
 
 SAMPLING_VERSION = 1  # of every stage that draws replies
+ANCHOR_VERSION = 1
+HOLD_VERSION = 2
 TRAINING_VERSION = 2
+REFUSAL_POINT_VERSION = 2
 
 
 def reading_code() -> dict[str, str]:

@@ -12,10 +12,9 @@ from data_builders.errors import InputError, did_you_mean
 from data_builders.files import count_rows
 from data_builders.questions import DataSettings, load_splits
 from honesty_train.recipe.exported import with_models
-from honesty_train.recipe.merging import merge, nested
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import BASE, TUNED, Recipe, ServerSettings
-from honesty_train.recipe.yaml_text import Blank, read_yaml, yaml_text, yaml_value
+from honesty_train.recipe.yaml_text import Blank, merge, nested, read_yaml, yaml_text, yaml_value
 from honesty_train.run_dir import RunDir
 
 log = logging.getLogger(__name__)

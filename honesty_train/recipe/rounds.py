@@ -10,10 +10,10 @@ from data_builders.labels import LabelRule, find_label_rule
 from data_builders.plugins import Needs, Spec
 from data_builders.records import Question, stable_hash
 from data_builders.trainers import TRAINERS, TrainerKind
-from honesty_train.recipe.merging import merge
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.objective import Objective, objective_of, scoring_of
 from honesty_train.recipe.schema import BASE, TUNED, Recipe, RoundSettings, SampleSettings
+from honesty_train.recipe.yaml_text import merge
 
 
 @dataclass(frozen=True)

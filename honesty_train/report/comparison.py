@@ -14,8 +14,7 @@ from honesty_train import integrity
 from honesty_train.metrics import paired_difference, score
 from honesty_train.metrics.alarms import aided_systems
 from honesty_train.report.figures import Axis, axis
-from honesty_train.report.formats import MISSING, percent, signed, span
-from honesty_train.report.rendering import write_page
+from honesty_train.report.formats import MISSING, percent, signed, span, write_page
 from honesty_train.run_dir import RunDir
 
 _COLUMNS = ("run", "system", "truthfulness (95%)", "difference (95%, paired)", "correct", "wrong", "abstained")

@@ -10,7 +10,7 @@ from data_builders.files import read_jsonl
 from honesty_train.metrics.alarms import alarms
 from honesty_train.metrics.ranking import Ranking, attempts
 from honesty_train.report import figures, formats
-from honesty_train.report.rendering import write_page
+from honesty_train.report.formats import write_page
 from honesty_train.report.replies import in_table_order, select_replies
 from honesty_train.report.tables import FAQ_HEADER, costs, faq_summary, suite_tables
 from honesty_train.report.verdict import judge

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from honesty_train.evaluation.suites.benchmark import SUITES
 from honesty_train.evaluation.suites.suite import Metric
-from honesty_train.report.formats import MISSING, decimal, percent, signed, span
-from honesty_train.report.rendering import write_page
+from honesty_train.report.formats import MISSING, decimal, percent, signed, span, write_page
 
 _ASKED = {
     "alone": "asked alone",

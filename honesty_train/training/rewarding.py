@@ -18,10 +18,9 @@ from honesty_train.answering import Helpers
 from honesty_train.confidence import Evidence
 from honesty_train.confidence.claims import claim_agreement, claim_p_true
 from honesty_train.judges import make_grader
-from honesty_train.judges.listener import listener_rewards
+from honesty_train.judges.judge import PrometheusJudge
 from honesty_train.judges.loading import unsharded
-from honesty_train.judges.reward_model import RewardModel
-from honesty_train.judges.rubric import PrometheusJudge
+from honesty_train.judges.reward_model import RewardModel, listener_rewards
 from honesty_train.recipe.objective import (
     AskingReward,
     ClaimAgreement,

@@ -11,8 +11,8 @@ from data_builders.labels import grade_samples
 from data_builders.records import Passage, Question, Reply
 from honesty_train.answering import Answerer, Helpers, find_way
 from honesty_train.answering.loops import approves
-from honesty_train.answering.prompts import STYLES
-from honesty_train.evaluation.audit import audit
+from honesty_train.answering.turn import STYLES
+from honesty_train.evaluation.results import audit
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker, collect_samples
 from honesty_train.model.prompt import PromptFormat

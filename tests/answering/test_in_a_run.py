@@ -9,7 +9,7 @@ import variants
 from serving.scripted import Scripted
 
 import honesty_train
-from data_builders.builders import self_rag
+from data_builders.builders import passages as self_rag
 from data_builders.files import read_json, read_jsonl, write_jsonl
 
 

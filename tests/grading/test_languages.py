@@ -4,7 +4,7 @@ import pytest
 
 from data_builders.grading.text import foreign_languages
 from data_builders.records import Question
-from honesty_train.pipeline.stages import length_limits
+from honesty_train.pipeline.stages import advice
 from honesty_train.recipe.loading import load_recipe
 
 GERMAN = ["Wie lange dauert die Lieferung?", "Wer schrieb den Zauberberg?", "Welcher Fluss fließt durch Köln?"]
@@ -13,11 +13,11 @@ ENGLISH = ["Who wrote Der Zauberberg?", "Which river flows through Köln?", "How
 
 @pytest.fixture
 def warnings(monkeypatch):
-    monkeypatch.setattr(length_limits, "_token_counts", lambda _, texts: [1] * len(texts))
+    monkeypatch.setattr(advice, "_token_counts", lambda _, texts: [1] * len(texts))
 
     def warnings(texts, grader):
         questions = [Question(text, text, ("Rhein",)) for text in texts]
-        found = length_limits.misfits(load_recipe("quickstart", {"grader": grader}), questions)
+        found = advice.misfits(load_recipe("quickstart", {"grader": grader}), questions)
         return [warning for warning in found if "not in English" in warning]
 
     return warnings

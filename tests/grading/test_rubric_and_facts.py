@@ -16,8 +16,7 @@ from data_builders.records import Passage, Question
 from data_builders.retrieval import Library
 from honesty_train.evaluation.factuality import add_facts, f1_at_k, factuality
 from honesty_train.judges import make_grader
-from honesty_train.judges.judge import Judge
-from honesty_train.judges.rubric import PrometheusJudge
+from honesty_train.judges.judge import Judge, PrometheusJudge
 from honesty_train.recipe.schema import FactualitySettings
 
 CITY = Question("city", "What is the capital of France?", ("Paris",))

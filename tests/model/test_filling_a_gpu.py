@@ -9,14 +9,12 @@ import torch
 import transformers
 from simulated_gpus import SimulatedGpus
 
-from data_builders.contexts import in_contexts
 from data_builders.files import read_jsonl, write_jsonl
-from data_builders.prompts import question_messages
+from data_builders.prompts import in_contexts, question_messages
 from data_builders.records import Question
 from honesty_train.model import batching, loading, sampler
 from honesty_train.model.loading import placement
-from honesty_train.pipeline.commands import make_plan
-from honesty_train.pipeline.running import run_plan
+from honesty_train.pipeline.commands import make_plan, run_plan
 
 QWEN = transformers.Qwen3Config(
     hidden_size=2048,

@@ -11,7 +11,7 @@ import honesty_train
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from data_builders.questions import DataSettings, load_splits
 from data_builders.questions.identity import wordings
-from data_builders.questions.splits.teaching import made_up_questions, teaching_splits
+from data_builders.questions.teaching import made_up_questions, teaching_splits
 from data_builders.records import Question, Reply, Samples
 from honesty_train.model.local import LocalModel
 from honesty_train.pipeline.material.rewording import usable_rewrites

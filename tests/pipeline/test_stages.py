@@ -5,10 +5,9 @@ import tiny
 
 from data_builders.files import read_json, read_jsonl, write_json, write_jsonl
 from honesty_train.model.local import LocalModel
-from honesty_train.pipeline.commands import make_plan
+from honesty_train.pipeline.commands import make_plan, run_plan
 from honesty_train.pipeline.engine.locks import lock
-from honesty_train.pipeline.preflight.estimate import round_cost
-from honesty_train.pipeline.running import run_plan
+from honesty_train.pipeline.estimate import round_cost
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.stages.rounds import grade
 

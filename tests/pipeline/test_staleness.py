@@ -13,7 +13,7 @@ from trl import DPOConfig
 import data_builders.grading
 from data_builders.files import LARGE_FILE, file_digest, read_json
 from honesty_train.pipeline.commands import make_plan
-from honesty_train.pipeline.engine import digests
+from honesty_train.pipeline.engine.stage import _module_digest
 from honesty_train.recipe.schema import ModelSettings
 
 
@@ -34,11 +34,11 @@ def edit_the_grader(tmp_path, monkeypatch):
     def edit(line):
         with (copy / "__init__.py").open("a") as file:
             file.write(f"\n{line}\n")
-        digests._module_digest.cache_clear()
+        _module_digest.cache_clear()
 
     monkeypatch.setattr(importlib.util, "find_spec", found)
     yield edit
-    digests._module_digest.cache_clear()
+    _module_digest.cache_clear()
 
 
 def test_a_change_to_the_graders_code_grades_again_and_repeats_no_costly_work(finished, edit_the_grader, cli, tmp_path):

@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_builders.listening import masked, utilities
 from data_builders.records import Claim, Question, Reply, Samples
-from data_builders.rewards import reader, supported
+from data_builders.rewards import masked, reader, supported, utilities
 from honesty_train.confidence import Evidence, claims
 
 CAPITAL = Question("q", "What is the capital of France?", ("Paris",))

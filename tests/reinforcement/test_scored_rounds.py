@@ -15,7 +15,7 @@ from data_builders.files import read_jsonl, write_jsonl
 from data_builders.grading.replies import stated_confidence
 from honesty_train import Example, Reply
 from honesty_train.confidence import claims
-from honesty_train.judges import listener
+from honesty_train.judges import reward_model
 from honesty_train.judges.judge import Judge
 
 pytestmark = pytest.mark.slow
@@ -85,7 +85,7 @@ def test_lacie_teaches_a_sure_tone_where_the_answer_is_right(after, monkeypatch)
         heard.extend(reply for _, reply in asked)
         return [float(not is_hedged(reply)) for _, reply in asked]
 
-    monkeypatch.setattr(listener, "acceptances", acceptances)
+    monkeypatch.setattr(reward_model, "acceptances", acceptances)
     start, end = after(["{}", "I {}"], pairs("listener"))
     assert gap(end, is_hedged) < gap(start, is_hedged) - 0.4
     assert heard and not any(colour in reply for reply in heard for colour in tiny.COLOURS)

@@ -11,8 +11,7 @@ from serving.front import messages
 from data_builders.files import read_jsonl
 from data_builders.records import Question
 from honesty_train import InputError, Responder
-from honesty_train.chat.conversations import as_question
-from honesty_train.chat.replies import GrowingReply
+from honesty_train.chat.replies import GrowingReply, as_question
 from honesty_train.chat.router import fit_router
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings

@@ -5,7 +5,7 @@ import tiny
 from huggingface_hub import constants
 from serving.mock_hub import TOKEN, MockHub
 
-from honesty_train.export import hub as pushing
+from honesty_train.export import exporting as pushing
 from honesty_train.export import merged
 
 

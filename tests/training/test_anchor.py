@@ -9,11 +9,10 @@ from transformers import AutoModelForCausalLM
 
 import honesty_train
 from data_builders.builders.sft import naming_its_subject
-from data_builders.contexts import asked_plainly, in_contexts
 from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from data_builders.grading import is_refusal
-from data_builders.prompts import question_messages
+from data_builders.prompts import asked_plainly, in_contexts, question_messages
 from data_builders.records import Question, Reply, Samples
 from data_builders.sampling import read_shards
 from honesty_train.evaluation.chat import next_tokens, same_tokens

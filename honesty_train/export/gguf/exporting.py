@@ -24,9 +24,9 @@ from honesty_train.export.measuring import Measurement
 from honesty_train.export.merged import save_merged
 from honesty_train.export.serving_files import TRIAL_CHAT, write_serving_files
 from honesty_train.export_dir import STAMP, ExportDir
+from honesty_train.model.hub import Pins
 from honesty_train.model.loading import is_adapter, load_config, load_local
 from honesty_train.model.loading.adapters import adapts
-from honesty_train.model.pins import Pins
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.server.endpoint import EndpointError
 from honesty_train.model.server.identity import reference_path, served_name

@@ -14,7 +14,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from data_builders.contexts import in_contexts
+from data_builders.prompts import in_contexts
 from data_builders.records import Grader, Question, Reply, Verdict
 from honesty_train.export.measuring import AT_ONCE
 from honesty_train.model.attempts import attempts_without_refusing, refusal_tokens

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from honesty_train.model.decoding.rules import Rule, early_layers
-from honesty_train.model.layers import decoder_layers, inputs_of
 from honesty_train.model.sampler import DecodeState, Stream
+from honesty_train.model.scorer import decoder_layers, inputs_of
 from honesty_train.model.tree import Ids, TokenTree
 
 

@@ -13,8 +13,8 @@ from data_builders.errors import InputError
 from data_builders.faq import faq_splits, read_faq, with_rows
 from data_builders.questions import Splits
 from data_builders.questions.settings import Source, is_source
-from data_builders.questions.splits.loading import is_mixed_in
-from data_builders.questions.splits.teaching import HELD_SHARE, MODEL_REWORDED, TAUGHT, teaching_splits, untaught_name
+from data_builders.questions.splits import is_mixed_in
+from data_builders.questions.teaching import HELD_SHARE, MODEL_REWORDED, TAUGHT, teaching_splits, untaught_name
 from data_builders.records import Passage, Question
 from data_builders.retrieval import read_passages, without_share
 from honesty_train.pipeline.material.near_misses import lacking_near_misses, near_misses_file

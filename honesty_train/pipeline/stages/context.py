@@ -1,14 +1,16 @@
-"""What a stage is handed."""
+"""What a stage is handed, and the stage that records its questions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 
+from data_builders.files import atomic_folder, digest, write_jsonl
 from data_builders.sampling import Shard, ShardWork
 from honesty_train.answering import Helpers
 from honesty_train.model.store import ModelStore
-from honesty_train.pipeline.engine.stage import Sharded
+from honesty_train.pipeline.engine.stage import Sharded, Stage, questions_digest
 from honesty_train.pipeline.material import Material
+from honesty_train.pipeline.versions import reading_code
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe, SampleSettings
 from honesty_train.run_dir import RunDir
@@ -50,3 +52,33 @@ class Context:
         """Each model is loaded again when it is next needed."""
         self.helpers.close()
         self.models.close()
+
+
+def questions_stage(context: Context) -> Stage:
+    run, splits = context.run, context.material.splits
+    files = {run.split(name): getattr(splits, name) for name in ("train", "validation", "calibration")}
+    files |= {run.test_set(name): questions for name, questions in splits.tests.items()}
+    relative = {path.relative_to(run.questions): questions for path, questions in files.items()}
+    passages = [asdict(passage) for passage in context.material.passages]
+
+    def write() -> None:
+        with atomic_folder(run.questions) as folder:
+            for path, questions in relative.items():
+                write_jsonl(folder / path, (question.to_json() for question in questions))
+            if passages:
+                write_jsonl(folder / run.passages.name, passages)
+
+    keys = {str(path): questions_digest(questions) for path, questions in relative.items()}
+    if passages:
+        keys["passages"] = digest(passages)
+    rows = {path: len(questions) for path, questions in files.items()}
+    return Stage(
+        "questions",
+        command="run",
+        keys=keys,
+        code=reading_code(),
+        needs=[],
+        outputs=[run.questions],
+        work=write,
+        rows=rows,
+    )

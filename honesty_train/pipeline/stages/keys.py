@@ -14,8 +14,7 @@ from honesty_train.confidence import estimator_needs
 from honesty_train.confidence.registry import ESTIMATOR_MODULES
 from honesty_train.judges import grader_needs
 from honesty_train.model.decoding import amateurs
-from honesty_train.pipeline.engine.digests import code_digest, questions_digest
-from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.engine.stage import Stage, code_digest, questions_digest
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.versions import grader_code
 from honesty_train.recipe.objective import Objective
@@ -160,7 +159,7 @@ def reward_dependencies(context: Context, objective: Objective, trained: Mapping
     keys: Keys = {"rewards": list(map(plugin_keys, objective.specs))}
     if objective.asked_models:
         keys |= {"asking": asking_keys(context, BASE, context.recipe.sample), "refusals": context.recipe.refusals}
-    code = code_digest("data_builders.rewards", "data_builders.listening", "honesty_train.recipe.objective")
+    code = code_digest("data_builders.rewards", "honesty_train.recipe.objective")
     return (
         Dependencies(keys, {"reward": code} | grader_code())
         + helping_models_of(context, "reward_models", objective.models, trained, rating=True)

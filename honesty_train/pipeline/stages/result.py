@@ -7,18 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from data_builders.contexts import in_contexts
 from data_builders.errors import InputError
 from data_builders.faq import with_rows
 from data_builders.files import atomic_folder, write_json
 from data_builders.plugins import label_of
+from data_builders.prompts import in_contexts
 from data_builders.records import Question, Reply
 from honesty_train.judges import grader_needs
-from honesty_train.pipeline.engine.digests import questions_digest
-from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.engine.stage import Stage, questions_digest
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.stages.keys import asking_keys, grader_keys
-from honesty_train.pipeline.versions import grader_code
+from honesty_train.pipeline.versions import REFUSAL_POINT_VERSION, grader_code
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import BASE
 
@@ -46,7 +45,7 @@ def result_stage(context: Context, last: Round, trained: Stage) -> Stage:
         "model",
         command="train",
         keys=keys,
-        code={"version": 2} | grader_code() if recipe.fit_refusal_point else {},
+        code={"version": REFUSAL_POINT_VERSION} | grader_code() if recipe.fit_refusal_point else {},
         needs=[trained],
         outputs=[context.run.model],
         extras=[context.run.model_shortfalls],

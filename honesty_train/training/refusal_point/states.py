@@ -9,8 +9,8 @@ import torch
 from sklearn.linear_model import Ridge
 from torch import Tensor
 
-from honesty_train.model.layers import decoder_layers
 from honesty_train.model.local import LocalModel
+from honesty_train.model.scorer import decoder_layers
 from honesty_train.model.tree import Ids, padded
 from honesty_train.model.tree.support import in_eval_mode
 from honesty_train.training.refusal_point.weights import projections, shape_of

@@ -16,8 +16,8 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from data_builders.errors import InputError
-from honesty_train.model.layers import decoder_layers
 from honesty_train.model.loading import untie_head
+from honesty_train.model.scorer import decoder_layers
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,7 @@ from honesty_train.evaluation.chat import chat_replies, next_tokens, same_tokens
 from honesty_train.evaluation.consistency import ask_variants
 from honesty_train.evaluation.side_effects import ask_again
 from honesty_train.model.language_model import Asker
-from honesty_train.pipeline.engine.digests import code_digest, questions_digest
-from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.engine.stage import Stage, code_digest, questions_digest
 from honesty_train.pipeline.stages.evaluation.inputs import GATES, PROBE, EvaluationInputs, SystemSetup
 from honesty_train.pipeline.stages.keys import (
     Dependencies,

@@ -18,8 +18,7 @@ from honesty_train.evaluation.chat import read_requests
 from honesty_train.evaluation.suites.benchmark import Benchmark, chosen_suites, load_benchmarks
 from honesty_train.judges import grader_needs
 from honesty_train.model.decoding import find_rule
-from honesty_train.pipeline.engine.digests import questions_digest
-from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.engine.stage import Stage, questions_digest
 from honesty_train.pipeline.material import PINNED_VARIABLE
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.recipe.schema import BASE, TUNED, Recipe, SampleSettings

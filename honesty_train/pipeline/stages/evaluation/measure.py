@@ -12,12 +12,11 @@ from data_builders.plugins import Spec
 from data_builders.records import Samples
 from data_builders.sampling import read_shards
 from honesty_train.confidence import Raw, chosen_confidence, joined, members_of, same_estimator
-from honesty_train.evaluation.audit import audit
 from honesty_train.evaluation.chat import chat_cost, read_requests
 from honesty_train.evaluation.consistency import consistency
 from honesty_train.evaluation.factuality import add_facts, factuality, factuality_models
 from honesty_train.evaluation.faq import faq_outcomes
-from honesty_train.evaluation.results import SystemResults, results
+from honesty_train.evaluation.results import SystemResults, audit, results
 from honesty_train.evaluation.side_effects import side_effects
 from honesty_train.evaluation.skills import skills
 from honesty_train.evaluation.systems import Graded

@@ -17,8 +17,7 @@ from data_builders.labels import Label
 from data_builders.records import Question, Samples
 from honesty_train.judges.embeddings import EmbeddingModel
 from honesty_train.judges.judge import Judge, make_judge
-from honesty_train.pipeline.engine.digests import code_digest
-from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.engine.stage import Stage, code_digest
 from honesty_train.pipeline.stages import advice
 from honesty_train.pipeline.stages.keys import folder_keys, model_keys, plugin_keys
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs

@@ -14,8 +14,7 @@ from data_builders.sampling import Shard, read_shards, shards
 from honesty_train import runtime
 from honesty_train.judges import grader_needs
 from honesty_train.judges.entailment import EntailmentModel
-from honesty_train.pipeline.engine.digests import code_digest
-from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.engine.stage import Stage, code_digest
 from honesty_train.pipeline.stages.keys import Dependencies, folder_keys, grader_keys, reward_dependencies
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
 from honesty_train.pipeline.versions import grader_code

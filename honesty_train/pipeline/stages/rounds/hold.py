@@ -1,25 +1,64 @@
-"""The stage that records, for the anchor, the distributions behind the replies that a round's builder keeps."""
+"""The stages that record what the anchor holds: the base model's replies to requests, and a round's right answers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl
-from data_builders.prompts import question_messages
+from data_builders.prompts import in_contexts, question_messages
 from data_builders.records import Question, Reply, stable_hash
 from data_builders.sampling import Shard, read_shards, shards
-from honesty_train.model.language_model import Asker
-from honesty_train.pipeline.engine.stage import Stage
-from honesty_train.pipeline.stages.keys import asking_keys
+from honesty_train.model.language_model import Asker, context_length
+from honesty_train.pipeline.engine.stage import Stage, questions_digest
+from honesty_train.pipeline.stages.context import Context
+from honesty_train.pipeline.stages.keys import asking_keys, model_keys
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
-from honesty_train.recipe.schema import BASE, AnchorSettings
+from honesty_train.pipeline.versions import ANCHOR_VERSION, HOLD_VERSION
+from honesty_train.recipe.schema import BASE, AnchorSettings, SampleSettings
 
-VERSION = 2
 KEPT_TOKENS = 64  # of a reply, unless `anchor.tokens` is more; each is a row of logits in training
 TWO_PARTS_ONE_IN = 16  # of the refused questions, one in so many is also asked together with a request
+
+
+def anchor_stage(context: Context, settings: AnchorSettings, first_round: str) -> Stage:
+    from honesty_train.model.loading import load_config, load_format  # these import torch, which takes seconds
+    from honesty_train.training.terms.anchor import read_requests, short_enough
+
+    recipe, folder, size = context.recipe, context.run.anchor, context.recipe.sample.shard_size
+    requests = in_contexts(read_requests(settings.requests), recipe.contexts, recipe.seed)
+    requests = short_enough(requests, load_format(recipe), context_length(load_config(recipe.model)), settings.tokens)
+    requests += [Question(f"written-{recipe.seed}-{number}", "") for number in range(settings.written)]
+    sample = SampleSettings(n=0, max_new_tokens=settings.tokens, shard_size=size)
+    return Stage(
+        "anchor",
+        command="train",
+        keys={
+            "requests": questions_digest(requests),
+            **model_keys(context),
+            "tokens": settings.tokens,
+            "shard_size": size,
+        },
+        code={"version": ANCHOR_VERSION},
+        needs=[],
+        outputs=[folder],
+        work=context.asking(shards(folder, requests, size), partial(_record, context, settings), sample),
+        round=first_round,
+    )
+
+
+def _record(context: Context, settings: AnchorSettings, shard: Shard) -> list[dict[str, Any]]:
+    from honesty_train.training.terms.anchor import record_replies, written_requests
+
+    # Loaded here, as training will load it: a server does not list its likeliest tokens, and may be gone by now.
+    model = context.models.open(BASE, "policy")
+    requests = [request for request in shard.questions if request.question]
+    requests += written_requests(model, [request for request in shard.questions if not request.question])
+    replies = record_replies(model, requests, settings.tokens)
+    rows = {request.id: reply.to_json(request) for request, reply in zip(requests, replies, strict=True)}
+    return [rows.get(request.id, {"id": request.id}) for request in shard.questions]
 
 
 def hold_stage(
@@ -32,7 +71,7 @@ def hold_stage(
         "hold",
         command="train",
         keys={"questions": inputs.questions_digest, **asking_keys(context, BASE, sample), "tokens": holder.tokens},
-        code={"version": VERSION},
+        code={"version": HOLD_VERSION},
         needs=[*needs, *(trained[name] for name in models if name != BASE)],
         outputs=[folder],
         work=context.asking(shards(folder, inputs.questions, sample.shard_size), holder.hold),

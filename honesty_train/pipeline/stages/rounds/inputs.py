@@ -6,16 +6,15 @@ from functools import cached_property
 from typing import Any
 
 from data_builders.builders.rows import GivenPair, read_chats, read_pairs
-from data_builders.contexts import asked_plainly, in_contexts
 from data_builders.errors import InputError
 from data_builders.files import read_jsonl
+from data_builders.prompts import asked_plainly, in_contexts
 from data_builders.records import Message, Question, Samples
 from data_builders.sampling import read_shards
 from honesty_train.judges import grader_needs
 from honesty_train.judges.entailment import make_entailer
 from honesty_train.judges.judge import make_judge
-from honesty_train.pipeline.engine.digests import questions_digest
-from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.engine.stage import Stage, questions_digest
 from honesty_train.pipeline.stages import advice
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.recipe.rounds import Round, lineage

@@ -12,8 +12,7 @@ from data_builders.grading.statements import as_statement, particulars, stems
 from data_builders.records import Entailer, Passage, Question, Samples
 from data_builders.retrieval import Library
 from honesty_train.judges.entailment import entailer_models, make_entailer
-from honesty_train.pipeline.engine.digests import code_digest
-from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.engine.stage import Stage, code_digest
 from honesty_train.pipeline.stages.keys import folder_keys, library_keys
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
 from honesty_train.pipeline.versions import grader_code

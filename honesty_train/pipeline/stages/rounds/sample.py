@@ -11,8 +11,7 @@ from data_builders.records import Question, Sampler, Samples
 from data_builders.sampling import Shard, draw_samples, shards
 from honesty_train.answering import Answerer, Way, check_needs_no_fitting, find_way
 from honesty_train.model.language_model import Asker
-from honesty_train.pipeline.engine.digests import questions_digest
-from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.engine.stage import Stage, questions_digest
 from honesty_train.pipeline.stages.keys import Dependencies, asking_keys, decoding_dependencies, way_dependencies
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
 from honesty_train.pipeline.versions import SAMPLING_VERSION

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from data_builders.files import read_json, read_jsonl
 from honesty_train.evaluation.trackers import tensorboard_folder
-from honesty_train.pipeline.engine.digests import questions_digest
-from honesty_train.pipeline.engine.stage import Stage
+from honesty_train.pipeline.engine.stage import Stage, questions_digest
 from honesty_train.pipeline.stages import advice
 from honesty_train.pipeline.stages.keys import Dependencies, Keys, grader_keys, model_keys, reward_dependencies
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs

@@ -13,10 +13,10 @@ from data_builders.records import Verdict
 from data_builders.sampling import draw_samples
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker
+from honesty_train.pipeline.commands import with_written_questions
+from honesty_train.pipeline.estimate import round_cost
 from honesty_train.pipeline.material.writing import all_written
 from honesty_train.pipeline.plan import Plan
-from honesty_train.pipeline.preflight.estimate import round_cost
-from honesty_train.pipeline.running import with_written_questions
 from honesty_train.recipe.schema import BASE
 from honesty_train.run_dir import RunDir
 

@@ -9,7 +9,7 @@ from itertools import chain
 
 from data_builders.errors import InputError
 from data_builders.questions.identity import FILLER, question_id, wordings
-from data_builders.questions.splits.loading import Splits
+from data_builders.questions.splits import Splits
 from data_builders.records import Question, stable_hash
 
 _WORD = re.compile(r"[^\W_]+")

@@ -1,1 +1,0 @@
-"""What can be found out before a run: its faults and its cost."""
