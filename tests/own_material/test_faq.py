@@ -138,8 +138,8 @@ def test_a_near_miss_that_the_user_rejects_in_the_pilot_is_left_out(keys, tmp_pa
 
 
 @pytest.fixture
-def documents(tmp_path, monkeypatch):
-    """And a writer that asks for the colour of each section's subject."""
+def documents(tmp_path, monkeypatch, request):
+    """And a writer that asks about each section's subject: for its colour, unless the test gives another wording."""
     from reportlab.pdfgen.canvas import Canvas
 
     generate = LocalModel.generate
@@ -149,9 +149,8 @@ def documents(tmp_path, monkeypatch):
         if "Write a question" not in texts[0]:
             return generate(self, prompts, ids, settings, seed, **options)
         names = [re.findall(r"We sell (\w+)", text)[-1] for text in texts]
-        return [
-            Samples(i, Reply("What is this?"), (Reply(f"Do you sell {n}?"),)) for i, n in zip(ids, names, strict=True)
-        ]
+        asked = map(getattr(request, "param", tiny.question("{}")).format, names)
+        return [Samples(i, Reply("What is this?"), (Reply(text),)) for i, text in zip(ids, asked, strict=True)]
 
     monkeypatch.setattr(LocalModel, "generate", write)
     folder = tmp_path / "docs"
@@ -163,6 +162,7 @@ def documents(tmp_path, monkeypatch):
     return str(folder)
 
 
+@pytest.mark.parametrize("documents", ["Do you sell {}?"], indirect=True)
 def test_a_folder_of_documents_goes_to_a_cited_answer(keys, documents, tmp_path, cli):
     given = flags(keys | {"data.train": documents})
     assert "will first write questions from 40 passages" in cli("run", "faq_lookup", *given, "--dry_run")[2]

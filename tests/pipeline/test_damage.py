@@ -125,9 +125,7 @@ def test_a_damaged_marker_is_written_again_or_its_stage_redone(checksums, comman
     for stage, damage in zip(["sft.sample", "sft.build", "model", "evaluate"], DAMAGES.values(), strict=True):
         marker = RunDir(run).marker(stage)
         marker.write_bytes(damage(marker.read_bytes()))
-    assert command("ask")[0] == command("compare")[0] == 0
-    status, _, errors = command("export")
-    assert status == 2 and "honesty-train run" in errors
+    assert command("ask")[0] == command("compare")[0] == command("export")[0] == 0
     status, _, errors = command("run")
     assert status == 0 and scores(run) == before
     assert errors.count("is written again" if checksums else "the stage is redone") == 4
