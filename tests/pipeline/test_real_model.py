@@ -6,10 +6,10 @@ from data_builders.files import read_json, read_jsonl
 @pytest.mark.slow
 @pytest.mark.download
 def test_a_short_quickstart_with_the_real_model(cli, tmp_path):
-    sizes = {"max_train": 80, "max_test": 30, "validation": 20, "calibration": 10}
+    sizes = {"max_train": 80, "max_test": 30, "validation": 60, "calibration": 29}
     flags = [f"--data.{key}={size}" for key, size in sizes.items()]
     flags += ["--train.per_device_train_batch_size=8", "--evaluate.chat=false", "--evaluate.consistency=0"]
-    flags += ["--evaluate.side_effects=0"]
+    flags += ["--evaluate.side_effects=0", "--min_steps=0"]
     flags += ["--rounds.warmup.train.num_train_epochs=4"]  # three steps would not teach the format
     status, _, errors = cli("run", "quickstart", f"--output_dir={tmp_path}", *flags)
     assert status == 0, errors

@@ -80,14 +80,16 @@ def _build(inputs: RoundInputs) -> None:
 
 
 def _reply_counts(inputs: RoundInputs) -> dict[str, Any]:
-    replies, cut, right, in_sentences = 0, 0, 0, inputs.round.builder.needs.anchor
-    for _, samples in inputs.graded():
+    replies, cut, right, in_sentences = 0, 0, [], inputs.round.builder.needs.anchor
+    for question, samples in inputs.graded():
         drawn = samples.replies or (samples.greedy,)
         replies += sum(reply.count for reply in drawn)
         cut += sum(reply.count for reply in drawn if may_lack_its_answer(reply, in_sentences=in_sentences))
-        right += samples.greedy.verdict == "correct"
+        if question.answers:
+            right.append(samples.greedy.verdict == "correct")
     answerable = sum(question.answerable for question in inputs.questions)
-    return {"cut_share": cut / replies, "answerable": answerable, "right_share": right / len(inputs.questions)}
+    right_share = sum(right) / len(right) if len(right) >= advice.ENOUGH_TO_TELL else None
+    return {"cut_share": cut / replies, "answerable": answerable, "right_share": right_share}
 
 
 def _groups(inputs: RoundInputs) -> Sequence[Hashable] | None:

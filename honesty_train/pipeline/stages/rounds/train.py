@@ -84,6 +84,8 @@ def _train(inputs: RoundInputs) -> None:
         advice.report_changed_rows(paths.rows, summary)
         if not round_.kind.is_rater:
             advice.check_known(round_, summary, context.recipe.min_known_share)
+        # A later round's samples may be of a model that already refuses.
+        if round_ is next((other for other in context.rounds if other.builder.needs.samples), None):
             advice.check_refusal_point(context, summary.get("right_share"))
     rewarder = Rewarder(round_.objective, helpers.grader, helpers.reward_model, helpers) if round_.objective else None
     recipe, prompt_format, terms = context.recipe, load_format(context.recipe), list[Term]()
