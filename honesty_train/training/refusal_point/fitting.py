@@ -376,7 +376,10 @@ def collect_states(
             answers.append(states[start].copy())
             others.append(rng.permutation(np.delete(states, start, axis=0))[:kept])
     # The rest of a refusal must stay as it is too, or its first token could be repeated.
-    refusing = [asker.continuation(question, refusal) for question in questions[:REFUSED_QUESTIONS]]
+    refusing = [
+        model.format.prompt_and_reply(asker.messages(question), refusal, as_trained=True, reasoning=reply.reasoning)
+        for question, reply in zip(questions[:REFUSED_QUESTIONS], replies, strict=False)
+    ]
     chats = layer_inputs(model, layer, [(prompt, reply[:REQUEST_STATES]) for prompt, reply in requests])
     others += [states[1:] for states in layer_inputs(model, layer, refusing) + chats]
     openings = np.array([states[0] for states in chats], dtype=np.float32).reshape(-1, len(answers[0]))
