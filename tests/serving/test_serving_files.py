@@ -50,7 +50,7 @@ def assert_answers_alike(run, out, gone, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["methods", "retrieving", "estimators", "run"])
 def test_with_a_reward_model_passages_or_an_estimator_from_the_last_release(name, old_runs, tmp_path, monkeypatch):
-    honesty_train.run("recipe.yaml" if name == "run" else f"{name}.yaml")  # for the new place of its base model
+    honesty_train.run(name, {"model.model_name_or_path": "model"})  # the new place of its base model
     assert_answers_alike(old_runs / name, tmp_path / "out", old_runs, monkeypatch)
 
 
