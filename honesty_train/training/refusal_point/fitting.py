@@ -66,6 +66,7 @@ LEAST_AUROC = 0.6
 MOST_ROUNDS = 4
 MOST_TRIALS = 8
 NEAR_ENOUGH = 0.1  # logits
+CLEAR_LEAD = 1.0  # logits; a point at the outermost lead would leave its reply to rounding
 
 Request = tuple[Ids, Ids]  # an ordinary request's prompt, and the reply that is to stay
 
@@ -258,7 +259,8 @@ class _Fit:
         self.reads -= probe
 
         # Answering pays where the odds of being right exceed the cost of being wrong.
-        step = float(np.clip((math.log(wrong_cost) - intercept) / slope, leads.min(), leads.max()))
+        step = (math.log(wrong_cost) - intercept) / slope
+        step = float(np.clip(step, leads.min() - CLEAR_LEAD, leads.max() + CLEAR_LEAD))
         planned = float((leads < step).mean())
         boundary = np.quantile((leads - step) * marks, planned)
 
