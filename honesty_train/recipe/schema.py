@@ -171,6 +171,10 @@ class AnchorSettings(Section):
     tokens: int = Field(24, gt=0)
 
 
+class DoubtSettings(Section):
+    questions: int = Field(3000, gt=0)
+
+
 class MultiplierSettings(Section):
     start: float = Field(1.0, ge=1e-3, le=1e3)
     rate: float = Field(1.0, ge=0)
@@ -283,6 +287,7 @@ class Recipe(GradingSettings):
     max_wrong_share: float | None = Field(None, gt=0, lt=1)
     min_known_share: Share = 0.05
     fit_refusal_point: bool = False
+    doubt: Annotated[DoubtSettings | None, OnOrOff] = None
     anchor: Annotated[AnchorSettings | None, OnOrOff] = None
     contexts: Share = 0.0
     teach: TeachSettings | None = None
