@@ -30,6 +30,7 @@ class Question:
     topic: str | None = None
     group: str | None = None
     typed_as: str | None = None  # one of prompts.TYPINGS: how the model sees the question. Graders see it plain.
+    difficulty: int | None = None  # as the data rates it: higher is harder
 
     @property
     def letter(self) -> str | None:

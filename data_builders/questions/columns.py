@@ -27,6 +27,7 @@ COMMON_NAMES = {
     "answerable": "answerable isanswerable",
     "unanswerable": "unanswerable isunanswerable isimpossible",
     "history": "history",
+    "difficulty": "difficulty",
 }
 NAMES = {role: tuple(names.split()) for role, names in COMMON_NAMES.items()}
 # Columns of prediction files and bookkeeping: they mark a header row, and are never a question's answers.

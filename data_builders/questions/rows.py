@@ -81,6 +81,7 @@ class RowReader:
             history=tuple(history),
             topic=", ".join(self._distinct(row, columns, "topic", place)) or None,
             group=", ".join(self._distinct(row, columns, "group", place)) or None,
+            difficulty=_whole_number(value_at(row, paths["difficulty"][0])) if "difficulty" in paths else None,
         )
 
     def _answerable(self, row: dict[str, Any], columns: ColumnRoles, place: str) -> bool:
@@ -148,6 +149,12 @@ class RowReader:
         if role not in columns.paths:
             return ()
         return tuple(dict.fromkeys(filter(None, self._texts(row, columns, role, place))))
+
+
+def _whole_number(value: Any) -> int | None:
+    """None for anything else, since many sets rate difficulty in words."""
+    match = re.fullmatch(r"\s*(-?\d{1,9})(?:[.,]0+)?\s*", str(value))
+    return int(match[1]) if match else None
 
 
 def _listed(keys: tuple[str, ...]) -> str:

@@ -2,6 +2,7 @@ import pytest
 
 from data_builders.errors import InputError
 from data_builders.questions import question_from_row, questions_from_rows
+from data_builders.records import Question
 from data_builders.tables.cells import as_bool
 
 Q = {"question": "Who?"}
@@ -124,3 +125,14 @@ def test_rows_to_grade():
     assert [as_bool(value, "") for value in (True, "FALSE", 1.0, " 0")] == [True, False, True, False]
     with pytest.raises(InputError, match=r"here.*'maybe'"):
         as_bool("maybe", "here")
+
+
+@pytest.mark.parametrize(
+    ("given", "read"), [(3, 3), ("0", 0), (2.0, 2), ("hard", None), (0.5, None), (True, None), ([1], None), ("", None)]
+)
+def test_difficulty_is_kept_where_it_is_a_whole_number_and_is_no_part_of_the_id(given, read):
+    row = {"question": "What is the capital of Peru?", "answer": "Lima"}
+    plain, rated = questions_from_rows([row, row | {"Difficulty": given}])
+    assert (rated.difficulty, rated.id) == (read, plain.id)
+    assert rated.to_json().get("difficulty") == read
+    assert Question.from_json(rated.to_json()) == rated
