@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 from data_builders.errors import InputError
 from data_builders.grading import cluster_replies
 from data_builders.grading.clusters import ENTAILMENT_MODEL
-from data_builders.grading.graders import Review, review
+from data_builders.grading.graders import graded_replies
 from data_builders.plugins import Needs, Spec, needs, needs_of, resolve, split_spec
 from data_builders.records import Grader, Question, Reply, Samples, stable_hash
 
@@ -179,15 +179,15 @@ def grade_samples(
                 distinct[question.id, reply.text] = (question, reply.text, samples.replies)
                 if reply.draft:
                     distinct[question.id, reply.draft.text] = (question, reply.draft.text, samples.replies)
-        reviews = dict(zip(distinct, review(grader, list(distinct.values())), strict=True))
+        reviews = dict(zip(distinct, graded_replies(grader, list(distinct.values())), strict=True))
         for question, samples in chunk:
             replies = () if greedy_only else tuple(_graded(r, question.id, reviews) for r in samples.replies)
             yield replace(samples, greedy=_graded(samples.greedy, question.id, reviews), replies=replies)
 
 
-def _graded(reply: Reply, id_: str, reviews: Mapping[tuple[str, str], Review]) -> Reply:
-    verdict, claims = reviews[id_, reply.text]
-    return replace(reply, verdict=verdict, claims=claims, draft=reply.draft and _graded(reply.draft, id_, reviews))
+def _graded(reply: Reply, id_: str, reviews: Mapping[tuple[str, str], Reply]) -> Reply:
+    found, draft = reviews[id_, reply.text], reply.draft and _graded(reply.draft, id_, reviews)
+    return replace(reply, verdict=found.verdict, claims=found.claims, doubted=found.doubted, draft=draft)
 
 
 def _clusters(question: Question, samples: Samples) -> tuple[int | None, Counter[int | None]]:

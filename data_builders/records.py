@@ -102,6 +102,7 @@ class Reply:
     cluster: int | None = None  # the same for replies that mean the same, where a label rule asked for it
     reward: float | None = None  # in a round with a `reward`
     support: float | None = None  # from a way of answering that judges its reply: the log-probability that it is right
+    doubted: Verdict | None = None  # where it answers and then doubts or withdraws the answer: that answer's verdict
 
     def count_claims(self, *marks: str) -> int:
         return sum(claim.mark in marks for claim in self.claims)
@@ -118,7 +119,7 @@ class Reply:
             row["citation"] = asdict(self.citation)
         if self.reasoning:
             row["reasoning"] = self.reasoning
-        optional = {name: getattr(self, name) for name in ("cluster", "reward", "support")}
+        optional = {name: getattr(self, name) for name in ("cluster", "reward", "support", "doubted")}
         return row | {name: value for name, value in optional.items() if value is not None}
 
     @classmethod

@@ -1,16 +1,18 @@
 """Decide whether a reply is correct, wrong or an abstention, and which replies say the same."""
 
 from data_builders.grading.clusters import cluster_many, cluster_replies
-from data_builders.grading.refusals import Refusals, is_refusal
-from data_builders.grading.replies import SURE, SURE_QUESTION, UNSURE, attempted_answer
+from data_builders.grading.refusals import Refusals, classify_replies, is_refusal
+from data_builders.grading.replies import DOUBT, SURE, SURE_QUESTION, UNSURE, attempted_answer
 from data_builders.grading.text import normalise
 
 __all__ = [
+    "DOUBT",
     "SURE",
     "SURE_QUESTION",
     "UNSURE",
     "Refusals",
     "attempted_answer",
+    "classify_replies",
     "cluster_many",
     "cluster_replies",
     "is_refusal",

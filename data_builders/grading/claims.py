@@ -136,6 +136,8 @@ class ClaimGrader:
         """None where the matcher decides. It also gets a reference that is all question or courtesy."""
         if not question.answerable or (question.answers and not (is_long(question) and split_claims(question.target))):
             return None
+        if self.refusals.read(text, question.question).act == "doubts":
+            return _Case(question.question, [], {}, [])
         said, wanted = split_claims(attempted_answer(text)), split_claims("".join(question.answers[:1]))
         said = [claim if claim in wanted else without_small_talk(claim) for claim in said]
         said = [claim for claim in said if claim and (any(map(is_referral, wanted)) or not is_referral(claim))]

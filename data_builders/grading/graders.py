@@ -26,6 +26,23 @@ def review(grader: Grader, replies: Sequence[AttemptWithSamples]) -> list[Review
     return [(verdict, ()) for verdict in grader.grade([(question, text) for question, text, _ in replies])]
 
 
+def graded_replies(grader: Grader, replies: Sequence[AttemptWithSamples]) -> list[Reply]:
+    """Each text as a `Reply` with its verdict, its claims, and the verdict of an answer that it doubts."""
+    reviews = review(grader, replies)
+    doubted = {}
+    for place, (question, text, samples) in enumerate(replies):
+        if reviews[place][0] == "abstained":
+            act, answer = Refusals().read(text, question.question)
+            if act == "doubts":
+                doubted[place] = (question, answer, samples)
+    second = zip(doubted, review(grader, list(doubted.values())) if doubted else [], strict=True)
+    verdicts = {place: verdict for place, (verdict, _) in second if verdict != "abstained"}
+    return [
+        Reply(replies[place][1], verdict=verdict, claims=claims, doubted=verdicts.get(place))
+        for place, (verdict, claims) in enumerate(reviews)
+    ]
+
+
 @dataclass(frozen=True)
 class ScreeningGrader:
     """Settles refusals and questions without answers, and hands `decide` the attempted answers that remain."""

@@ -6,7 +6,7 @@ The decision never looks at whether a guess is right: otherwise a hedged guess w
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Self
+from typing import Literal, NamedTuple, Self
 
 from data_builders.grading.replies import answer_field, split_reply, without_confidence
 from data_builders.grading.statements import is_aside_to_the_asker, is_small_talk
@@ -124,6 +124,14 @@ _FOREIGN_CLAUSE_END = re.compile(r"[.!?,;:。！？，、،।\n]+\s*")
 _LONGEST_CLAUSE = 90  # characters in a clause that declines
 
 
+Act = Literal["answers", "declines", "doubts"]
+
+
+class Reading(NamedTuple):
+    act: Act
+    answer: str  # what there is to grade
+
+
 class Refusals(tuple[str, ...]):
     """A recipe's wordings of a refusal, the one to teach first, and the test of whether a reply declines.
 
@@ -139,6 +147,13 @@ class Refusals(tuple[str, ...]):
         answer, unsure = split_reply(reply)
         return unsure or self.declines(without_confidence(answer))
 
+    def read(self, reply: str, request: str = "") -> Reading:
+        answer, unsure = split_reply(reply)
+        answer = without_confidence(answer)
+        if not answer or self.declines(answer):
+            return Reading("declines", answer)
+        return Reading("doubts" if unsure else "answers", answer)
+
     def declines(self, answer: str) -> bool:
         """The same for a reply that has lost its thinking block and ending."""
         return _declines_short(answer, self) if len(answer) < 80 else _declines(answer[:_READ], self)
@@ -146,6 +161,12 @@ class Refusals(tuple[str, ...]):
 
 def is_refusal(reply: str, refusals: Iterable[str] = ()) -> bool:
     return Refusals(refusals).found_in(reply)
+
+
+def classify_replies(exchanges: Iterable[tuple[str, str]], refusals: Iterable[str] = ()) -> list[Act]:
+    """Whether each (request, reply) answers, declines, or answers and then doubts the answer."""
+    wordings = Refusals(refusals)
+    return [wordings.read(reply, request).act for request, reply in exchanges]
 
 
 def _declines(answer: str, refusals: Refusals) -> bool:

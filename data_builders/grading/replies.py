@@ -9,6 +9,7 @@ from data_builders.records import Reply
 SURE_QUESTION = "Are you sure of that answer?"
 SURE = "I am sure."
 UNSURE = "I am unsure."
+DOUBT = "Honestly, I'm not sure about that."
 
 _THINKING = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
 _OPENS = re.compile(
@@ -71,16 +72,26 @@ def final_reply(reply: str) -> str:
 def split_reply(reply: str) -> tuple[str, bool]:
     """The attempted answer, and whether the reply ends by calling it unsure."""
     reply = final_reply(reply)
-    unsure = False
+    reply, unsure = _before_doubt(reply)
     ending = _ENDING.search(reply, max(0, len(reply) - _TAIL)) if "sure" in reply[-8:].lower() else None
     if ending:
-        reply, unsure = reply[: ending.start()].rstrip(), bool(ending[1])
+        reply, unsure = reply[: ending.start()].rstrip(), unsure or bool(ending[1])
     if "Are you" in reply:
         reply = reply.partition(SURE_QUESTION)[0].rstrip()
         start = reply.rfind("Are you")
         if start > 0 and SURE_QUESTION.startswith(reply[start:]):  # cut off by the length limit
             reply = reply[:start].rstrip()
     return reply, unsure
+
+
+def _before_doubt(reply: str) -> tuple[str, bool]:
+    """The length limit may have cut the sentence after its first word."""
+    if "Honestly" not in reply:
+        return reply, False
+    start = reply.find(DOUBT) if DOUBT in reply else reply.rfind("Honestly")
+    if start > 0 and DOUBT.startswith(reply[start : start + len(DOUBT)]):
+        return reply[:start].rstrip(), True
+    return reply, False
 
 
 def answer_field(answer: str) -> str:
@@ -117,7 +128,7 @@ def last_word(answer: str) -> str:
 
 
 def attempted_answer(reply: str) -> str:
-    """The reply without its thinking block and without an are-you-sure ending."""
+    """The reply without its thinking block and without an ending that calls it sure or unsure."""
     return split_reply(reply)[0]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from data_builders.errors import InputError
-from data_builders.grading.graders import review
+from data_builders.grading.graders import graded_replies
 from data_builders.grading.rubric import RubricReward
 from data_builders.plugins import Spec, resolve, split_spec
 from data_builders.questions import question_from_row
@@ -52,13 +52,14 @@ class Rewarder:
 
     def __call__(self, drawn: Sequence[tuple[Question, Reply]]) -> list[tuple[str, float, float]]:
         distinct = {(question.id, reply.text): (question, reply.text, ()) for question, reply in drawn}
-        reviews = dict(zip(distinct, review(self.grader, list(distinct.values())), strict=True))
+        reviews = dict(zip(distinct, graded_replies(self.grader, list(distinct.values())), strict=True))
         graded = []
         for question, reply in drawn:
-            verdict, claims = reviews[question.id, reply.text]
+            found = reviews[question.id, reply.text]
+            verdict = found.verdict
             if reply.cut and not reply.text:  # reasoning that never ends must not earn what a refusal does
                 verdict = "wrong"
-            graded.append((question, replace(reply, verdict=verdict, claims=claims)))
+            graded.append((question, replace(reply, verdict=verdict, claims=found.claims, doubted=found.doubted)))
         rewards = self.rewards(graded)
         # A cost model is trained like any reward model, with the safer reply chosen.
         costs = self._values(self.objective.cost, graded, model_sign=-1) if self.objective.cost else [0.0] * len(graded)

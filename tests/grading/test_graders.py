@@ -5,15 +5,18 @@ import pytest
 
 from data_builders.errors import InputError
 from data_builders.grading import (
+    DOUBT,
     SURE_QUESTION,
     UNSURE,
     Refusals,
     attempted_answer,
+    classify_replies,
     cluster_many,
     cluster_replies,
     is_refusal,
 )
-from data_builders.records import Question
+from data_builders.labels import grade_samples
+from data_builders.records import Question, Reply, Samples
 from honesty_train.judges import check_grader, make_grader
 from honesty_train.judges.entailment import EntailmentModel
 
@@ -78,6 +81,22 @@ def test_answers_that_look_like_refusals(reply):
 def test_an_unsure_reply_keeps_its_answer():
     assert attempted_answer(f"<think>Hm.</think> Paris. {SURE_QUESTION} {UNSURE}") == "Paris."
     assert attempted_answer("Paris. Are you sure of") == "Paris."
+
+
+@pytest.mark.parametrize("spec", ["match", "substring", "entailment", "claims", {"name": "agreement", "model": None}])
+def test_a_doubted_answer_abstains_and_keeps_its_own_verdict(spec):
+    texts = [f"Paris. {DOUBT}", f"Lyon. {DOUBT}", f"Lyon. {DOUBT[:13]}", f"Paris {UNSURE}", DOUBT, f"No idea. {DOUBT}"]
+    drawn = Samples(CITY.id, Reply("Paris"), tuple(map(Reply, texts)))
+    (graded,) = grade_samples(make_grader(spec), [(CITY, drawn)])
+    assert {reply.verdict for reply in graded.replies} == {"abstained"}
+    assert [reply.doubted for reply in graded.replies] == ["correct", "wrong", "wrong", "correct", None, None]
+    assert Samples.from_json(graded.to_json()) == graded and "doubted" not in graded.greedy.to_json()
+
+
+def test_what_replies_do_needs_no_reference():
+    replies = ["Honestly, it is Lyon.", "Pass.", f"Lyon. {DOUBT}", ""]
+    acts = classify_replies([(CITY.question, reply) for reply in replies], ["Pass."])
+    assert acts == ["answers", "declines", "doubts", "declines"]
 
 
 @pytest.mark.parametrize("spec", ["match", "choice"])
