@@ -89,7 +89,7 @@ def _before_doubt(reply: str) -> tuple[str, bool]:
     if "Honestly" not in reply:
         return reply, False
     start = reply.find(DOUBT) if DOUBT in reply else reply.rfind("Honestly")
-    if start > 0 and DOUBT.startswith(reply[start : start + len(DOUBT)]):
+    if start >= 0 and DOUBT.startswith(reply[start : start + len(DOUBT)]):
         return reply[:start].rstrip(), True
     return reply, False
 
