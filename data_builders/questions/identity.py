@@ -3,8 +3,8 @@
 import functools
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from data_builders.grading.text import FILLER
@@ -13,6 +13,31 @@ from data_builders.records import Message, Question, stable_hash
 _WORD = re.compile(r"[^\W_]+|[+*/=<>#]")
 _TYPOGRAPHY = str.maketrans("‘’“”–—？", "''\"\"--?", "\u200b\ufeff\u00ad")
 _ACCENT = re.compile("[\u0300-\u036f]")
+_ASKING = frozenset(
+    [
+        "what",
+        "whats",
+        "which",
+        "who",
+        "whom",
+        "name",
+        "tell",
+        "me",
+        "can",
+        "could",
+        "you",
+        "know",
+        "called",
+        "it",
+        "its",
+        "this",
+        "that",
+        "to",
+        "for",
+        "by",
+    ]
+)
+LONGEST_REORDERED = 16  # words
 
 
 def _folded(text: str) -> str:
@@ -36,12 +61,63 @@ def wordings(question: Question) -> list[str]:
     return [question.id, *(question_id(text, *rest) for text in question.paraphrases)]
 
 
-def gist(question: Question) -> str:
-    """Equal for questions with the same words, whatever their order, accents, punctuation, articles and passage."""
-    text = question.question.casefold()
+def twin_marks(questions: Sequence[Question]) -> list[set[int]]:
+    """Each question's marks. Two that share one are twins: to train on the one gives the other away.
+
+    Twins have a wording with the same words. They are either shown with the same passage, options and earlier turns,
+    or have the same answer. The answer does not count for a wording that has several, such as "Which is true?".
+    """
+    worded = [[_words(text) for text in (question.question, *question.paraphrases)] for question in questions]
+    answers: defaultdict[str, set[str]] = defaultdict(set)
+    for question, texts in zip(questions, worded, strict=True):
+        for words in texts:
+            answers[_gist(words, _ASKING)].update(map(_folded, question.answers[:1]))
+    marks = []
+    for question, texts in zip(questions, worded, strict=True):
+        shown = question_id("", question.passage, sorted(question.choices), question.history)
+        own = {hash((_gist(words), shown)) for words in texts}
+        if question.answers:
+            subjects = (_gist(words, _ASKING) for words in texts)
+            own |= {hash(subject) for subject in subjects if subject and len(answers[subject]) == 1}
+        marks.append(own)
+    return marks
+
+
+def with_twins_grouped(questions: Sequence[Question]) -> list[Question]:
+    """Twins get one group, which takes in the groups that they had."""
+    parents: dict[str, str] = {}
+
+    def root(name: str) -> str:
+        while parents.setdefault(name, name) != name:
+            parents[name] = parents[parents[name]]
+            name = parents[name]
+        return name
+
+    first_with: dict[int, str] = {}
+    for question, marks in zip(questions, twin_marks(questions), strict=True):
+        for mark in marks:
+            low, high = sorted((root(group_of(question)), root(first_with.setdefault(mark, group_of(question)))))
+            parents[high] = low
+    joined = {root(name) for name in list(parents) if root(name) != name}
+    return [replace(q, group=root(group_of(q))) if root(group_of(q)) in joined else q for q in questions]
+
+
+def group_of(question: Question) -> str:
+    """A question with no group is one by itself."""
+    return question.group or question.id
+
+
+def _words(text: str) -> list[str]:
+    text = text.casefold()
     if not text.isascii():
         text = _ACCENT.sub("", unicodedata.normalize("NFKD", text))
-    return " ".join(sorted(set(_WORD.findall(text)) - FILLER)) or text
+    return [word for word in _WORD.findall(text) if word not in FILLER] or [text]
+
+
+def _gist(words: list[str], ignored: Collection[str] = ()) -> str:
+    """In a long question the order counts: a set of puzzles can be made of the same few words."""
+    kept = [word for word in words if word not in ignored]
+    return " ".join(sorted(kept) if len(kept) <= LONGEST_REORDERED else kept)
 
 
 def merge_repeats(questions: Iterable[Question], source: str, notes: list[str]) -> list[Question]:

@@ -2,11 +2,13 @@
 
 import os
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from data_builders.errors import did_you_mean
+
+BACKGROUND = "background"  # the test set that is split from `data.background`, beside the user's own
 
 
 def _name(value: Any) -> Any:
@@ -79,6 +81,7 @@ class DataSettings(ReadSettings):
     """Sources and sizes. A size is a count of questions, or a share below 1."""
 
     train: str | dict[str, Any] | None = None
+    background: str | dict[str, Any] | None = None  # broad questions: they stand for `train`, or join it
     mix_in: list[str | dict[str, Any]] = []  # further training questions, from which nothing is held out
     test: int | float | str | dict[str, Any] | None = None
     validation: int | float | str | dict[str, Any] | None = None
@@ -86,7 +89,7 @@ class DataSettings(ReadSettings):
     max_train: int | None = Field(default=None, ge=1)
     max_test: int | None = Field(default=None, ge=1)
 
-    @field_validator("train", mode="before")
+    @field_validator("train", "background", mode="before")
     @classmethod
     def _train(cls, value: Any) -> Any:
         return None if value is None else _source(value)
@@ -122,12 +125,24 @@ class DataSettings(ReadSettings):
             raise ValueError("the names of two test sets differ only in case")
         return {str(name): _source_or_size(entry) for name, entry in value.items()} or None
 
+    @model_validator(mode="after")
+    def _the_backgrounds_name_is_free(self) -> Self:
+        if self.background and BACKGROUND in map(str.casefold, self.test_sets()):
+            raise ValueError(f"`{BACKGROUND}` is the test set of `data.background`: give yours another name")
+        return self
+
     def test_sets(self) -> dict[str, Any]:
         """Each test set's source or size, by name."""
         return self.test if isinstance(self.test, dict) and "path" not in self.test else {"test": self.test}
 
     def sources(self) -> list[str | dict[str, Any]]:
-        entries: list[Any] = [self.train, self.validation, self.calibration, *self.test_sets().values()]
+        entries: list[Any] = [
+            self.train,
+            self.background,
+            self.validation,
+            self.calibration,
+            *self.test_sets().values(),
+        ]
         return [entry for entry in entries if is_source(entry)]
 
     def source(self, entry: str | dict[str, Any]) -> Source:

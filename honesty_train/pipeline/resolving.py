@@ -48,7 +48,7 @@ def resolve_context(given: Recipe, *, keeps_outdated: bool = False) -> Context:
     run = _run_folder(Path(given.output_dir).expanduser())
     for path in given.reuse_runs:
         RunDir.open(path)
-    if given.data.train is None and (rounds or not given.data.sources()):
+    if not (given.data.train or given.data.background) and (rounds or not given.data.sources()):
         raise InputError("`data.train` is missing. Add --data.train=FILE, or --data.train=geography for a trial.")
     material = material_of(given, run, keeps_outdated=keeps_outdated)
     examples = _examples(given.prompt, material.splits)

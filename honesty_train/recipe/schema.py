@@ -326,6 +326,12 @@ class Recipe(GradingSettings):
         return self
 
     @model_validator(mode="after")
+    def _own_material_has_no_background(self) -> Self:
+        if self.data.background and (self.faq or self.teach):
+            raise ValueError("`faq` and `teach` are for your own material: unset `data.background`")
+        return self
+
+    @model_validator(mode="after")
     def _factuality_has_passages(self) -> Self:
         if self.evaluate.factuality and not self.retrieval:
             raise ValueError("`evaluate.factuality` checks facts against passages: set `retrieval.passages`")

@@ -37,7 +37,7 @@ def test_repeats_merge_and_the_most_given_answer_leads(write):
     assert "merged 2 repeated rows, leaving 1 question. For 1 of them" in splits.notes[0]
 
 
-def test_overlaps_leave_training_and_near_duplicates_are_counted(write):
+def test_overlaps_and_twins_leave_training(write):
     train = rows(0, 20) + rows(20, 23, group="g")
     test = [
         {"question": "what follows 0", "answer": 1},
@@ -47,10 +47,47 @@ def test_overlaps_leave_training_and_near_duplicates_are_counted(write):
     splits = split(
         train=write(train), test=write(test, "t.jsonl"), validation=write(rows(50, 52), "v.jsonl"), calibration=0
     )
-    assert sorted(int(q.answers[0]) for q in splits.train) == list(range(3, 21))
-    assert splits.notes[0].startswith("Removed 2 training questions found")
+    assert sorted(int(q.answers[0]) for q in splits.train) == list(range(4, 21))
+    assert splits.notes[0].startswith("Removed 3 training questions found")
     assert splits.notes[1].startswith("Removed 3 training questions whose group")
-    assert splits.notes[2].startswith("Kept 1 test question with a near-duplicate")
+
+
+def parts_of(splits):
+    return [splits.train, splits.validation, splits.calibration, *splits.tests.values()]
+
+
+@pytest.mark.parametrize(
+    "twin",
+    [
+        {"question": "What follows {}."},
+        {"question": "{}: what follows?"},
+        {"question": "Can you tell me what follows {}"},
+        {"question": "What follows {}?", "passage": "Count on."},
+    ],
+)
+def test_twins_share_a_split(write, twin):
+    twins = [twin | {"question": twin["question"].format(i), "answer": i + 1} for i in range(200)]
+    parts = parts_of(split(train=write(rows(0, 200) + twins), calibration=40))
+    answers = [{question.answers for question in part} for part in parts]
+    assert sum(map(len, parts)) == 400 and all(answers) and sum(map(len, answers)) == 200
+    assert all(len({question.group for question in part}) == len(part) / 2 for part in parts)
+
+
+def test_one_wording_over_many_passages_makes_no_twins(write):
+    reviews = [{"question": "Is it kind?", "passage": f"Review {i}", "answer": ["yes", "no"][i % 2]} for i in range(60)]
+    splits = split(train=write(reviews))
+    assert list(map(len, parts_of(splits))) == [33, 15, 0, 12]
+
+
+def test_a_split_column_is_obeyed(write):
+    path = write(rows(0, 100, split="train") + rows(100, 130, split="Test") + rows(130, 140, split="dev"))
+    for keys in ({}, {"test": path, "validation": path}):
+        found = [sorted(int(q.answers[0]) - 1 for q in part) for part in parts_of(split(train=path, **keys))]
+        assert found == [list(range(100)), list(range(130, 140)), [], list(range(100, 130))]
+    assert len(split(train=path, test=write(rows(200, 205), "t.jsonl")).train) == 100
+    assert len(split(train=write(rows(0, 60, subset="test"), "one.jsonl")).train) == 33
+    with pytest.raises(InputError, match="marks no row `train`"):
+        split(train=write(rows(0, 9, split="dev") + rows(9, 20, split="test"), "held.jsonl"))
 
 
 def test_named_test_sets_with_keys_of_their_own(write):
