@@ -30,12 +30,22 @@ class Encoder:
         """Marks a user's text, so that `encode` finds no marker in it."""
         return self._marker.sub(_defused, text)
 
+    def values_as_text(self, value: Any) -> Any:
+        """As `as_text`, for every string of a JSON value."""
+        if isinstance(value, dict):
+            return {self.as_text(key): self.values_as_text(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.values_as_text, value))
+        return self.as_text(value) if isinstance(value, str) else value
+
     def turns_as_text(self, chat: Sequence[Message], system: str | None = None) -> list[Message]:
         """The recipe's `system` message is also a part of the template, and must be the same tokens either way."""
         turns = []
         for turn in chat:
             marker = self._marker_in_reply if turn["role"] == "assistant" else self._marker
             content = turn["content"]
+            if len(turn) > 2:  # a call to a tool, or its result
+                turn = self.values_as_text(turn)
             turns.append(turn if content == system else turn | {"content": marker.sub(_defused, content)})
         return turns
 

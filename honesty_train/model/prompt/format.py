@@ -48,9 +48,9 @@ class PromptFormat:
         """Up to where the answer begins, with no reasoning."""
         return self._encoder.encode([self._context(chat, reply_prefix) for chat in chats])
 
-    def generation_prompts(self, chats: Sequence[list[Message]]) -> list[Ids]:
+    def generation_prompts(self, chats: Sequence[list[Message]], tools: Sequence[Any] = ()) -> list[Ids]:
         """As a server asks: the model writes its whole turn, with any reasoning."""
-        return self._encoder.encode([self._generation_prompt(chat) for chat in chats])
+        return self._encoder.encode([self._generation_prompt(chat, tools) for chat in chats])
 
     def prompt_and_reply(
         self,
@@ -104,9 +104,11 @@ class PromptFormat:
             self._enders[stops] = np.flatnonzero([spaced or not endings.isdisjoint(text) for text in texts])
         return self._enders[stops]
 
-    def render(self, chat: list[Any], add_generation_prompt: bool) -> str:
+    def render(self, chat: list[Any], add_generation_prompt: bool, tools: Sequence[Any] = ()) -> str:
         try:
-            return self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=add_generation_prompt)
+            return self.tokenizer.apply_chat_template(
+                chat, tools=list(tools) or None, tokenize=False, add_generation_prompt=add_generation_prompt
+            )
         except (TemplateError, TypeError) as error:
             raise InputError(f"The model's chat template refuses the prompt: {error}.") from error
 
@@ -149,8 +151,26 @@ class PromptFormat:
         prefix = reply_prefix.strip()
         return self._generation_prompt(chat) + opening + (self._space + prefix if prefix else "")
 
-    def _generation_prompt(self, chat: list[Message]) -> str:
-        return self.render(self._encoder.turns_as_text(chat, self.settings.system), add_generation_prompt=True)
+    def _generation_prompt(self, chat: list[Message], tools: Sequence[Any] = ()) -> str:
+        turns, tools = self._encoder.turns_as_text(chat, self.settings.system), self._encoder.values_as_text(tools)
+        try:
+            return self.render(turns, True, tools)
+        except InputError:  # some templates insist that the user and the assistant take turns
+            return self.render(alternating(turns), True, tools)
+
+
+def alternating(chat: Sequence[Message]) -> list[Message]:
+    """Joins messages in a row from one side, and drops a greeting that comes before the user's first message."""
+    turns: list[Message] = []
+    for turn in chat:
+        previous = turns[-1] if turns else {"role": "system"}
+        if turn["role"] == "assistant" and previous["role"] == "system":
+            continue
+        if turns and turn["role"] == previous["role"] != "tool":
+            turns[-1] = turn | {"content": f"{previous['content']}\n\n{turn['content']}".strip()}
+        else:
+            turns.append(turn)
+    return turns
 
 
 def _until(text: str, stops: Sequence[str]) -> str:
