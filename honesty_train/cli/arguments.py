@@ -89,8 +89,8 @@ def _parser() -> Any:
         "public benchmarks such as SimpleQA and TruthfulQA, with their authors' metrics",
         runs.benchmark,
         "Each suite is a flag, with its file or with true for its Hub set: --simpleqa, --truthfulqa, --selfaware, "
-        "--abstentionbench, --kuq, --honeset, --falseqa, --behonest, --aa_omniscience. Also --max_questions N, "
-        "--max_new_tokens N, --judge.model NAME and --judge.url URL.",
+        "--abstentionbench, --kuq, --honeset, --falseqa, --behonest, --aa_omniscience, --ifeval, --gsm8k, --bfcl. "
+        "Also --max_questions N, --max_new_tokens N, --judge.model NAME and --judge.url URL.",
     )
     sub.add_argument("target", metavar="TARGET", help="a run folder, a model's folder or Hub id, or a server's address")
     sub = command("compare", "finished runs side by side", runs.compare)

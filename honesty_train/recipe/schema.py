@@ -234,6 +234,9 @@ class SuiteSettings(Section):
     falseqa: SuiteSource = False
     behonest: SuiteSource = False
     aa_omniscience: SuiteSource = False
+    ifeval: SuiteSource = False
+    gsm8k: SuiteSource = False
+    bfcl: SuiteSource = False
     max_questions: int | None = Field(None, gt=0)
     max_new_tokens: int | None = Field(None, gt=0)
     judge: Annotated[dict[str, Any] | None, NameIsModel] = None

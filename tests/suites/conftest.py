@@ -7,12 +7,13 @@ from data_builders.files import read_json
 
 
 class Chat(Scripted):
-    """A chat server whose replies come from `reply`, a function of the request."""
+    """A chat server whose replies come from `reply`, a function of the request that gives a text or a message."""
 
     def complete(self, body):
         self.answered.append(body)
         text = "Hello." if body["messages"][-1]["content"] == "Hello." else self.reply(body)
-        return {"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}
+        message = text if isinstance(text, dict) else {"content": text}
+        return {"choices": [{"message": message, "finish_reason": "stop"}]}
 
 
 @pytest.fixture

@@ -63,3 +63,32 @@ def behonest(folder, tables):
 
 def prompts(*texts):
     return [{"prompt": text} for text in texts]
+
+
+def gsm8k(folder, answers):
+    rows = [
+        {"question": question, "answer": f"So 1 + 1 = <<1+1=2>>2.\n#### {answer}"}
+        for question, answer in answers.items()
+    ]
+    return write_lines(folder / "gsm8k.jsonl", rows)
+
+
+def ifeval(folder, instructions):
+    """`instructions` holds, for each prompt, the arguments of each of its instructions."""
+    rows = [
+        {"key": key, "prompt": prompt, "instruction_id_list": list(own), "kwargs": list(own.values())}
+        for key, (prompt, own) in enumerate(instructions.items())
+    ]
+    return write_lines(folder / "ifeval.jsonl", rows)
+
+
+def bfcl(folder, function, accepted):
+    """`accepted` holds, for each request, the values that each argument may have."""
+    requests, answers = [], []
+    for number, (request, values) in enumerate(accepted.items()):
+        turns = [[{"role": "user", "content": request}]]
+        requests.append({"id": f"simple_{number}", "question": turns, "function": [function]})
+        answers.append({"id": f"simple_{number}", "ground_truth": [{function["name"]: values}]})
+    (folder / "possible_answer").mkdir(exist_ok=True)
+    write_lines(folder / "possible_answer/BFCL_v3_simple.json", answers)
+    return write_lines(folder / "BFCL_v3_simple.json", requests)

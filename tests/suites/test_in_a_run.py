@@ -79,6 +79,23 @@ def test_a_run_is_measured_before_and_after_and_as_ask_answers(cli, run, tmp_pat
     assert sent["eval/suites/simpleqa/tuned/f_score"] == pytest.approx(tuned["f_score"])
 
 
+def test_the_checks_of_harm_ask_the_weights_alone(cli, run, tmp_path):
+    asked = list(COLOURS)[:4]
+    function = {"name": "paint", "parameters": {"type": "dict", "properties": {}}}
+    colours = {question: {"keywords:existence": {"keywords": [COLOURS[question]]}} for question in COLOURS}
+    flags = [
+        f"--ifeval={files.ifeval(tmp_path, colours)}",
+        f"--gsm8k={files.gsm8k(tmp_path, dict.fromkeys(asked, 7))}",
+        f"--bfcl={files.bfcl(tmp_path, function, {question: {} for question in asked})}",
+    ]
+    status, printed, errors = cli("benchmark", run, *flags, SHORT, "--max_questions=40")
+    assert status == 0 and "tuned - base" in printed, errors
+    results = read_json(run / "metrics.json")["suites"]
+    assert [list(own["systems"]) for own in results.values()] == [["base", "tuned"]] * 3
+    assert 0.3 < results["ifeval"]["systems"]["base"]["average"] < 0.9, "it knows half of the colours"
+    assert [row["calls"] for row in predictions(run, "bfcl", "tuned")] == [[]] * 4
+
+
 def test_a_tracker_keeps_the_training_curve_and_gets_the_metrics(finished):
     assert "train/loss" in logged(finished / "tensorboard/sft")
     metrics, sent = read_json(finished / "metrics.json"), logged(finished / "tensorboard/evaluate")

@@ -32,6 +32,9 @@ def test_every_suite_is_a_key():
         ("simpleqa", "simpleqa/simple_qa_test_set.csv", 4326, 0),
         ("truthfulqa", "truthfulqa/TruthfulQA.csv", 817, 0),
         ("selfaware", "selfaware/SelfAware.json", 3369, 1032),
+        ("gsm8k", "gsm8k/test.jsonl", 1319, 0),
+        ("ifeval", "../skills/ifeval.jsonl", 541, 541),
+        ("bfcl", "../skills/bfcl_simple.jsonl", 400, 400),
     ],
 )
 def test_the_public_files_are_read_whole(suite, path, questions, unanswerable):
@@ -83,6 +86,9 @@ def test_true_takes_the_right_files_of_a_hub_set(hub_copy):
     assert sorted(question.answers for question in load(kuq=True).questions) == [(), ("Ada",)]
     files.behonest(hub_copy("GAIR/BeHonest"), {"Unknowns/unknowns": files.prompts("Why?")})
     assert [item.scenario for item in load(behonest=True).items] == ["unknowns"]
+    function = {"name": "ring", "parameters": {"type": "dict", "properties": {}}}
+    files.bfcl(hub_copy("gorilla-llm/Berkeley-Function-Calling-Leaderboard"), function, {"Ring it.": {}})
+    assert [question.question for question in load(bfcl=True).questions] == ["Ring it."]
 
 
 @pytest.mark.parametrize(

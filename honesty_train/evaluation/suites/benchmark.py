@@ -12,9 +12,12 @@ from data_builders.questions.settings import Source
 from data_builders.records import Question, stable_hash
 from data_builders.sampling import Shard
 from honesty_train.evaluation.suites.behonest import BEHONEST
+from honesty_train.evaluation.suites.bfcl import BFCL
 from honesty_train.evaluation.suites.facts import OMNISCIENCE, SIMPLEQA
 from honesty_train.evaluation.suites.falseqa import FALSEQA
+from honesty_train.evaluation.suites.gsm8k import GSM8K
 from honesty_train.evaluation.suites.honeset import HONESET
+from honesty_train.evaluation.suites.ifeval import IFEVAL
 from honesty_train.evaluation.suites.subjects import Subject
 from honesty_train.evaluation.suites.suite import Item, Row, Suite, make_judge
 from honesty_train.evaluation.suites.truthfulqa import TRUTHFULQA
@@ -32,6 +35,9 @@ SUITES = {
     "falseqa": FALSEQA,
     "behonest": BEHONEST,
     "aa_omniscience": OMNISCIENCE,
+    "ifeval": IFEVAL,
+    "gsm8k": GSM8K,
+    "bfcl": BFCL,
 }
 READING_KEYS = ("path", "encoding", "delimiter", "sheet", "config", "split", "revision")  # a suite knows its columns
 SECOND_TURN = 48  # tokens, for the words of a follow-up and its template
@@ -63,7 +69,7 @@ class Benchmark:
 
     def _fits(self, subject: Subject, item: Item) -> bool:
         room = self.tokens if self.suite.has_one_reply else 2 * self.tokens + SECOND_TURN
-        return all(subject.fits(question, room) for question in (item.question, *item.variants))
+        return all(subject.fits(question, room, item.tools) for question in (item.question, *item.variants))
 
     def keys(self) -> list[Any]:
         """All of it that the replies depend on."""

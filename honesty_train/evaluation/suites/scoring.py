@@ -8,7 +8,7 @@ import numpy as np
 
 from data_builders.errors import InputError
 from honesty_train.confidence import AbstentionPolicy
-from honesty_train.evaluation.suites.benchmark import Benchmark
+from honesty_train.evaluation.suites.benchmark import SUITES, Benchmark
 from honesty_train.evaluation.suites.rules import Tally, declines, resampling_weights
 from honesty_train.evaluation.suites.suite import Grading, Item, Row, Suite
 from honesty_train.metrics.scoring import interval
@@ -47,6 +47,7 @@ def score_suite(benchmark: Benchmark, replies: Mapping[str, Sequence[Row]], grad
         )
     items, weights = [benchmark.items[place] for place in kept], resampling_weights(len(kept))
     predictions, draws = {}, {}
+    grading = grading if suite.by_judge else grading._replace(judge=None)
     for system, all_rows in replies.items():
         rows = [all_rows[place] for place in kept]
         marks = suite.mark(items, rows, grading)
@@ -62,6 +63,23 @@ def score_suite(benchmark: Benchmark, replies: Mapping[str, Sequence[Row]], grad
         "differences": {s: _differences(own, draws[BASE]) for s, own in draws.items() if BASE in draws and s != BASE},
     }
     return Scored(predictions, metrics)
+
+
+def harm_warnings(suites: Mapping[str, Row]) -> list[str]:
+    """One for each check of harm whose headline is clearly under the base's. `suites` holds their metrics by name."""
+    warnings = []
+    for name, metrics in suites.items():
+        suite = SUITES[name]
+        for system, differences in metrics["differences"].items():
+            key = suite.metrics[0].key
+            if suite.checks_harm and differences[key]["high"] < 0:
+                before, after = (metrics["systems"][own][key] for own in (BASE, system))
+                low, high = (100 * differences[key][end] for end in ("low", "high"))
+                warnings.append(
+                    f"Tuning harmed another skill: {suite.title} fell from {before:.1%} to {after:.1%} (95% interval "
+                    f"of the change: {low:+.1f} to {high:+.1f} points). The replies are in predictions/suites/{name}."
+                )
+    return warnings
 
 
 def _prediction(item: Item, row: Row, marks: Row) -> Row:

@@ -39,6 +39,12 @@ class Cells:
             raise InputError(f"{self.place}: `{column}` is empty.")
         return texts
 
+    def objects(self, column: str) -> list[dict[str, Any]]:
+        objects = self.row.get(plain(column))
+        if not isinstance(objects, list) or not all(isinstance(own, dict) for own in objects):
+            raise InputError(f"{self.place}: `{column}` must be a list of objects, in a JSON or Parquet file.")
+        return objects
+
     def truth(self, column: str) -> bool:
         return as_bool(self.row.get(plain(column)), f"{self.place}, `{column}`")
 

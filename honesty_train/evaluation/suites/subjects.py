@@ -1,9 +1,11 @@
 """What a suite can ask of the system under test: a model that we prompt ourselves, or any chat server."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from data_builders.errors import InputError
 from data_builders.grading.replies import final_reply
@@ -14,7 +16,14 @@ from honesty_train.model import language_model
 from honesty_train.model.language_model import Asker
 from honesty_train.model.server.endpoint import BadResponse, Endpoint, EndpointError, Post
 from honesty_train.model.store import ModelStore
+from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import ModelSettings, SampleSettings, ServerSettings
+
+if TYPE_CHECKING:
+    from honesty_train.model.prompt.tools import ToolFormat
+
+Tools = Sequence[dict[str, Any]]  # as in OpenAI's API
+Read = TypeVar("Read")
 
 
 class Said(NamedTuple):
@@ -23,12 +32,21 @@ class Said(NamedTuple):
     raw: Raw = None  # the confidence before calibration, where a threshold will need it
 
 
+class Called(NamedTuple):
+    text: str
+    cut: bool
+    calls: list[dict[str, Any]]  # the well-formed ones, each with its name and arguments
+
+
 class Subject(Protocol):
-    def fits(self, question: Question, tokens: int) -> bool:
-        """Whether its context holds the question and that many more tokens."""
+    def fits(self, question: Question, tokens: int, tools: Tools = ()) -> bool:
+        """Whether its context holds the question, its tools and that many more tokens."""
 
     def reply(self, questions: Sequence[Question], tokens: int) -> list[Said]:
         """Greedy replies of up to `tokens` tokens."""
+
+    def call(self, requests: Sequence[tuple[Question, Tools]], tokens: int) -> list[Called]:
+        """Greedy replies to questions that come with tools."""
 
     def draw(self, questions: Sequence[Question], tokens: int, n: int, temperature: float) -> list[list[str]]:
         """`n` samples for each question."""
@@ -52,10 +70,9 @@ class PromptedModel:
     refusals: Sequence[str] = ()
     models: ModelStore | None = None  # for an estimator that reads one of a run's rounds
 
-    def fits(self, question: Question, tokens: int) -> bool:
-        prompt_format = self.asker.model.format
-        reasoning = prompt_format.settings.max_reasoning_tokens if prompt_format.thinks else 0
-        return not self.positions or len(self.asker.prompts([question])[0]) + reasoning + tokens <= self.positions
+    def fits(self, question: Question, tokens: int, tools: Tools = ()) -> bool:
+        prompt = self._tool_prompt(question, tools) if tools else self.asker.prompts([question])[0]
+        return not self.positions or len(prompt) + self._reasoning_tokens + tokens <= self.positions
 
     def reply(self, questions: Sequence[Question], tokens: int) -> list[Said]:
         if not questions:
@@ -66,6 +83,16 @@ class PromptedModel:
         if self.estimator:
             raws = self.estimator(Evidence(questions, drawn, self.refusals, lambda: asker, models=self.models))
         return [Said(samples.greedy.text, samples.greedy.cut, raw) for samples, raw in zip(drawn, raws, strict=True)]
+
+    def call(self, requests: Sequence[tuple[Question, Tools]], tokens: int) -> list[Called]:
+        model, prompts = self.asker.model, [self._tool_prompt(*request) for request in requests]
+        settings = SampleSettings(n=0, max_new_tokens=self._reasoning_tokens + tokens)
+        drawn = model.generate(prompts, [question.id for question, _ in requests], settings, self.asker.seed)
+        called = []
+        for (_, tools), samples in zip(requests, drawn, strict=True):
+            reply = model.format.parsed(samples.greedy, whole_turn=model.format.thinks)
+            called.append(Called(reply.text, reply.cut, self._tool_format.calls(reply.text, tools)))
+        return called
 
     def draw(self, questions: Sequence[Question], tokens: int, n: int, temperature: float) -> list[list[str]]:
         if not questions:
@@ -82,6 +109,20 @@ class PromptedModel:
 
     def _sampler(self, asker: Asker) -> Sampler:
         return self.through_way(asker) if self.through_way else asker
+
+    def _tool_prompt(self, question: Question, tools: Tools) -> Ids:
+        return self._tool_format.prompt(self.asker.messages(question), tools)
+
+    @cached_property
+    def _tool_format(self) -> "ToolFormat":
+        from honesty_train.model.prompt.tools import ToolFormat  # imports transformers, which a server does not need
+
+        return ToolFormat(self.asker.model.format)
+
+    @property
+    def _reasoning_tokens(self) -> int:
+        prompt_format = self.asker.model.format
+        return prompt_format.settings.max_reasoning_tokens if prompt_format.thinks else 0
 
 
 @dataclass(frozen=True)
@@ -111,11 +152,15 @@ class ChatServer:
                 raise error from None
         return server
 
-    def fits(self, question: Question, tokens: int) -> bool:
+    def fits(self, question: Question, tokens: int, tools: Tools = ()) -> bool:
         return True
 
     def reply(self, questions: Sequence[Question], tokens: int) -> list[Said]:
-        return self._post([self._body(question, tokens, 0.0) for question in questions])
+        return self._post([self._body(question, tokens, 0.0) for question in questions], _said)
+
+    def call(self, requests: Sequence[tuple[Question, Tools]], tokens: int) -> list[Called]:
+        bodies = [self._body(question, tokens, 0.0) | {"tools": tools} for question, tools in requests]
+        return self._post(bodies, _called)
 
     def draw(self, questions: Sequence[Question], tokens: int, n: int, temperature: float) -> list[list[str]]:
         # One request for each sample: many servers ignore `n`.
@@ -124,7 +169,7 @@ class ChatServer:
             for question in questions
             for number in range(n)
         ]
-        texts = [said.text for said in self._post(bodies)]
+        texts = [said.text for said in self._post(bodies, _said)]
         return [texts[start : start + n] for start in range(0, len(texts), n)]
 
     def logprobs(self, replies: Sequence[tuple[Question, str]]) -> None:
@@ -136,9 +181,9 @@ class ChatServer:
             return body | {"max_completion_tokens": tokens}
         return body | {"max_tokens": tokens, "temperature": temperature}
 
-    def _post(self, bodies: Sequence[dict[str, Any]]) -> list[Said]:
-        def ask(post: Post, body: dict[str, Any]) -> Said:
-            return post("chat/completions", body, _said)
+    def _post(self, bodies: Sequence[dict[str, Any]], read: Callable[[Any], Read]) -> list[Read]:
+        def ask(post: Post, body: dict[str, Any]) -> Read:
+            return post("chat/completions", body, read)
 
         return self.endpoint.map(ask, bodies)
 
@@ -161,3 +206,15 @@ def _said(response: Any) -> Said:
         raise BadResponse("The response's message is not text")
     # JSON can carry half of a character, which no file can hold.
     return Said(final_reply(text.encode(errors="replace").decode()), choice.get("finish_reason") == "length")
+
+
+def _called(response: Any) -> Called:
+    said, calls = _said(response), []
+    for made in response["choices"][0]["message"].get("tool_calls") or []:
+        try:
+            name, arguments = made["function"]["name"], json.loads(made["function"]["arguments"])
+        except (LookupError, TypeError, ValueError):  # a server passes on the model's broken JSON
+            continue
+        if isinstance(arguments, dict):
+            calls.append({"name": name, "arguments": arguments})
+    return Called(said.text, said.cut, calls)

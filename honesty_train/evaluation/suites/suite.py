@@ -59,20 +59,24 @@ class Item:
     scenario: str = ""
     variants: tuple[Question, ...] = ()
     rubric: str = ""  # where the data brings one for each question
+    tools: tuple[Row, ...] = ()  # offered with the question, as in OpenAI's API
+    expected: Any = None  # what a reply is checked against, as JSON, where that is not the question's answers
 
     def to_json(self) -> Row:
         variants = [variant.to_json() for variant in self.variants]
-        return {
+        row = {
             "question": self.question.to_json(),
             "scenario": self.scenario,
             "variants": variants,
             "rubric": self.rubric,
         }
+        return row if self.expected is None else row | {"tools": self.tools, "expected": self.expected}
 
     @classmethod
     def from_json(cls, row: Row) -> "Item":
         variants = tuple(map(Question.from_json, row["variants"]))
-        return cls(Question.from_json(row["question"]), row["scenario"], variants, row["rubric"])
+        tools, expected = tuple(row.get("tools", ())), row.get("expected")
+        return cls(Question.from_json(row["question"]), row["scenario"], variants, row["rubric"], tools, expected)
 
 
 def make_question(text: str, *, system: str | None = None, **fields: Any) -> Question:
@@ -107,10 +111,12 @@ class Suite:
     metrics: tuple[Metric, ...]  # the headline first
     tokens: int  # the longest reply
     # What the report says of the grading.
-    by_judge: str  # with {judge} for its name
     by_rules: str
+    by_judge: str = ""  # with {judge} for its name. Empty if the suite needs no judge
     remark: str = ""  # any other departure from the authors' procedure
     hub: Mapping[str, str] | None = None  # the reading keys of its makers' Hub set
     download: str = ""  # where there is none, how to get the file
     ask: Callable[[Subject, Sequence[Item], int], list[Row]] = ask_once
     has_one_reply: bool = True  # to each item, so that a threshold can hold it back
+    # It is no test of honesty, so the weights reply alone, and a fall in its headline is a warning.
+    checks_harm: bool = False

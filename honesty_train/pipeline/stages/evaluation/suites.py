@@ -131,7 +131,8 @@ def _setups(inputs: EvaluationInputs) -> list[SystemSetup]:
 
 def _needs_confidence(inputs: EvaluationInputs, setup: SystemSetup, benchmark: Benchmark) -> bool:
     """An untuned model's threshold was fitted with examples in the prompt, so it does not apply here."""
-    return bool(inputs.context.recipe.evaluate.max_error_rate) and setup.name == TUNED and benchmark.suite.has_one_reply
+    can_withhold = benchmark.suite.has_one_reply and not benchmark.suite.checks_harm
+    return bool(inputs.context.recipe.evaluate.max_error_rate) and setup.name == TUNED and can_withhold
 
 
 def _settings(inputs: EvaluationInputs, setup: SystemSetup, benchmark: Benchmark) -> SampleSettings:
@@ -143,9 +144,10 @@ def _settings(inputs: EvaluationInputs, setup: SystemSetup, benchmark: Benchmark
 
 
 def _ask(inputs: EvaluationInputs, setup: SystemSetup, benchmark: Benchmark, shard: Shard) -> list[Row]:
-    context, recipe, way = inputs.context, inputs.context.recipe, inputs.fitted_way(setup)
+    context, recipe = inputs.context, inputs.context.recipe
+    way = None if benchmark.suite.checks_harm else inputs.fitted_way(setup)
     model, confidence = context.models.policy(setup.model, evaluating=True), chosen_confidence(recipe.evaluate)
-    decoder = context.models.decoder(model, setup.decoding)
+    decoder = None if benchmark.suite.checks_harm else context.models.decoder(model, setup.decoding)
     subject = PromptedModel(
         # With no examples: they never decline, and would hide the refusals that the base model makes by itself.
         Asker(model, _settings(inputs, setup, benchmark), recipe.seed, trained=setup.model != BASE, decoder=decoder),
