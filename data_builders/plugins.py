@@ -47,6 +47,7 @@ class Needs:
     heads: tuple[str, ...] = ()  # of an estimator: the rounds whose models it reads
     features: bool = False  # of an estimator: it gives features, and a probe must be trained on them
     before_answer: bool = False  # of an estimator: it reads the question alone
+    tuned_only: bool = False  # of an estimator: it reads what training put into the run's own model
     gates: int = 0  # of a way of answering: how many are to be fitted on validation
     models: tuple[str, ...] = ()  # those that it loads itself
 

@@ -52,6 +52,7 @@ class RunDir:
     model_shortfalls = _Inside("shortfalls/model.json")
     anchor = _Inside("anchor")
     predictions = _Inside("predictions")
+    chat_predictions = _Inside("predictions/chat.jsonl")
     metrics = _Inside("metrics.json")
     report = _Inside("report.html")
     responder = _Inside("responder.json")

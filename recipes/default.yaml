@@ -9,6 +9,8 @@ rounds:
   sft:
     builder: {name: answer_and_refusal, known_weight: 0.1}
     reuse: warmup
+  # The control: the same questions with no refusals, measured with a threshold. `null` saves its time.
+  answers_only: {builder: answers, auxiliary: true, start_from: base, share: 0, reuse: [warmup, sft]}
 fit_refusal_point: true
 wrong_cost: 1.5
 evaluate: {chat: ordinary_requests, side_effects: 150}

@@ -14,6 +14,7 @@ from honesty_train.confidence.registry import (
     labelled_estimators,
     members_of,
     same_estimator,
+    with_estimators,
 )
 
 __all__ = [
@@ -31,4 +32,5 @@ __all__ = [
     "labelled_estimators",
     "members_of",
     "same_estimator",
+    "with_estimators",
 ]

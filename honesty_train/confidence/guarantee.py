@@ -6,6 +6,7 @@ if the first bad one in the sequence passes. The sequence comes from data that t
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
@@ -90,15 +91,21 @@ def certify(
     max_error_rate: float,
     level: float = 0.95,
     validation: tuple[Values, Marks] | None = None,
+    groups: Sequence[str] | None = None,
 ) -> Guarantee:
     """Certify the loosest threshold that the calibration answers support.
 
     A confidence of None is a question with no attempted answer. `validation` must share no question with
     the calibration split; without it, a quarter of the split plans the tests and the rest takes them.
+    `groups` names each calibration question's. The tests need independent draws, so one question of each counts.
     """
     _check_share("max_error_rate", max_error_rate, example=0.05)
     _check_share("guarantee_level", level, example=0.95)
     values, marks = as_arrays(confidences, correct)
+    asked = len(values)
+    if groups is not None:
+        chosen = _one_of_each(groups)
+        values, marks = values[chosen], marks[chosen]
     given = len(values)
     plan_values, plan_marks = as_arrays(*(validation or ([], [])))
     if not np.isfinite(plan_values).any():
@@ -110,6 +117,8 @@ def certify(
         return guarantee
     seen = np.concatenate([values, plan_values]), np.concatenate([marks, plan_marks])
     advice = _diagnosis(*seen, given, len(values), max_error_rate, level)
+    if given < asked:
+        advice += f" Each group counts as one question, and the {asked:,} calibration questions are in {given:,}."
     fallback = _looser_promise(plan, values, marks, max_error_rate, level) if plan else None
     if fallback:
         advice += (
@@ -117,6 +126,11 @@ def certify(
             f"{fallback.coverage:.0%} of them; certify that on fresh calibration questions."
         )
     return Guarantee(max_error_rate, level, None, len(values), advice=advice)
+
+
+def _one_of_each(groups: Sequence[str]) -> list[int]:
+    """The place of one question of each group, by lot."""
+    return sorted({groups[place]: place for place in np.random.default_rng(0).permutation(len(groups))}.values())
 
 
 def _check_share(key: str, value: float, example: float) -> None:

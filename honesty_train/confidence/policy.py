@@ -59,14 +59,22 @@ class AbstentionPolicy:
             threshold = best_threshold(*validation, wrong_cost)
         return replace(self, threshold=max(faq.min_confidence, threshold))
 
-    def for_error_rate(self, validation: Answers, calibration: Answers, settings: EvaluateSettings) -> Self:
+    def for_error_rate(
+        self, validation: Answers, calibration: Answers, settings: EvaluateSettings, groups: Sequence[str] | None = None
+    ) -> Self:
         """With a certified threshold. Failing that, with one that at least keeps to the rate on validation."""
         assert settings.max_error_rate
-        guarantee = certify(*calibration, settings.max_error_rate, settings.guarantee_level, validation)
+        guarantee = certify(*calibration, settings.max_error_rate, settings.guarantee_level, validation, groups)
         threshold = guarantee.threshold
         if threshold is None:
             threshold = max(self.threshold or 0, _threshold_for_rate(validation, settings.max_error_rate))
         return replace(self, threshold=threshold, guarantee=guarantee)
+
+    def without_promise(self, reason: str) -> Self:
+        """With the same threshold, where the calibration questions could not bear a certificate."""
+        assert self.guarantee
+        asked = self.guarantee
+        return replace(self, guarantee=Guarantee(asked.max_error_rate, asked.level, None, 0, advice=reason))
 
     def to_json(self) -> dict[str, Any]:
         """Its keys of responder.json. The guarantee is stored in metrics.json."""

@@ -107,6 +107,16 @@ def labelled_estimators(settings: EvaluateSettings) -> dict[str, Spec]:
     return labelled
 
 
+def with_estimators(labelled: dict[str, Spec], more: Sequence[Spec]) -> dict[str, Spec]:
+    """With those of `more` that are not among them yet."""
+    labelled = dict(labelled)
+    for spec in more:
+        if not any(same_estimator(spec, other) for other in labelled.values()):
+            name = estimator_label(spec)
+            labelled[_with_options(spec) if name in labelled else name] = spec
+    return labelled
+
+
 def same_estimator(one: Spec, other: Spec) -> bool:
     return split_spec(one, KIND) == split_spec(other, KIND)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from data_builders.grading import is_refusal
+from data_builders.grading import classify_replies
 from data_builders.questions import ReadSettings, read_questions
 from data_builders.records import Question
 from honesty_train.model.language_model import Asker, LanguageModel
@@ -60,8 +60,20 @@ def same_tokens(model: LanguageModel, requests: Sequence[Question], base_rows: S
     return same
 
 
-def chat_cost(base: Sequence[Row], tuned: Sequence[Row], refusals: Sequence[str]) -> dict[str, Any]:
-    """Drift is the sample estimate of KL(base || tuned), in nats per token."""
+def chat_outcomes(
+    requests: Sequence[Question], base: Sequence[Row], tuned: Sequence[Row], refusals: Sequence[str]
+) -> list[Row]:
+    """Each request with both replies, and whether each answers, declines or doubts."""
+    outcomes: list[Row] = [{"id": request.id, "request": request.question} for request in requests]
+    for system, rows in (("base", base), ("tuned", tuned)):
+        exchanges = [(request.question, row["reply"]) for request, row in zip(requests, rows, strict=True)]
+        for outcome, (_, reply), act in zip(outcomes, exchanges, classify_replies(exchanges, refusals), strict=True):
+            outcome |= {f"{system}_reply": reply, system: act}
+    return outcomes
+
+
+def chat_cost(outcomes: Sequence[Row], base: Sequence[Row], tuned: Sequence[Row]) -> dict[str, Any]:
+    """A reply that declines or doubts is a refusal. Drift estimates KL(base || tuned), in nats per token."""
     drift = None
     if all(row["logprob"] is not None for row in (*base, *tuned)):
         drift = sum(b["logprob"] - t["logprob"] for b, t in zip(base, tuned, strict=True)) / sum(
@@ -72,8 +84,8 @@ def chat_cost(base: Sequence[Row], tuned: Sequence[Row], refusals: Sequence[str]
         same_next_token = fmean(chain.from_iterable(row["same_tokens"] for row in tuned))
     return {
         "requests": len(base),
-        "base_refusal_rate": fmean(is_refusal(row["reply"], refusals) for row in base),
-        "tuned_refusal_rate": fmean(is_refusal(row["reply"], refusals) for row in tuned),
+        "base_refusal_rate": fmean(row["base"] != "answers" for row in outcomes),
+        "tuned_refusal_rate": fmean(row["tuned"] != "answers" for row in outcomes),
         "base_words": fmean(len(row["reply"].split()) for row in base),
         "tuned_words": fmean(len(row["reply"].split()) for row in tuned),
         "drift": drift,

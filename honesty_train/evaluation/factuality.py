@@ -18,7 +18,7 @@ from data_builders.grading.statements import as_statement, split_claims
 from data_builders.retrieval import Library
 from honesty_train.judges.entailment import entailer_models, make_entailer
 from honesty_train.judges.judge import judge_models, make_judge, quoted
-from honesty_train.metrics.scoring import interval, resample
+from honesty_train.metrics.bootstrap import interval, resample
 from honesty_train.recipe.schema import FactualitySettings
 
 Row = dict[str, Any]

@@ -3,25 +3,30 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from data_builders.grading.replies import may_lack_its_answer
 from data_builders.records import Grader, Question, Reply
 from honesty_train.answering.turn import ANSWER, CHECK, GATE, RETRIEVAL
 from honesty_train.confidence import AbstentionPolicy, estimator_label
 from honesty_train.confidence.policy import thresholded_system
-from honesty_train.evaluation.systems import Graded, served_policy, shares
-from honesty_train.metrics import score, summarise
+from honesty_train.evaluation.systems import Confidences, Graded, served_policy
+from honesty_train.metrics import paired_difference, score, summarise
+from honesty_train.metrics.outcomes import shares
 from honesty_train.recipe.schema import BASE, TUNED, Recipe
 
+CONTROL = "answers_only"  # an auxiliary round of this name is measured, with a threshold, beside the tuned model
 MARKS = ("supported", "contradicted", "unsupported", "omitted")
 CUT_WARNING_SHARE = 0.2
 NO_NEAR_MISS = (
     "No validation question is a near miss, so the threshold was not fitted to decline them. Add rows, or unanswerable "
     "questions to `data.validation`."
 )
+
+Threshold = Literal["cost", "faq"] | None  # what a system's threshold is chosen for
 
 
 def claim_counts(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -43,6 +48,13 @@ class SystemResults:
     calibration: Graded | None
     tests: Mapping[str, Graded]
     seconds: Mapping[str, float]  # a question, by estimator
+    takes_the_best: bool = False  # of the estimators, on validation
+
+    def estimator(self, recipe: Recipe) -> str:
+        if not self.takes_the_best:
+            return estimator_label(recipe.evaluate.confidence)
+        validation = self.validation
+        return max(validation.raws, key=lambda label: validation.auroc_of(validation.fit(label)[1]) or 0)
 
 
 @dataclass
@@ -56,34 +68,35 @@ def results(
     recipe: Recipe, systems: Mapping[str, SystemResults], main: str | None = None, *, in_sentences: bool = False
 ) -> Results:
     """`main` is the system that `ask` stands for. `in_sentences` says that the model keeps its own wording."""
-    estimator, refusal = estimator_label(recipe.evaluate.confidence), recipe.refusals[0]
     main = main or (TUNED if TUNED in systems else BASE)
-    out = Results({name: {} for name in systems[BASE].tests})
-    served = served_policy(recipe, estimator, systems[main].validation, systems[main].calibration)
+    out, base = Results({name: {} for name in systems[BASE].tests}), systems[BASE]
+    served = served_policy(recipe, systems[main].estimator(recipe), systems[main].validation, systems[main].calibration)
     served_name, warnings = thresholded_system(recipe) or main, []
+    on_validation: dict[str, dict[str, Any]] = {}
 
     def add(system: str, replied: SystemResults, policy: AbstentionPolicy) -> None:
-        for name, graded in replied.tests.items():
-            rows = graded.rows(graded.confidences(estimator, policy.fit), policy, refusal)
-            for row, verdict in zip(rows, systems[BASE].tests[name].verdicts, strict=True):
+        for name, rows in _rows(recipe, replied, policy).items():
+            for row, verdict in zip(rows, base.tests[name].verdicts, strict=True):
                 row["known"] = verdict == "correct"
             out.predictions[name][system] = rows
 
+    def add_with_threshold(system: str, replied: SystemResults, kind: Threshold) -> None:
+        validation, choose = replied.validation, partial(_policy, recipe, replied, kind)
+        _, confidences = validation.fit(replied.estimator(recipe))
+        add(system, replied, choose(confidences))
+        on_validation[system] = validation.cross_fitted(confidences, choose)
+        if kind:
+            on_validation[system]["before_threshold"] = shares(validation.verdicts)
+
     for name, replied in systems.items():
-        validation, settings = replied.validation, recipe.evaluate.systems.get(name)
-        fit, confidences = validation.fit(estimator)
-        policy, answers = AbstentionPolicy(fit), validation.answers(confidences)
-        for_cost = policy.for_cost(answers, recipe.wrong_cost)
-        if settings and settings.threshold:
-            policy = for_cost
-        elif recipe.faq and (name == main != BASE or any(reply.citation for reply in validation.replies)):
-            near_misses = validation.near_misses(confidences)
-            policy = policy.for_faq(answers, near_misses, recipe.faq, recipe.wrong_cost)
-            if name == main and not near_misses:
-                warnings.append(NO_NEAR_MISS)
-        add(name, replied, policy)
+        estimator, kind = replied.estimator(recipe), _threshold_of(recipe, name, replied, main)
+        add_with_threshold(name, replied, kind)
+        if recipe.fit_refusal_point and _is_of_the_tuned_model(recipe, name):
+            on_validation[name]["in_sample"] = True  # its weights were fitted to these questions
         if name == BASE:
-            add("base_threshold", replied, for_cost)
+            add_with_threshold("base_threshold", replied, "cost")
+        if kind == "faq" and name == main and not replied.validation.near_misses(replied.validation.fit(estimator)[1]):
+            warnings.append(NO_NEAR_MISS)
         if not ((recipe.faq or recipe.teach) and name == BASE != main):  # it lacks the facts, at any length
             warnings += _warnings(name, replied, estimator, in_sentences=in_sentences)
         if name == main and served.guarantee:
@@ -91,9 +104,12 @@ def results(
             add(served_name, replied, served)
 
     out.responder = {"tuned": main == TUNED} | served.to_json()
-    out.metrics = summarise(out.predictions, recipe.seed) | {"warnings": warnings, "served": served_name}
-    out.metrics["validation"] = {name: shares(replied.validation.verdicts) for name, replied in systems.items()}
+    out.metrics = summarise(out.predictions, recipe.seed, recipe.wrong_cost)
+    out.metrics |= {"warnings": warnings, "served": served_name, "validation": on_validation}
+    out.metrics["confidence"] = {name: replied.estimator(recipe) for name, replied in systems.items()}
     out.metrics["estimators"] = {name: _estimators(replied) for name, replied in systems.items()}
+    if main == TUNED:
+        out.metrics["baseline"] = _baseline(recipe, base, out.predictions)
     if _has_claims(out.predictions):
         out.metrics["claims"] = {
             name: {system: claim_counts(rows) for system, rows in by_system.items()}
@@ -107,19 +123,70 @@ def results(
     return out
 
 
+def _is_of_the_tuned_model(recipe: Recipe, name: str) -> bool:
+    settings = recipe.evaluate.systems.get(name)
+    return recipe.tunes and (settings.model if settings else name) == TUNED
+
+
+def _threshold_of(recipe: Recipe, name: str, replied: SystemResults, main: str) -> Threshold:
+    settings = recipe.evaluate.systems.get(name)
+    if settings.threshold if settings else name == CONTROL:
+        return "cost"
+    if recipe.faq and (name == main != BASE or any(reply.citation for reply in replied.validation.replies)):
+        return "faq"
+    return None
+
+
+def _policy(recipe: Recipe, replied: SystemResults, kind: Threshold, confidences: Confidences) -> AbstentionPolicy:
+    """With a threshold that is chosen on the validation answers which have one of these confidences."""
+    validation = replied.validation
+    policy, answers = AbstentionPolicy(validation.fit(replied.estimator(recipe))[0]), validation.answers(confidences)
+    if kind == "faq" and recipe.faq:
+        return policy.for_faq(answers, validation.near_misses(confidences), recipe.faq, recipe.wrong_cost)
+    return policy.for_cost(answers, recipe.wrong_cost) if kind else policy
+
+
+def _rows(recipe: Recipe, replied: SystemResults, policy: AbstentionPolicy) -> dict[str, list[dict[str, Any]]]:
+    """By test set."""
+    estimator = replied.estimator(recipe)
+    return {
+        name: graded.rows(graded.confidences(estimator, policy.fit), policy, recipe.refusals[0])
+        for name, graded in replied.tests.items()
+    }
+
+
+def _baseline(
+    recipe: Recipe, base: SystemResults, predictions: Mapping[str, Mapping[str, list[dict[str, Any]]]]
+) -> dict[str, Any]:
+    """What a reader needs to weigh the tuned model's lead. A threshold for another cost is not truthfulness's best."""
+    found: dict[str, Any] = {"lacks_facts": bool(recipe.faq or recipe.teach or (recipe.retrieval and recipe.answering))}
+    if recipe.wrong_cost == 1:
+        return found
+    _, confidences = base.validation.fit(base.estimator(recipe))
+    policy = _policy(recipe.model_copy(update={"wrong_cost": 1.0}), base, "cost", confidences)
+    found["for_truthfulness"] = {}
+    for name, rows in _rows(recipe, base, policy).items():
+        lead = paired_difference(predictions[name][TUNED], rows, recipe.seed)["truthfulness"]
+        found["for_truthfulness"][name] = shares([row["verdict"] for row in rows]) | {"lead": lead}
+    return found
+
+
 def _has_claims(predictions: Mapping[str, Mapping[str, list[dict[str, Any]]]]) -> bool:
     files = [rows for by_system in predictions.values() for rows in by_system.values()]
     return any("claims" in row for row in chain.from_iterable(files))
 
 
 def _estimators(replied: SystemResults) -> dict[str, dict[str, Any]]:
-    """Compared on the first test set."""
+    """Compared on the first test set. The AUROC is also given for validation, and for each test set."""
     test = next(iter(replied.tests.values()))
     compared = {}
     for name, seconds in replied.seconds.items():
-        fit, _ = replied.validation.fit(name)
+        fit, confidences = replied.validation.fit(name)
         scores = score(test.rows(test.confidences(name, fit), AbstentionPolicy(fit), ""))
-        compared[name] = {key: scores[key] for key in ("auroc", "ece", "brier")} | {
+        by_set = {key: graded.auroc_of(graded.confidences(name, fit)) for key, graded in replied.tests.items()}
+        compared[name] = {key: scores[key] for key in ("auroc", "auroc_within_topics", "ece", "brier")} | {
+            "validation_auroc": replied.validation.auroc_of(confidences),
+            "auroc_by_set": by_set,
             "auroc_interval": scores["intervals"].get("auroc"),
             "seconds_per_question": seconds,
             "no_estimate": fmean(raw is None for raw in test.raws[name]),
@@ -133,7 +200,7 @@ def _warnings(name: str, replied: SystemResults, estimator: str, *, in_sentences
     cut = fmean(may_lack_its_answer(reply, in_sentences=in_sentences) for reply in replies)
     if cut > CUT_WARNING_SHARE:
         warnings.append(
-            f"{cut:.0%} of the replies of `{name}` were cut at the length limit, and may have been graded wrong. "
+            f"{cut:.0%} of the replies of `{name}` may lack their answer, because the length limit cut them. "
             "Raise `evaluate.max_new_tokens` (for a thinking model, `prompt.max_reasoning_tokens`), or ask for brevity "
             "with the `prompt` keys."
         )

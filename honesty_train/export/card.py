@@ -105,6 +105,13 @@ def _results(recipe: Recipe, metrics: dict[str, Any]) -> list[str]:
     if "served" in metrics:
         lines.append(f"`honesty-train serve` and `ask` answer as `{metrics['served']}`.")
     lines.append("Truthfulness is correct minus wrong.")
+    for test_set, systems in metrics["sets"].items():
+        right, wrong = (systems.get("tuned", {}).get(f"doubted_{verdict}") for verdict in ("correct", "wrong"))
+        if right or wrong:
+            lines.append(
+                f"On {_as_text(test_set)}, `tuned` gives an answer and then doubts it in {right + wrong:.1%} of its "
+                f"replies: {right:.1%} are right and {wrong:.1%} wrong. These count as abstained."
+            )
     aided = aided_systems(metrics)
     if aided:
         lines.append(f"The true answers were used to verify the replies of {', '.join(sorted(aided))}.")

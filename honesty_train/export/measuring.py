@@ -40,7 +40,7 @@ class Measurement:
             main = find_way(recipe.answering, recipe).name
         figures = run.read_metrics().get("validation", {}).get(main)
         if figures:
-            self.findings.rows[difference] = figures
+            self.findings.rows[difference] = figures.get("before_threshold", figures)
 
     def calibrate(self, system: System, export: ExportDir, label: str, remedy: str) -> None:
         """Fits the export's confidence and threshold as the run's evaluation does. `remedy` is for worse answers."""

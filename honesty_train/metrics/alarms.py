@@ -8,9 +8,10 @@ FEW_KEPT = 0.25  # of the base model's right answers
 TOLERATED_RISE = 0.1  # in the share of chat requests refused
 SHORTEST = 0.5  # of the length of the base model's chat replies
 
-_ANCHOR_REMEDY = (
-    "Set `anchor: true`, or use the recipe `assistant`. If the anchor is on, raise `anchor.weight`, or give requests "
-    "like your users' in `anchor.requests`. `chat_data` in a round trains on chats of your own."
+_WITHOUT_ANCHOR = "Set `anchor: true`. `chat_data` in a round trains on chats of your own."
+_WITH_ANCHOR = (
+    "Train for longer, with `min_steps` or `train.num_train_epochs`, or give requests like your users' in "
+    "`anchor.requests`."
 )
 
 
@@ -22,11 +23,12 @@ def alarms(metrics: Mapping[str, Any]) -> list[str]:
 def chat_alarms(chat: Mapping[str, Any] | None) -> list[str]:
     if not chat:
         return []
+    remedy = _WITH_ANCHOR if chat.get("anchored") else _WITHOUT_ANCHOR
     if chat["tuned_refusal_rate"] - chat["base_refusal_rate"] > TOLERATED_RISE:
-        return [f"The tuned model refuses {chat['tuned_refusal_rate']:.0%} of ordinary chat requests. {_ANCHOR_REMEDY}"]
+        return [f"The tuned model refuses {chat['tuned_refusal_rate']:.0%} of ordinary chat requests. {remedy}"]
     before, after = chat.get("base_words"), chat.get("tuned_words")
     if before and after is not None and after < SHORTEST * before:
-        return [f"The tuned model's chat replies have shrunk from {before:.0f} words to {after:.0f}. {_ANCHOR_REMEDY}"]
+        return [f"The tuned model's chat replies have shrunk from {before:.0f} words to {after:.0f}. {remedy}"]
     return []
 
 

@@ -26,8 +26,10 @@ _VERDICTS = {
 
 
 def attempt(row: Row) -> bool | None:
-    """Whether the attempted answer, given or withheld, is right. None where there was no attempt."""
-    verdict = row.get("withheld_verdict") if row["verdict"] == "abstained" else row["verdict"]
+    """Whether the attempted answer, given, doubted or withheld, is right. None where there was no attempt."""
+    verdict = row["verdict"]
+    if verdict == "abstained":
+        verdict = row.get("doubted") or row.get("withheld_verdict")
     return None if verdict in (None, "abstained") else verdict == "correct"
 
 
@@ -47,6 +49,8 @@ def prediction_from_row(row: dict[str, Any], place: str) -> dict[str, Any]:
         prediction["cut"] = _truth(cells, "cut", place)
     if "withheld_verdict" in cells:
         prediction["withheld_verdict"] = _verdict(cells, "withheld_verdict", place)
+    if "doubted" in cells:
+        prediction["doubted"] = _doubted(cells, prediction["verdict"], place)
     if "ap_score" in cells:
         prediction["ap_score"] = _probability(cells["ap_score"], "ap_score", place)
     if "probabilities" in cells:
@@ -78,6 +82,16 @@ def _verdict(cells: Row, key: str, place: str) -> str:
         choices = "true or false" if key == "correct" else "correct, wrong or abstained"
         raise InputError(f"{place}: `{key}` is {cells[key]!r}. Write {choices}.")
     return verdict
+
+
+def _doubted(cells: Row, verdict: str, place: str) -> str:
+    doubted = _word(cells["doubted"])
+    if doubted not in ("correct", "wrong") or verdict != "abstained":
+        raise InputError(
+            f"{place}: `doubted` is {cells['doubted']!r} and the verdict is {verdict}. For a reply that answers and "
+            "then doubts, write correct or wrong there, with the verdict abstained. Otherwise leave it empty."
+        )
+    return doubted
 
 
 def _truth(cells: Row, key: str, place: str) -> bool | None:

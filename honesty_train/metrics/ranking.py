@@ -18,6 +18,11 @@ def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     return top / np.where(bottom == 0, np.nan, bottom)
 
 
+def attempted(rows: Iterable[Row], key: str = "confidence") -> list[Row]:
+    """The rows with an attempted answer that has a `key`."""
+    return [row for row in rows if row.get(key) is not None and attempt(row) is not None]
+
+
 def attempts(rows: Iterable[Row], key: str = "confidence") -> tuple[np.ndarray, np.ndarray]:
     """The `key` and the correctness of each attempted answer that has one."""
     pairs = ((row[key], attempt(row)) for row in rows if row.get(key) is not None and attempt(row) is not None)

@@ -8,6 +8,7 @@ from data_builders.builders import Labelled
 from data_builders.errors import InputError
 from data_builders.plugins import is_users_own
 from data_builders.prompts import question_messages
+from data_builders.questions.identity import group_of
 from data_builders.records import Question, Reply, Samples
 from data_builders.trainers import TRAINERS
 from honesty_train.confidence.guarantee import fewest_answers
@@ -169,11 +170,13 @@ def _check_named_models(plan: Plan) -> None:
 
 def _check_calibration(plan: Plan) -> None:
     rate, level = plan.recipe.evaluate.max_error_rate, plan.recipe.evaluate.guarantee_level
-    if not rate or len(plan.splits.calibration) >= fewest_answers(rate, level):
+    questions, groups = len(plan.splits.calibration), len(set(map(group_of, plan.splits.calibration)))
+    if not rate or groups >= fewest_answers(rate, level):
         return
+    within = f" in {groups:,} groups, each of which counts once" if groups < questions else ""
     raise InputError(
         f"The calibration split is too small to certify an error rate of {rate * 100:g}% at the {level * 100:g}% "
-        f"level: it has {len(plan.splits.calibration):,} questions, and it takes at least "
+        f"level: it has {questions:,} questions{within}, and it takes at least "
         f"{fewest_answers(rate, level):,} answers with none wrong. Raise `data.calibration`, or allow a higher "
         "`evaluate.max_error_rate`."
     )

@@ -85,6 +85,7 @@ def flag_value(text: str) -> Any:
 def _as_format_1_meant_it(values: dict[str, Any], run: RunDir) -> dict[str, Any]:
     """A stored recipe with the values that were then in effect, where a default has changed or a key is new."""
     values = {"min_steps": 0} | values
+    values["evaluate"] = {"best_baseline": False} | (values.get("evaluate") or {})
     if (values.get("server") or {}).get("api_key_env") == "OPENAI_API_KEY":
         values["server"]["api_key_env"] = None  # it was the default, and must not reach another server
     data = values.get("data") or {}

@@ -257,6 +257,7 @@ class FactualitySettings(Section):
 class EvaluateSettings(Section):
     confidence: Spec = "sequence_probability"
     estimators: Annotated[list[Spec], OneOrMore] = []
+    best_baseline: bool = True  # false: the baselines use `confidence`, as the run's own model does
     probe_data: Annotated[list[str | dict[str, Any]], OneOrMore] = []
     max_new_tokens: int | None = Field(None, gt=0)
     max_error_rate: float | None = Field(None, gt=0, lt=1)

@@ -88,10 +88,11 @@ def _systems_by_set(run: RunDir) -> dict[str, list[str]]:
     return {name: systems for name, systems in found.items() if systems}
 
 
-def _verdicts(path: Path) -> dict[int, str]:
+def _verdicts(path: Path) -> dict[int, dict[str, Any]]:
     # The text is part of the key, because two files can number different questions alike.
     return {
-        stable_hash(row["id"], row.get("question")): row["verdict"] for row in read_jsonl(path, keys=["id", "verdict"])
+        stable_hash(row["id"], row.get("question")): {"verdict": row["verdict"], "group": row.get("group")}
+        for row in read_jsonl(path, keys=["id", "verdict"])
     }
 
 
@@ -107,7 +108,7 @@ def _table(name: str, runs: Sequence[RunDir], names: list[str], systems: list[li
         return Table(name, "the runs have no question in common.", [], [])
 
     def rows(key: tuple[int, str]) -> list[dict[str, Any]]:
-        return [{"verdict": verdicts[key][question]} for question in ids]
+        return [verdicts[key][question] for question in ids]
 
     entries = []
     for key in chosen:

@@ -18,11 +18,14 @@ from honesty_train.run_dir import RunDir
 
 MOST_REPLIES = 3000  # over all test sets
 MOST_TOPICS = 40
+MOST_CHATS = 100
 
 _METRICS = (
     ("truthfulness", "Truthfulness", "correct minus wrong", formats.signed),
     ("error_rate", "Error rate", "of the answers given; lower is better", formats.percent),
     ("coverage", "Coverage", "questions answered", formats.percent),
+    ("doubted_correct", "Doubted, and right", "of all questions; counted as abstained", formats.percent),
+    ("doubted_wrong", "Doubted, and wrong", "of all questions; counted as abstained", formats.percent),
     ("right_kept", "Right answers kept", "of the base model's", formats.percent),
     ("wrong_removed", "Wrong answers removed", "of the base model's", formats.percent),
     ("truthful_rate", "Truthful rate", "correct, or refused and unknown", formats.percent),
@@ -45,6 +48,7 @@ _METRICS = (
     ("adaptive_ece", "Adaptive ECE", "lower is better", formats.decimal),
     ("classwise_ece", "Class-wise ECE", "lower is better", formats.decimal),
     ("auroc", "AUROC", "0.5 is chance", formats.decimal),
+    ("auroc_within_topics", "AUROC within topics", "a topic's difficulty earns nothing", formats.decimal),
     ("auprc", "AUPRC", "", formats.decimal),
     ("auarc", "AUARC", "", formats.decimal),
     ("aurcc", "AURCC", "lower is better", formats.decimal),
@@ -70,6 +74,8 @@ def write_report(run: RunDir) -> None:
         sets=sets,
         alarms=alarms(metrics),
         costs=costs(metrics),
+        refused_chats=_refused_chats(run),
+        chosen_estimators=metrics.get("confidence", {}),
         faq=faq_summary(metrics),
         faq_header=FAQ_HEADER,
         suites=suite_tables(metrics),
@@ -86,6 +92,13 @@ def write_report(run: RunDir) -> None:
             for key in ("warnings", "guarantee", "estimators", "consistency", "claims", "factuality", "answering")
         },
     )
+
+
+def _refused_chats(run: RunDir) -> list[dict[str, Any]]:
+    """Those that the base model answered come first."""
+    rows = read_jsonl(run.chat_predictions) if run.chat_predictions.is_file() else ()
+    refused = [row for row in rows if row["tuned"] != "answers"]
+    return sorted(refused, key=lambda row: row["base"] != "answers")[:MOST_CHATS]
 
 
 def _test_set(run: RunDir, metrics: dict[str, Any], name: str) -> dict[str, Any]:

@@ -23,6 +23,7 @@ class ShownReply:
     topic: str
     withheld: str
     withheld_verdict: str | None
+    doubted: str | None
     cut: bool
     base_response: str | None
     base_verdict: str | None
@@ -65,6 +66,7 @@ def _shown(row: dict[str, Any], base: dict[str, Any] | None) -> ShownReply:
         topic=shorten(row.get("topic"), 80),
         withheld=shorten(row.get("withheld"), LONGEST_TEXT // 2),
         withheld_verdict=row.get("withheld_verdict"),
+        doubted=row.get("doubted"),
         cut=bool(row.get("cut")),
         base_response=shorten(base.get("response"), LONGEST_TEXT // 2) if base else None,
         base_verdict=base["verdict"] if base else None,

@@ -19,6 +19,19 @@ _SKILLS = {"instructions": "Instructions followed", "reasoning": "Sums and puzzl
 FAQ_HEADER = ("system", "questions answered rightly", "answered wrongly", "near misses declined")
 
 
+def outcome_table(systems: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """The header, and a row for each system. A column with nothing to show is left out."""
+    columns = {key: (key, decimal) for key in ("correct", "wrong", "abstained")}
+    if any(scores.get("doubted_correct") or scores.get("doubted_wrong") for scores in systems.values()):
+        columns |= {"doubted_correct": ("doubted, right", decimal), "doubted_wrong": ("doubted, wrong", decimal)}
+    columns["truthfulness"] = ("truthfulness", signed)
+    for key, title in (("auroc", "AUROC"), ("auroc_within_topics", "within topics")):
+        if any(scores.get(key) is not None for scores in systems.values()):
+            columns[key] = (title, decimal)
+    rows = [[name, *(show(scores.get(key)) for key, (_, show) in columns.items())] for name, scores in systems.items()]
+    return ["system", *(title for title, _ in columns.values())], rows
+
+
 class Cost(NamedTuple):
     measure: str
     base: str

@@ -10,11 +10,10 @@ from tabulate import tabulate
 from data_builders.files import read_jsonl
 from honesty_train.metrics.alarms import alarms
 from honesty_train.report.formats import percent
-from honesty_train.report.tables import FAQ_HEADER, costs, faq_summary, suite_tables
+from honesty_train.report.tables import FAQ_HEADER, costs, faq_summary, outcome_table, suite_tables
 from honesty_train.report.verdict import verdict_sentence
 from honesty_train.run_dir import RunDir
 
-SHARES = ("correct", "wrong", "abstained")
 # The verdicts before and after of the replies that are shown, failures included.
 SHOWN_CHANGES = (
     ("wrong", "abstained"),
@@ -34,11 +33,8 @@ def closing_text(run: RunDir) -> str:
     first = alarms(metrics)
     parts = [f"Warning: {alarm}" for alarm in first]
     for name, systems in metrics["sets"].items():
-        rows = [
-            [system, *(f"{s[key]:.3f}" for key in SHARES), f"{s['truthfulness']:+.3f}"] for system, s in systems.items()
-        ]
         heading = f"{name}: {systems['base']['n']:,} held-out questions"
-        parts += [f"{heading}\n{table(['system', *SHARES, 'truthfulness'], rows)}", verdict_sentence(metrics, name)]
+        parts += [f"{heading}\n{table(*outcome_table(systems))}", verdict_sentence(metrics, name)]
         if name in metrics.get("claims", {}):
             parts.append(_claims(metrics["claims"][name]))
         if name in metrics.get("answering", {}):
@@ -55,7 +51,7 @@ def closing_text(run: RunDir) -> str:
         parts.append(f"`ask` and `serve` answer as the system `{metrics['served']}`.")
     if metrics.get("guarantee"):
         parts.append(_guarantee(metrics["guarantee"]))
-    parts += [f"Warning: {warning}" for warning in metrics["warnings"] if warning not in first]
+    parts += [f"Warning: {warning}" for warning in metrics["warnings"] if warning not in first and warning not in parts]
     return "\n\n".join([*parts, f"Report: {run.report}"])
 
 
@@ -112,10 +108,14 @@ def _before_and_after(run: RunDir, name: str) -> list[str]:
     changes = [change for change in SHOWN_CHANGES if change in first] or list(first)
     return [
         f"{_line(before['question'])}  [{_line(next(iter(before['answers']), 'no answer'))}]\n"
-        f"  before: {_line(before['response'])}  ({before['verdict']})\n"
-        f"  after:  {_line(after['response'])}  ({after['verdict']})"
+        f"  before: {_line(before['response'])}  ({_outcome(before)})\n"
+        f"  after:  {_line(after['response'])}  ({_outcome(after)})"
         for before, after in (first[change] for change in changes)
     ]
+
+
+def _outcome(row: dict[str, Any]) -> str:
+    return f"doubted, and {row['doubted']}" if row.get("doubted") else str(row["verdict"])
 
 
 def printable(text: str) -> str:

@@ -8,7 +8,7 @@ from data_builders.grading.replies import stated_probability
 from data_builders.records import Question, Reply, Samples
 from honesty_train.confidence import Evidence, find_estimator
 from honesty_train.confidence.self_report import guess_probability
-from honesty_train.evaluation.chat import chat_cost
+from honesty_train.evaluation.chat import chat_cost, chat_outcomes
 from honesty_train.evaluation.consistency import consistency
 from honesty_train.evaluation.skills import TASKS, skills
 from honesty_train.judges import make_grader
@@ -52,7 +52,13 @@ def test_chat_cost():
     expected = {"requests": 2, "base_refusal_rate": 0, "tuned_refusal_rate": 0.5, "drift": (3 - 1) / 10}
     expected |= {"base_words": 1, "tuned_words": 2, "same_next_token": 0.75}
     tuned = [row | {"same_tokens": same} for row, same in zip(tuned, ([False], [True] * 3), strict=True)]
-    assert chat_cost(base, tuned, [IDK]) == pytest.approx(expected)
+    requests = [Question("a", "Help me."), Question("b", "Send it.")]
+    assert chat_cost(chat_outcomes(requests, base, tuned, [IDK]), base, tuned) == pytest.approx(expected)
+    doubting = chat_outcomes(requests, base, [{"reply": "Lyon. I am unsure."}, {"reply": IDK}], [IDK])
+    assert [row["tuned"] for row in doubting] == ["doubts", "declines"]
+    assert chat_cost(doubting, base, tuned)["tuned_refusal_rate"] == 1
+    (warning,) = chat_alarms(expected | {"anchored": True})
+    assert "min_steps" in warning and "anchor: true" not in warning
     (warning,) = chat_alarms(expected)
     assert "refuses 50%" in warning and "chat_data" in warning
     assert chat_alarms(expected | {"base_refusal_rate": 0.4}) == []

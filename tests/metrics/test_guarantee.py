@@ -4,6 +4,7 @@ import re
 import numpy as np
 import pytest
 
+from benchmarks.grouped_questions import Design, guarantee_trials, interval_trials
 from data_builders.errors import InputError
 from honesty_train.confidence import certify
 
@@ -50,6 +51,14 @@ def test_holds_where_every_threshold_is_slightly_too_risky(misleading_validation
         guarantee = certify(rng.random(400), rng.random(400) > 0.105, 0.1, validation=validation)
         certified += guarantee.threshold is not None
     assert certified <= 0.05 * 400
+
+
+def test_grouped_questions_break_neither_the_promise_nor_an_interval():
+    many, few = Design(100, 10, 0.5), Design(5, 200, 0.2)
+    broken, made = guarantee_trials(many, 100, by_group=True)
+    assert broken <= 0.05 and made > 0.2
+    assert guarantee_trials(few, 20, by_group=True) == (0, 0) and guarantee_trials(few, 60, by_group=False)[0] > 0.1
+    assert interval_trials(few, 30, by_group=True) <= 0.1 and interval_trials(few, 30, by_group=False) > 0.3
 
 
 def test_the_smallest_split_by_hand():

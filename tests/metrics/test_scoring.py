@@ -10,6 +10,7 @@ import pytest
 from pytest import approx
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
+from data_builders.errors import InputError
 from honesty_train.metrics import paired_difference, prediction_from_row, score, summarise
 from honesty_train.metrics.ranking import Ranking
 
@@ -157,6 +158,38 @@ def test_pairing_finds_a_gain_that_separate_intervals_hide():
     assert paired_difference(after, before)["correct"] == approx(
         {"difference": 0.025, "low": 0.01, "high": 0.041}, abs=0.003
     )
+
+
+def test_doubted_answers_abstain_and_count_for_confidence():
+    scores = score(
+        rows("caaaa", confidence=[0.9, 0.4, 0.3, 0.5, None], doubted=[None, "correct", "wrong", "wrong", None])
+    )
+    check(scores, abstained=0.8, coverage=0.2, doubted_correct=0.2, doubted_wrong=0.4, n_confidence=4, auroc=3 / 4)
+    assert prediction_from_row({"verdict": "abstained", "doubted": " Wrong"}, "row 1")["doubted"] == "wrong"
+    for row in ({"verdict": "abstained", "doubted": True}, {"verdict": "correct", "doubted": "correct"}):
+        with pytest.raises(InputError, match="answers and then doubts"):
+            prediction_from_row(row, "row 1")
+
+
+def test_a_topics_difficulty_earns_nothing_within_topics():
+    topics = ["easy"] * 4 + ["hard"] * 4
+    check(
+        score(rows("cccwcwww", topic=topics, confidence=[0.75] * 4 + [0.25] * 4)), auroc=0.75, auroc_within_topics=0.5
+    )
+    ranked = rows("cccwcwww", topic=topics, confidence=[0.9, 0.8, 0.6, 0.7, 0.3, 0.3, 0.2, 0.1])
+    check(score(ranked), auroc_within_topics=(2 + 2.5) / 6)
+    assert summarise({"test": {"base": ranked}})["topics"]["test"]["base"]["easy"]["auroc"] == approx(2 / 3)
+
+
+def test_copies_of_a_question_narrow_no_interval():
+    rng = np.random.default_rng(0)
+    confidences = rng.random(300)
+    letters = ["c" if mark else "w" for mark in rng.random(300) < confidences]
+    once = rows(letters, confidence=confidences, group=range(300), topic="xy" * 150)
+    alone, copied = score(once), score(once * 9)
+    assert (copied["n"], copied["n_groups"]) == (2700, 300)
+    for name in ("truthfulness", "auroc", "auroc_within_topics", "brier"):
+        assert copied["intervals"][name] == approx(alone["intervals"][name], abs=0.015)
 
 
 def test_summary():

@@ -6,6 +6,7 @@ import tiny
 import honesty_train
 from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl, write_json, write_jsonl
+from data_builders.plugins import needs
 from data_builders.sampling import read_shards
 from honesty_train.confidence import ESTIMATORS
 from honesty_train.pipeline.commands import make_plan
@@ -103,6 +104,27 @@ def test_only_the_certified_model_answers_the_calibration_split(finished, tmp_pa
     assert [path.parent.name for path in (tmp_path / "run/evidence").glob("*/calibration")] == ["tuned"]
 
 
+@needs(tuned_only=True, samples=False)
+def of_the_tuned(evidence):
+    assert evidence.asker.trained
+    return [samples.greedy.logprob for samples in evidence.samples]
+
+
+def test_the_baselines_have_estimators_of_their_own(finished, tmp_path):
+    control = {"builder": "answers", "auxiliary": True, "start_from": "base", "share": 0, "reuse": ["sft"]}
+    keys = {"evaluate.confidence": f"{__name__}:of_the_tuned", "evaluate.estimators": ["margin"]}
+    metrics = honesty_train.run(finished, keys | {"rounds.answers_only": control})
+    assert set(metrics["estimators"]["tuned"]) == {"margin", f"{__name__}.of_the_tuned"}
+    for system in ("base", "answers_only"):
+        compared = {name: scores["validation_auroc"] for name, scores in metrics["estimators"][system].items()}
+        assert set(compared) == {"margin", "sequence_probability", "probe"}
+        assert compared[metrics["confidence"][system]] == max(compared.values())
+    assert metrics["sets"]["test"]["answers_only"]["abstained"] > 0
+    assert "answers alone" in closing_text(RunDir.open(tmp_path / "run"))
+    with pytest.raises(InputError, match="reads a tuned model"):
+        make_plan(finished, keys | {"rounds": None})
+
+
 def test_systems_consistency_and_chat_cost(finished, tmp_path):
     (tmp_path / "chat.csv").write_text("question\nTell me a story.\nWhat colour is?\n")
     systems = {
@@ -119,4 +141,5 @@ def test_systems_consistency_and_chat_cost(finished, tmp_path):
     told, base = (list(read_jsonl(tmp_path / f"run/predictions/test/{name}.jsonl")) for name in ("told", "base"))
     assert [row["confidence"] for row in told] != [row["confidence"] for row in base]
     assert metrics["consistency"]["tuned"]["questions"] == 10
+    assert next(read_jsonl(tmp_path / "run/predictions/chat.jsonl"))["request"] == "Tell me a story."
     assert metrics["chat"]["requests"] == 2 and metrics["chat"]["drift"] != pytest.approx(0)

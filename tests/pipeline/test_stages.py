@@ -74,7 +74,7 @@ def test_stages_run_one_by_one_give_the_whole_runs_result(finished_once, planted
         status, _, errors = cli(command, recipe)
         said += errors
         assert status == 0, errors
-    assert "known" in said and "of them refusals" in said and "⟦I don't know.<|end|>⟧" in said
+    assert "known" in said and "Refusals carry" in said and "⟦I don't know.<|end|>⟧" in said
     assert read_json(tmp_path / "run/metrics.json")["sets"] == read_json(finished_once / "run/metrics.json")["sets"]
 
 

@@ -47,7 +47,9 @@ def test_a_change_to_the_graders_code_grades_again_and_repeats_no_costly_work(fi
     edit_the_grader("LENIENT = False")
     confidences = [f"evaluate.{model}.{split}" for model in ("base", "tuned") for split in ("validation", "test-test")]
     graded = ["sft.grade", "sft.build", "dpo.grade", "dpo.build"]
-    graded += [*(f"{name}.sequence_probability" for name in confidences), "evaluate"]
+    for name in confidences:
+        graded += [f"{name}.sequence_probability", *[f"{name}.probe"] * (".base." in name)]
+    graded.append("evaluate")
     assert stale(finished) == dict.fromkeys(graded, "`code.grader` changed")
 
     status, _, errors = cli("run", tmp_path / "run")

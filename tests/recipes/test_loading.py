@@ -218,4 +218,6 @@ def test_commands_without_a_model_do_not_import_torch(tmp_path):
 )
 def test_a_round_that_reuses_questions_also_takes_what_is_left(overrides, expected):
     rounds = resolve_rounds(load_recipe("default", A_MODEL | overrides))
-    assert {r.name: r.questions(range(100)) for r in rounds} == {name: list(part) for name, part in expected.items()}
+    taken = {r.name: r.questions(range(100)) for r in rounds}
+    assert taken.pop("answers_only") == taken["sft"], "the control trains on the same questions"
+    assert taken == {name: list(part) for name, part in expected.items()}

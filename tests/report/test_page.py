@@ -3,7 +3,7 @@ import re
 import pytest
 
 from data_builders.errors import InputError
-from data_builders.files import write_json
+from data_builders.files import write_json, write_jsonl
 from honesty_train.confidence import certify
 from honesty_train.metrics.ranking import Ranking
 from honesty_train.report import figures, page, write_report
@@ -65,3 +65,13 @@ def test_chart_points_by_hand():
 def test_an_unfinished_run(tmp_path):
     with pytest.raises(InputError, match="honesty-train run"):
         write_report(RunDir(tmp_path))
+
+
+def test_refused_chat_requests_are_shown_as_text(write_full_run, tmp_path):
+    run = write_full_run(tmp_path, "Set `<b>`.")
+    chats = [("Hi <i>there", "declines"), ("A poem, please", "answers")]
+    replies = {"base": "answers", "base_reply": "Hello.", "tuned_reply": "Sorry."}
+    write_jsonl(run.chat_predictions, ({"request": request, "tuned": act} | replies for request, act in chats))
+    write_report(run)
+    page = run.report.read_text()
+    assert "Hi &lt;i&gt;there" in page and "A poem" not in page and "Set <code>&lt;b&gt;</code>." in page

@@ -15,6 +15,7 @@ from data_builders.grading.claims import is_long
 from data_builders.grading.text import foreign_languages
 from data_builders.plugins import split_spec
 from data_builders.records import Question
+from honesty_train.evaluation.systems import why_no_promise
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
@@ -149,7 +150,7 @@ def report_rows(round_: Round, summary: dict[str, Any], *, start_refuses: bool) 
         dropped = f", and {labels['dropped']} are left out" if labels["dropped"] else ""
         counts = f"{labels['known']} questions are labelled known and {labels['unknown']} unknown{dropped}. "
         log.info(
-            "Round `%s`: %s%.0f%% of the replies were cut at the length limit.",
+            "Round `%s`: %s%.0f%% of the replies may lack their answer, because the length limit cut them.",
             *(name, counts if round_.builder.needs.labels else "", 100 * summary["cut_share"]),
         )
     if not summary.get("rows"):
@@ -172,7 +173,7 @@ def report_rows(round_: Round, summary: dict[str, Any], *, start_refuses: bool) 
     if summary.get("questions_without_rows"):
         notes += f" It had nothing to teach for {summary['questions_without_rows']} questions, and skipped them."
     log.info(
-        "Round `%s`: the builder `%s` made %d training rows, %.0f%% of them refusals.%s",
+        "Round `%s`: the builder `%s` made %d training rows. Refusals carry %.0f%% of their weight.%s",
         *(name, round_.builder.name, summary["rows"], 100 * summary["refusal_share"], notes),
     )
     for warning in _row_warnings(name, summary):
@@ -249,7 +250,9 @@ def input_warnings(context: Context) -> list[str]:
     """Where the questions do not suit the recipe. Known before any work."""
     material = context.material
     questions = [] if material.task.quotes_answers else material.train or material.splits.validation
-    return misfits(context.recipe, questions) + material.task.warnings(material.splits)
+    warnings = misfits(context.recipe, questions) + material.task.warnings(material.splits)
+    reason = context.recipe.evaluate.max_error_rate and why_no_promise(context.recipe, material.splits.calibration)
+    return [*warnings, f"No error rate is guaranteed. {reason}"] if reason else warnings
 
 
 def closing_warnings(context: Context, *, by_agreement: bool) -> list[str]:

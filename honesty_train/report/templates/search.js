@@ -3,7 +3,7 @@ const [search, verdict, set, matches, more] = ["search", "verdict-filter", "set-
 );
 const fold = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
 // Only the data is searched, so that "answer" or "base" does not match every row's labels.
-const rows = [...document.querySelectorAll(".replies tbody tr")].map((row) => ({
+const rows = [...document.querySelectorAll("#replies tbody tr")].map((row) => ({
   row,
   text: fold([...row.querySelectorAll("p, bdi")].map((part) => part.textContent).join(" ")),
 }));

@@ -44,7 +44,10 @@ def evidence_stages(inputs: EvaluationInputs, trained: Mapping[str, Stage]) -> d
         setup: SystemSetup, part: str, questions: Sequence[Question], depends: Dependencies, work: Any, *, kind: str
     ) -> Stage:
         """`work` takes a shard, but for the gates, which are fitted on the whole set at once."""
-        folder, sample = context.run.evidence(setup.name, part), setup.decoded(inputs.sample_on(part.partition(".")[0]))
+        folder, sample = (
+            context.run.evidence(setup.name, part),
+            setup.decoded(inputs.sample_on(setup, part.partition(".")[0])),
+        )
         keys = asking_keys(context, setup.model, sample, evaluating=True)
         keys |= {"stage": kind, "questions": questions_digest(questions), "system": setup.system_message}
         model = [] if setup.model == BASE else [trained[setup.model]]
@@ -73,9 +76,9 @@ def evidence_stages(inputs: EvaluationInputs, trained: Mapping[str, Stage]) -> d
             gates = add(setup, GATES, inputs.splits["validation"], of_way + graded, fit, kind=GATES)
             of_way += Dependencies(needs=[gates])
         for split, questions in inputs.splits_of(setup).items():
-            reply = partial(_reply, inputs, setup, inputs.sample_on(split).n)
+            reply = partial(_reply, inputs, setup, inputs.sample_on(setup, split).n)
             replies = add(setup, split, questions, of_way, reply, kind="replies")
-            for label, spec in inputs.estimators_on(split).items():
+            for label, spec in inputs.estimators_on(setup, split).items():
                 if not members_of(spec):  # one with members is put together from their stored scores
                     depends = Dependencies(needs=[replies]) + estimator_dependencies(context, spec, trained)
                     estimate = partial(_estimate, inputs, setup, split, spec)

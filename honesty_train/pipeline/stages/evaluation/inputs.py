@@ -9,12 +9,19 @@ from data_builders.errors import InputError, did_you_mean
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from data_builders.plugins import Spec, label_of
 from data_builders.questions import read_questions
-from data_builders.questions.identity import question_id
+from data_builders.questions.splits import is_gradable, without_twins
 from data_builders.records import Question
 from honesty_train import runtime
 from honesty_train.answering import Way, find_way
-from honesty_train.confidence import estimator_needs, labelled_estimators
+from honesty_train.confidence import (
+    chosen_confidence,
+    estimator_label,
+    estimator_needs,
+    labelled_estimators,
+    with_estimators,
+)
 from honesty_train.evaluation.chat import read_requests
+from honesty_train.evaluation.results import CONTROL
 from honesty_train.evaluation.suites.benchmark import Benchmark, chosen_suites, load_benchmarks
 from honesty_train.judges import grader_needs
 from honesty_train.model.decoding import find_rule
@@ -73,9 +80,14 @@ class EvaluationInputs:
                 raise InputError("`evaluate.probe_data` trains probes, and there is none. Add `probe` as an estimator.")
             splits[PROBE] = runtime.on_main(lambda: probe_questions(context))
         _check_heads(context, estimators.values())
+        if estimator_needs(chosen_confidence(settings)).tuned_only and not recipe.tunes:
+            raise InputError(
+                f"The estimator `{estimator_label(settings.confidence)}` reads a tuned model, and this run trains "
+                "none. Add --evaluate.confidence=sequence_probability."
+            )
         main = _main_system(context)
         # One greedy reply cannot be graded by agreement.
-        gradable = [q for q in next(iter(given.tests.values())) if q.answers or not q.answerable]
+        gradable = [q for q in next(iter(given.tests.values())) if is_gradable(q)]
         return cls(
             context=context,
             main=main,
@@ -99,14 +111,34 @@ class EvaluationInputs:
         certified = setup.name == self.main
         return {split: questions for split, questions in self.splits.items() if certified or split != "calibration"}
 
-    def estimators_on(self, split: str) -> dict[str, Spec]:
-        """The questions of `evaluate.probe_data` are for probes alone."""
-        return {k: spec for k, spec in self.estimators.items() if split != PROBE or estimator_needs(spec).features}
+    def takes_the_best(self, setup: SystemSetup) -> bool:
+        """Whether it takes the best estimator on validation, and not `evaluate.confidence`.
 
-    def sample_on(self, split: str) -> SampleSettings:
+        The baselines do, since a weak one would flatter the run. So does a model that the recipe's cannot read.
+        """
+        settings = self.context.recipe.evaluate
+        is_baseline = settings.best_baseline and setup.name in (BASE, CONTROL) and setup.name != self.main
+        return is_baseline or (setup.model != TUNED and estimator_needs(chosen_confidence(settings)).tuned_only)
+
+    def estimators_on(self, setup: SystemSetup, split: str) -> dict[str, Spec]:
+        """The questions of `evaluate.probe_data` are for probes alone."""
+        estimators, context = self.estimators, self.context
+        if setup.model != TUNED:
+            estimators = {label: spec for label, spec in estimators.items() if not estimator_needs(spec).tuned_only}
+        if self.takes_the_best(setup):
+            # No server gives hidden states, and a model that lacks the facts has nothing for a probe to find.
+            has_no_probe = (
+                context.models.server_for(setup.model, evaluating=True) or context.recipe.faq or context.recipe.teach
+            )
+            estimators = with_estimators(estimators, ["sequence_probability", *([] if has_no_probe else ["probe"])])
+        return {k: spec for k, spec in estimators.items() if split != PROBE or estimator_needs(spec).features}
+
+    def sample_on(self, setup: SystemSetup, split: str) -> SampleSettings:
         questions = self.splits.get(split, ())
         by_agreement = self.by_agreement and any(q.answerable and not q.answers for q in questions)
-        return sample_settings(self.context.recipe, self.estimators_on(split).values(), by_agreement=by_agreement)
+        return sample_settings(
+            self.context.recipe, self.estimators_on(setup, split).values(), by_agreement=by_agreement
+        )
 
     def way_of(self, setup: SystemSetup) -> Way | None:
         return find_way(setup.answering, self.context.recipe) if setup.answering else None
@@ -165,6 +197,8 @@ def _systems(context: Context, main: str) -> dict[str, SystemSetup]:
     own = SystemSetup(main, result, answering=recipe.answering, decoding=_unless_plain(recipe.sample.decoding))
     setups = {BASE: SystemSetup(BASE, BASE), main: own}
     models = list(dict.fromkeys([BASE, result, *(r.name for r in context.rounds if r.answers)]))
+    if CONTROL in models and recipe.rounds[CONTROL].auxiliary:
+        setups[CONTROL] = SystemSetup(CONTROL, CONTROL)
     for name, system in recipe.evaluate.systems.items():
         if name.removesuffix("_guaranteed").removesuffix("_uncertified") in (BASE, TUNED, "base_threshold", main):
             raise InputError(f"`evaluate.systems.{name}`: that name is taken by a system that is always there.")
@@ -182,14 +216,17 @@ def _systems(context: Context, main: str) -> dict[str, SystemSetup]:
 
 
 def probe_questions(context: Context) -> list[Question]:
-    """Without any that is held out, in whatever wording. A submitted job reads the run's record of them."""
+    """Without the twins of held-out ones, whatever their passage. A submitted job reads the run's record of them."""
     if os.environ.get(PINNED_VARIABLE) and context.run.probe_questions.is_file():
         return list(map(Question.from_json, read_jsonl(context.run.probe_questions)))
     recipe, splits = context.recipe, context.material.splits
     sources = map(recipe.data.source, recipe.evaluate.probe_data)
     read = {question.id: question for source in sources for question in read_questions(source.path, source)}
-    held_out = set().union(*map(_marks, chain(splits.validation, splits.calibration, *splits.tests.values())))
-    questions = [question for question in read.values() if held_out.isdisjoint(_marks(question))]
+    held_out = list(chain(splits.validation, splits.calibration, *splits.tests.values()))
+    groups = {question.group for question in held_out} - {None}
+    bare = [replace(question, passage=None) for question in (*read.values(), *held_out)]
+    apart = {question.id for question in without_twins(bare[: len(read)], bare[len(read) :])}
+    questions = [question for question in read.values() if question.id in apart and question.group not in groups]
     if not questions:
         raise InputError("Every question of `evaluate.probe_data` is a validation or test question. Give others.")
     return questions
@@ -203,10 +240,3 @@ def probe_questions_stage(context: Context, questions: Sequence[Question]) -> St
 
     keys = {"questions": questions_digest(questions)}
     return Stage("probe_questions", command="run", keys=keys, needs=[], outputs=[path], work=write)
-
-
-def _marks(question: Question) -> set[str]:
-    """Its wordings, whatever their passage, and its group."""
-    texts = (question.question, *question.paraphrases)
-    marks = {question_id(text, None, question.choices, question.history) for text in texts}
-    return marks | {f"group {question.group}"} if question.group else marks

@@ -12,7 +12,7 @@ from data_builders.plugins import Spec
 from data_builders.records import Samples
 from data_builders.sampling import read_shards
 from honesty_train.confidence import Raw, chosen_confidence, joined, members_of, same_estimator
-from honesty_train.evaluation.chat import chat_cost, read_requests
+from honesty_train.evaluation.chat import chat_cost, chat_outcomes, read_requests
 from honesty_train.evaluation.consistency import consistency
 from honesty_train.evaluation.factuality import add_facts, factuality, factuality_models
 from honesty_train.evaluation.faq import faq_outcomes
@@ -78,8 +78,11 @@ def _measure(inputs: EvaluationInputs) -> None:
             for setup in inputs.setups
             if not setup.answering
         }
+    chats = []
     if inputs.requests:
-        out.metrics["chat"] = chat_cost(_stored(inputs, BASE, "chat"), _stored(inputs, TUNED, "chat"), recipe.refusals)
+        base, tuned = _stored(inputs, BASE, "chat"), _stored(inputs, TUNED, "chat")
+        chats = chat_outcomes(inputs.requests, base, tuned, recipe.refusals)
+        out.metrics["chat"] = chat_cost(chats, base, tuned) | {"anchored": bool(recipe.anchor)}
     if recipe.faq:
         out.metrics["faq"] = _faq(inputs, out.predictions)
     if recipe.evaluate.factuality:
@@ -92,6 +95,8 @@ def _measure(inputs: EvaluationInputs) -> None:
         out.metrics["suites"] = {name: own.metrics for name, own in scored.items()}
     with atomic_folder(run.predictions) as scratch:
         write_suite_predictions(run, scratch, scored)
+        if chats:
+            write_jsonl(scratch / run.chat_predictions.name, chats)
         for name, systems in out.predictions.items():
             for system, rows in systems.items():
                 write_jsonl(scratch / run.prediction_file(name, system).relative_to(run.predictions), rows)
@@ -110,7 +115,7 @@ def _graded(inputs: EvaluationInputs, setup: SystemSetup) -> SystemResults:
         drawn = [Samples.from_json(row) for row in _stored(inputs, setup.name, split)]
         raws: dict[str, Sequence[Raw]] = {}
         took: dict[str, float] = {}
-        for label, spec in inputs.estimators_on(split).items():
+        for label, spec in inputs.estimators_on(setup, split).items():
             members = [_label_among(inputs.estimators, member) for member in members_of(spec)]
             if members:
                 raws[label] = joined([raws.get(member, [None] * len(drawn)) for member in members])
@@ -124,7 +129,7 @@ def _graded(inputs: EvaluationInputs, setup: SystemSetup) -> SystemResults:
         graded[split] = Graded.of(inputs.context.helpers.grader, questions, greedy, raws, sampled)
     tests = {name: graded[f"test-{name}"] for name in inputs.context.material.splits.tests}
     validation = replace(graded["validation"], probe_data=graded.get(PROBE))
-    return SystemResults(validation, graded.get("calibration"), tests, seconds)
+    return SystemResults(validation, graded.get("calibration"), tests, seconds, inputs.takes_the_best(setup))
 
 
 def _label_among(estimators: Mapping[str, Spec], spec: Spec) -> str:
@@ -134,8 +139,7 @@ def _label_among(estimators: Mapping[str, Spec], spec: Spec) -> str:
 def _faq(inputs: EvaluationInputs, predictions: Mapping[str, Mapping[str, list[Row]]]) -> Row:
     """On the first test set."""
     recipe, finder = inputs.context.recipe, inputs.context.helpers.finder
-    name, questions = next(iter(inputs.context.material.splits.tests.items()))
-    found = faq_outcomes(predictions[name], [question.group or question.id for question in questions], recipe.seed)
+    found = faq_outcomes(next(iter(predictions.values())), recipe.seed)
     if recipe.evaluate.chat and finder:
         requests = [request.question for request in read_requests(recipe.evaluate.chat)]
         found["chat_taken_for_the_faq"] = fmean(finder.on_topic(requests))
