@@ -10,8 +10,11 @@ from data_builders.builders.rows import read_pairs
 from data_builders.prompts import question_messages
 from data_builders.records import Example, Message, Question
 from honesty_train import runtime
+from honesty_train.confidence import estimator_needs
+from honesty_train.evaluation.chat import REPLY_TOKENS
 from honesty_train.model.loading import load_config, load_format, parameter_count, weight_bytes
 from honesty_train.model.tree import TokenTree
+from honesty_train.pipeline.engine.stage import Sharded, Stage
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
@@ -24,6 +27,7 @@ SupposedRow = tuple[list[Message], list[str]]  # a prompt and its replies
 SAMPLED_ROWS = 256
 USUAL_REQUEST = 30  # tokens, of one that the anchor holds
 KEPT_PER_REQUEST = 4  # right answers that the anchor holds in a step
+FITTING_PASSES = 3  # of the refusal point, over its questions and requests
 ACTIVATIONS_PER_LAYER = 40  # values kept for the backward pass, for each token, in hidden sizes
 
 
@@ -122,6 +126,28 @@ def _memory(recipe: Recipe, round_: Round, keys: dict[str, Any], tokens: int) ->
     return weights + 2 * tokens * config.hidden_size * kept
 
 
+def asking_cost(plan: Plan, stage: Stage, usual_tokens: float) -> float:
+    """The model's work in a stage that does not train, in greedy replies to questions of `usual_tokens` in all.
+
+    Further samples are not counted.
+    """
+    recipe, kind = plan.recipe, stage.keys.get("stage", stage.name)
+    request = (USUAL_REQUEST + (recipe.anchor.tokens if recipe.anchor else 0)) / usual_tokens
+    if stage.name == "model" and stage.keys:
+        requests = sum(_questions_of(other) for other in plan.stages if other.name == "anchor")
+        return FITTING_PASSES * (len(plan.splits.validation) + requests * request)
+    if kind == "confidence":
+        spec = {key: value for key, value in stage.keys["estimator"].items() if key != "(source)"}
+        return 0 if estimator_needs(spec).reply_logprob else _questions_of(stage)
+    chat = (USUAL_REQUEST + REPLY_TOKENS) / usual_tokens
+    each = {"anchor": 2 * request, "chat": 3 * chat, "skills": chat, "consistency": 8, "side_effects": 5}
+    return _questions_of(stage) * each.get(kind, 1)
+
+
+def _questions_of(stage: Stage) -> int:
+    return sum(len(shard.questions) for shard in stage.work.shards) if isinstance(stage.work, Sharded) else 0
+
+
 def describe(plan: Plan) -> str:
     ledger, model, rows = plan.ledger, plan.recipe.model, []
     for round_ in plan.rounds:
@@ -140,7 +166,8 @@ def describe(plan: Plan) -> str:
             f"{model.model_name_or_path}: {parameter_count(model) / 1e6:,.0f}M parameters",
             f"Run folder: {plan.run.root}\n",
             table(header, rows) + "\n" if rows else "No rounds: the untrained model is evaluated.",
-            "Tokens, steps and memory are estimates for training. Memory is for one device with nothing sharded.",
+            "Tokens, steps and memory are estimates for training, at one row a question: a builder may make more or "
+            "fewer. Memory is for one device with nothing sharded.",
             f"Evaluation on {tests}: {'done' if ledger.is_done(plan.stages[-1]) else 'to do'}.",
             *(f"{name} is stale: {reason}." for name, reason in stale.items() if reason),
             *(f"{name} is outdated, and kept: {reason}." for name, reason in ledger.outdated(plan.stages).items()),

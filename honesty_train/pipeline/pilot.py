@@ -1,29 +1,55 @@
-"""A small trial before the real run: replies and verdicts to read, and the time that the whole run would take."""
+"""A small trial before the real run: replies and verdicts to read, what tuning could gain, and the time it takes."""
 
 import shutil
 import time
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from statistics import fmean
 from typing import get_args
+
+import numpy as np
 
 from data_builders.corrections import add_written, write_sheet
 from data_builders.files import atomic, path_digest
 from data_builders.labels import grade_samples
-from data_builders.records import Verdict
+from data_builders.questions.identity import group_of
+from data_builders.questions.splits import is_gradable, is_mixed_in
+from data_builders.records import Question, Reply, Verdict
 from data_builders.sampling import draw_samples
+from honesty_train.confidence.forecast import answer_scores, right_kept
+from honesty_train.confidence.heads import FOLDS
 from honesty_train.judges import make_grader
+from honesty_train.metrics import score
 from honesty_train.model.language_model import Asker
+from honesty_train.model.tree import shared_length
 from honesty_train.pipeline.commands import with_written_questions
-from honesty_train.pipeline.estimate import round_cost
+from honesty_train.pipeline.estimate import asking_cost, round_cost
 from honesty_train.pipeline.material.writing import all_written
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.schema import BASE
+from honesty_train.report.terminal import table
 from honesty_train.run_dir import RunDir
+
+FEWEST_OF_EACH = 20  # right answers and wrong ones, for a forecast
+WRONG_REMOVED = (0.5, 0.75, 0.9)
+TIMED_QUESTIONS = 32
+
+
+@dataclass(frozen=True)
+class Speed:
+    """In seconds."""
+
+    sampled: float  # for a question's greedy reply and its samples, graded
+    greedy: float
+    token: float | None  # of a forward pass; None behind a server
+    usual_tokens: float  # in a question and its greedy reply
 
 
 def run_pilot(plan: Plan, count: int) -> str:
     plan = with_written_questions(plan)
-    recipe, questions = plan.recipe, (plan.train or plan.splits.validation)[:count]
+    recipe, questions = plan.recipe, _questions(plan, count)
     grader = make_grader(recipe.grader, recipe.refusals, plan.run.judge_cache)
     try:
         asker = plan.models.asker(BASE, recipe.sample.model_copy(update={"decoding": None}))
@@ -36,7 +62,8 @@ def run_pilot(plan: Plan, count: int) -> str:
         written = list(all_written(recipe, plan.run))
         if written:
             add_written(plan.run.pilot, written)
-        per_token = _seconds_per_token(asker) if recipe.server is None else None
+        replies = [(question, samples.greedy) for question, samples in zip(questions, graded, strict=True)]
+        speed, gain = _speed(plan, asker, replies, per_question), _gain(plan, asker, replies)
     finally:
         plan.models.close()
 
@@ -51,8 +78,56 @@ def run_pilot(plan: Plan, count: int) -> str:
         f"Greedy replies of the base model to {len(graded)} questions: {shares}; "
         f"{sum(samples.greedy.cut for samples in graded)} cut at the length limit.\n"
         f"Read {plan.run.pilot}. A verdict that you change there overrides the grader in this run.\n"
-        f"{review}{_forecast(plan, per_question, per_token)}"
+        f"{review}\n{gain}\n\n{_duration(plan, speed)}"
     )
+
+
+def _questions(plan: Plan, count: int) -> list[Question]:
+    """Those that can be graded, if any can. Up to half are the user's own, however many others are mixed in."""
+    questions = plan.train or plan.splits.validation
+    questions = list(filter(is_gradable, questions)) or questions
+    own = [question for question in questions if not is_mixed_in(question)][: (count + 1) // 2]
+    return list({question.id: question for question in (*own, *questions)}.values())[:count]
+
+
+def _gain(plan: Plan, asker: Asker, replies: Sequence[tuple[Question, Reply]]) -> str:
+    """What the model's states could buy, and what a threshold on its own probabilities buys with no training."""
+    answers = [(question, reply) for question, reply in replies if reply.verdict != "abstained"]
+    correct = [reply.verdict == "correct" for _, reply in answers]
+    right, wrong = correct.count(True), correct.count(False)
+    if plan.recipe.faq or plan.recipe.teach:
+        return "The run gives the model its facts, so what it knows now forecasts nothing."
+    if plan.recipe.server:
+        return "There is no forecast of what tuning gains: it reads hidden states, which a server does not give."
+    if min(right, wrong) < FEWEST_OF_EACH or len({group_of(question) for question, _ in answers}) < FOLDS:
+        return (
+            f"A forecast of what tuning gains takes {FEWEST_OF_EACH} right and {FEWEST_OF_EACH} wrong answers, in "
+            f"{FOLDS} groups or more. There are {right} and {wrong}. Raise --questions."
+        )
+    scores = answer_scores(asker, answers)
+    ways = {"a probe of its states": scores.probe, "a threshold on sequence probability": scores.sequence_probability}
+    rows = []
+    for name, values in ways.items():
+        kept = [f"{right_kept(values, correct, removed):.0%}" for removed in WRONG_REMOVED]
+        rows.append([name, *kept, _auroc(answers, values)])
+    header = ["right answers kept by", *(f"{removed:.0%} of wrong removed" for removed in WRONG_REMOVED), "AUROC (95%)"]
+    return (
+        f"{table(header, rows)}\n"
+        f"This is a forecast from few questions: {len(answers):,} answers, where the run trains on {len(plan.train):,} "
+        "questions. A probe gains from more of them, and a threshold does not. It says nothing of other kinds of "
+        "question, or of what training does to the answers themselves."
+    )
+
+
+def _auroc(answers: Sequence[tuple[Question, Reply]], values: np.ndarray) -> str:
+    ranks = np.searchsorted(np.sort(values), values) / len(values)
+    rows = [
+        {"verdict": reply.verdict, "group": question.group, "confidence": rank}
+        for (question, reply), rank in zip(answers, ranks, strict=True)
+    ]
+    scores = score(rows)
+    low, high = scores["intervals"]["auroc"]
+    return f"{scores['auroc']:.2f} ({low:.2f} to {high:.2f})"
 
 
 def _keep_a_copy(run: RunDir) -> None:
@@ -62,19 +137,30 @@ def _keep_a_copy(run: RunDir) -> None:
             shutil.copyfile(run.pilot, scratch)
 
 
-def _forecast(plan: Plan, per_question: float, per_token: float | None) -> str:
-    costs = [(round_, round_cost(plan, round_)) for round_ in plan.rounds]
-    sampling = per_question * sum(cost.questions for _, cost in costs if cost.samples)
-    models = 2 if plan.recipe.tunes else 1  # the base model, and any tuned one
-    asked = models * (len(plan.splits.validation) + sum(map(len, plan.splits.tests.values())))
-    # The greedy reply alone still pays for the prompt, which is about a third of the work of ten samples.
-    evaluating = per_question * asked / (1 + 0.2 * plan.recipe.sample.n)
-    training = (per_token or 0) * sum(cost.tokens * round_.kind.forward_passes for round_, cost in costs)
-    return (
-        f"The whole run would take about {_span(sampling + training + evaluating)} on this device: "
-        f"sampling {_span(sampling)}, "
-        f"training {_span(training) if per_token else 'not counted'}, evaluation {_span(evaluating)}."
-    )
+def _speed(plan: Plan, asker: Asker, replies: Sequence[tuple[Question, Reply]], sampled: float) -> Speed:
+    timed, greedy = [question for question, _ in replies[:TIMED_QUESTIONS]], sampled
+    if asker.settings.n:
+        started = time.perf_counter()
+        replace(asker, settings=asker.settings.greedy()).sample(timed)
+        greedy = (time.perf_counter() - started) / len(timed)
+    prompts = asker.prompts(timed)
+    shared = shared_length(*prompts)  # these tokens are computed once
+    tokens = fmean(map(len, prompts)) - shared + fmean(reply.tokens for _, reply in replies)
+    return Speed(sampled, greedy, None if plan.recipe.server else _seconds_per_token(asker), max(tokens, 1))
+
+
+def _duration(plan: Plan, speed: Speed) -> str:
+    seconds = dict.fromkeys(("sampling", "training", "evaluation"), 0.0)
+    for stage in plan.stages:
+        has_samples = (stage.keys.get("sample") or {}).get("n") and stage.keys.get("stage", "replies") == "replies"
+        each = speed.sampled if has_samples and stage.command != "train" else speed.greedy
+        part = {"train": "training", "evaluate": "evaluation"}.get(stage.command, "sampling")
+        seconds[part] += each * asking_cost(plan, stage, speed.usual_tokens)
+    tokens = sum(round_cost(plan, round_).tokens * round_.kind.forward_passes for round_ in plan.rounds)
+    seconds["training"] += tokens * (speed.token or 0)
+    parts = ", ".join(f"{part} {_span(spent)}" for part, spent in seconds.items())
+    uncounted = "" if speed.token else " Training steps are not counted."
+    return f"The whole run would take about {_span(sum(seconds.values()))} on this device: {parts}.{uncounted}"
 
 
 def _seconds_per_token(asker: Asker) -> float:

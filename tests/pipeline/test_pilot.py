@@ -1,3 +1,6 @@
+import re
+
+import numpy as np
 import pytest
 import tiny
 from openpyxl import load_workbook
@@ -6,12 +9,15 @@ from data_builders.corrections import read_corrections, reply_key, write_sheet
 from data_builders.errors import InputError
 from data_builders.files import read_jsonl
 from data_builders.records import Question, Reply, Samples
+from honesty_train.confidence.forecast import cross_fitted_ridge, right_kept
+from honesty_train.pipeline.commands import make_plan
+from honesty_train.pipeline.estimate import asking_cost
 
 
 def test_verdicts_corrected_in_the_sheet_override_the_grader(planted, cli, tmp_path):
     recipe, path = tiny.write_recipe(tmp_path, planted, rounds={"sft": {"builder": "idk"}}), tmp_path / "run/pilot.xlsx"
     status, output, _ = cli("pilot", recipe, "--questions", 20)
-    assert status == 0 and "20 questions" in output and "would take about" in output
+    assert status == 0 and "20 questions" in output and "would take about" in output and "Raise --questions" in output
 
     book = load_workbook(path)
     rows = list(book.active.iter_rows(min_row=2))
@@ -34,6 +40,30 @@ def test_verdicts_corrected_in_the_sheet_override_the_grader(planted, cli, tmp_p
     book.save(path)
     status, _, errors = cli("build", recipe)
     assert status == 2 and "row 2" in errors and "correct, wrong or abstained" in errors
+
+
+def test_it_forecasts_the_right_answers_kept(planted, cli, tmp_path):
+    output = cli("pilot", tiny.write_recipe(tmp_path, planted, count=None), "--sample.n=2")[1]
+    for way in ("a probe of its states", "a threshold on sequence probability"):
+        half, most, nearly_all, auroc = map(float, re.search(rf"{way} +(\d+)% +(\d+)% +(\d+)% +(\S+)", output).groups())
+        assert half >= most >= nearly_all and most > 70 and auroc > 0.8
+    assert "forecast from few questions" in output
+
+
+def test_the_forecasts_probe_never_sees_the_group_that_it_scores():
+    rng = np.random.default_rng(0)
+    features, targets = rng.normal(size=(200, 300)).repeat(2, 0), rng.normal(size=200).repeat(2)
+    by_group, by_row = (cross_fitted_ridge(features, targets, np.arange(400) // size) for size in (2, 1))
+    assert np.corrcoef(by_group, targets)[0, 1] < 0.2 and np.corrcoef(by_row, targets)[0, 1] > 0.4
+    assert right_kept(np.arange(8), [False, False, True, False, True, True, False, True], 0.75) == 3 / 4
+
+
+def test_the_time_counts_every_stage_that_asks_the_model(planted, tmp_path):
+    keys = {"anchor": True, "fit_refusal_point": True, "evaluate": {"chat": True, "side_effects": 5}}
+    plan = make_plan(tiny.write_recipe(tmp_path, planted, **keys))
+    costs = {stage.name: asking_cost(plan, stage, 20) for stage in plan.stages}
+    assert all(costs[name] for name in ("anchor", "model", "evaluate.tuned.chat", "evaluate.base.validation.probe"))
+    assert costs["sft.sample"] == 33 and costs["evaluate.base.validation.sequence_probability"] == 0
 
 
 def test_cells_stay_text(tmp_path):
