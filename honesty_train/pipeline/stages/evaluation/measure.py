@@ -19,6 +19,7 @@ from honesty_train.evaluation.faq import faq_outcomes
 from honesty_train.evaluation.results import SystemResults, audit, results
 from honesty_train.evaluation.side_effects import side_effects
 from honesty_train.evaluation.skills import skills
+from honesty_train.evaluation.suites.scoring import harm_warnings
 from honesty_train.evaluation.systems import Graded
 from honesty_train.evaluation.trackers import check_trackers, scalars, send
 from honesty_train.metrics.alarms import aided_systems, alarms
@@ -93,6 +94,7 @@ def _measure(inputs: EvaluationInputs) -> None:
     scored = score_suites(inputs, out.responder)
     if scored:
         out.metrics["suites"] = {name: own.metrics for name, own in scored.items()}
+        out.metrics["warnings"] += harm_warnings(out.metrics["suites"])
     with atomic_folder(run.predictions) as scratch:
         write_suite_predictions(run, scratch, scored)
         if chats:
