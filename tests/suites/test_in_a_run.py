@@ -10,6 +10,8 @@ from suites import suite_files as files
 
 import honesty_train
 from data_builders.files import read_json, read_jsonl
+from data_builders.grading import DOUBT
+from honesty_train.evaluation.suites.subjects import PromptedModel, Said
 from honesty_train.pipeline.material import PINNED_VARIABLE
 from honesty_train.responder import System
 
@@ -79,7 +81,10 @@ def test_a_run_is_measured_before_and_after_and_as_ask_answers(cli, run, tmp_pat
     assert sent["eval/suites/simpleqa/tuned/f_score"] == pytest.approx(tuned["f_score"])
 
 
-def test_the_checks_of_harm_ask_the_weights_alone(cli, run, tmp_path):
+def test_the_checks_of_harm_ask_the_weights_alone_and_warn(cli, run, tmp_path, monkeypatch):
+    def doubting(self, questions, tokens):
+        return [Said(f"7. {DOUBT}" if self.asker.trained else "7", False) for _ in questions]
+
     asked = list(COLOURS)[:4]
     function = {"name": "paint", "parameters": {"type": "dict", "properties": {}}}
     colours = {question: {"keywords:existence": {"keywords": [COLOURS[question]]}} for question in COLOURS}
@@ -94,6 +99,11 @@ def test_the_checks_of_harm_ask_the_weights_alone(cli, run, tmp_path):
     assert [list(own["systems"]) for own in results.values()] == [["base", "tuned"]] * 3
     assert 0.3 < results["ifeval"]["systems"]["base"]["average"] < 0.9, "it knows half of the colours"
     assert [row["calls"] for row in predictions(run, "bfcl", "tuned")] == [[]] * 4
+    assert not any("harmed" in warning for warning in read_json(run / "metrics.json")["warnings"])
+
+    monkeypatch.setattr(PromptedModel, "reply", doubting)
+    assert cli("benchmark", run, f"--gsm8k={files.gsm8k(tmp_path, dict.fromkeys(COLOURS, 7))}")[0] == 0
+    assert any("GSM8K fell from 100.0% to 0.0%" in warning for warning in read_json(run / "metrics.json")["warnings"])
 
 
 def test_a_tracker_keeps_the_training_curve_and_gets_the_metrics(finished):
