@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from data_builders.documents import is_documents, read_documents
-from data_builders.documents.reading import documents_among
+from data_builders.documents.reading import is_document
 from data_builders.errors import InputError
 from data_builders.grading.statements import sentence_with
 from data_builders.questions import DataSettings, Splits, read_questions
@@ -13,6 +14,8 @@ from data_builders.questions.settings import Source, is_source
 from data_builders.questions.splits import is_mixed_in
 from data_builders.records import Passage, Question, stable_hash
 from data_builders.retrieval import Library, heading_and_body
+from data_builders.tables.recognising import ABOUT_A_DATA_SET
+from data_builders.tables.sources import visible_files
 
 LONGEST_SHOWN = 100  # words of a row's answer that the model reads
 MARK = "FAQ entry:\n"  # lets a model tell reading a row from chat, which it must not learn to decline
@@ -84,7 +87,8 @@ def _left_out(data: DataSettings) -> list[str]:
     source = data.source(data.train) if data.train else None
     if source is None or (not source.question and is_documents(source.path)):
         return []
-    names = ", ".join(file.name for file in documents_among(source.path)[:3])
+    documents = filter(is_document, visible_files(Path(source.path).expanduser()))
+    names = ", ".join([file.name for file in documents if not ABOUT_A_DATA_SET.match(file.name)][:3])
     why = f"{source.path} holds a sheet of questions, so its documents are left out, such as {names}."
     return [f"{why} To answer from them, put them in a folder of their own."] if names else []
 

@@ -1,143 +1,120 @@
-"""Each format's way to blocks. Markdown and Word go by way of HTML."""
+"""Each format's way to blocks, and its faults in words. Markdown and Word go by way of HTML."""
 
 import html
+import io
+import logging
 import re
-from collections.abc import Callable
 from pathlib import Path
+from zipfile import ZipFile
 
 import mammoth
 import webencodings
-import yaml
-from bs4.dammit import EncodingDetector
+from lxml import etree
 from markdown_it import MarkdownIt
-from mdit_py_plugins.admon import admon_plugin
-from mdit_py_plugins.footnote import footnote_plugin
+from mdit_py_plugins import admon, footnote
+from pypdfium2 import raw
 
-from data_builders.documents.blocks import UNRANKED, Block, reads_as_a_heading, tidy
-from data_builders.documents.lines import MARKER, Joiner, TextLine, TextRun, line_blocks, with_marker_joined
-from data_builders.documents.markup import html_blocks
-from data_builders.documents.pdf import pdf_blocks
+from data_builders.documents.blocks import INVISIBLE, Block
+from data_builders.documents.lines import line_blocks, text_lines
+from data_builders.documents.markup import formula, html_blocks
+from data_builders.documents.pdf import pdf_lines
 from data_builders.errors import InputError
-from data_builders.tables.text_files import open_text
+from data_builders.tables.limits import MB, check_archive, check_pdf_streams, check_size, is_media
+from data_builders.tables.text_files import whole_text
 
-SIZE, LEADING = 2.0, 2.4  # in widths of a character
-_FRONT_MATTER = re.compile(
-    r"\s*(---|\+\+\+)[ \t]*\n(\s*(?:#.*\n\s*)*[\w-]+ *[:=](?s:.*?))\n(?:\1|\.\.\.)[ \t]*(?:\n|\Z)"
-)
-_CELL = re.compile(r"[^\s|](?:[^\s|]| (?=[^\s|])|(?<=[.?!:])  (?=[^\s|]))*")  # typists leave two spaces after a stop
-_RULE = re.compile(r"\s*[-=~*_+|#^][-=~*_+|#^: ]{2,}")
-_HASHES = re.compile(r"(#{1,6}) +(.+)")
+log = logging.getLogger(__name__)
 
-_MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"]).use(footnote_plugin).use(admon_plugin)
-_INLINE_TAG = re.compile(
-    r"<!--|</?(?:a|b|i|u|s|em|strong|del|ins|sub|sup|br|img|span|code|kbd|mark|small|abbr|p|ul|ol|li)[\s/>]", re.I
-)
-_WORD_STYLES = "\n".join(
-    [
-        "p[style-name='Title'] => header.title:fresh",
-        "p[style-name^='toc '] => !",
-        "p[style-name='TOC Heading'] => !",
-        "p[style-name^='Contents '] => !",
-    ]
-)
-_OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the wrapping of a .docx that has a password
+MAX_NESTING = 100  # a list takes two levels; markdown-it drops whatever follows a deeper place
+_MARKDOWN = MarkdownIt("commonmark", {"maxNesting": MAX_NESTING}).enable(["table", "strikethrough"])
+_MARKDOWN.use(footnote.footnote_plugin).use(admon.admon_plugin)
+_FRONT_MATTER = re.compile(r"(?:\s*(---|\+\+\+) *\n(?=(?:#.*\n|\n)*[\w-]+ *[:=])(?s:.*?)\n\1 *(?:\n|\Z))?")
+_TAG = re.compile(r"(?i)<!--|</?([abiusp]|em|strong|del|ins|su[bp]|br|img|input|span|code|kbd|mark|small|[uo]l|li)\b")
+_STYLES = "p[style-name='Title'] => h0:fresh\np[style-name^='toc '] => !\np[style-name='TOC Heading'] => !"
+W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 
 
-def split_front_matter(text: str) -> tuple[str, str]:
-    match = _FRONT_MATTER.match(text)
-    return (match[2], text[match.end() :]) if match else ("", text)
-
-
-def text_blocks(text: str) -> list[Block]:
-    rows = ["", *split_front_matter(text)[1].replace("\xa0", " ").replace("\t", "  \t").expandtabs().splitlines(), ""]
-    lines = []
-    underlines: list[str] = []  # the first kind that is met is the highest
-    for number in range(1, len(rows) - 1):
-        above, row, below = (other.rstrip() for other in rows[number - 1 : number + 2])
-        cells = [TextRun(match[0], match.start(), match.end()) for match in _CELL.finditer(row)]
-        if not tidy(row) or not cells or _RULE.fullmatch(row):
-            continue
-        heading, hashes = None, _HASHES.fullmatch(row)
-        if hashes and not above:
-            heading, cells = len(hashes[1]), [TextRun(hashes[2], 0, len(row))]
-        elif len(cells) == 1 and _RULE.fullmatch(below):
-            underlines.append(below.strip()[0])
-            heading = 1 + list(dict.fromkeys(underlines)).index(underlines[-1])
-        elif len(cells) == 1 and _stands_as_a_heading(above, row, below):
-            heading = UNRANKED
-        lines.append(TextLine(with_marker_joined(cells), number * LEADING, SIZE, heading=heading))
-    return line_blocks(lines, Joiner(line.text for line in lines))
-
-
-def _stands_as_a_heading(above: str, row: str, below: str) -> bool:
-    if above and not above.endswith((".", "!")):
-        return False
-    marker = MARKER.match(row.strip())
-    if marker and (below or not marker["number"]):
-        return False
-    if row.endswith(":") or not reads_as_a_heading(row) or row.lstrip()[0].islower() or ": " in row:
-        return False
-    opens_a_paragraph = below[:1].isupper() and len(below) > max(40, 2 * len(row))
-    return opens_a_paragraph or (not above and (not below or row.isupper()))
-
-
-def _text(path: Path, encoding: str | None) -> list[Block]:
-    return text_blocks(_decoded(path, encoding))
-
-
-def _markdown(path: Path, encoding: str | None) -> list[Block]:
-    front_matter, text = split_front_matter(_decoded(path, encoding))
-    tokens = _MARKDOWN.parse(text)
-    for part in (part for token in tokens for part in token.children or ()):
-        if part.type == "html_inline" and not _INLINE_TAG.match(part.content):
-            part.type = "text"  # "Send STOP <number>" is no markup
-    page = _MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})
-    return html_blocks(f"<title>{html.escape(_title(front_matter))}</title>{page}", is_a_site=False)
-
-
-def _html(path: Path, encoding: str | None) -> list[Block]:
-    declared = webencodings.lookup(EncodingDetector.find_declared_encoding(path.read_bytes(), is_html=True) or "")
-    return html_blocks(_decoded(path, declared.codec_info.name if declared else encoding), is_a_site=True)
-
-
-def _word(path: Path, encoding: str | None) -> list[Block]:
-    with path.open("rb") as file:
-        if path.suffix.lower() == ".doc":
-            raise InputError(f"{path} is in Word's old format. Save it as .docx, and remove the .doc.")
-        if file.read(4) == _OLD_OFFICE:
-            raise InputError(f"{path} is encrypted, or in Word's old format. Save it as .docx without a password.")
-        try:
-            page = mammoth.convert_to_html(file, style_map=_WORD_STYLES, convert_image=lambda image: []).value
-        except Exception as error:  # a damaged file fails anywhere in the zip, XML or Word layer
-            raise InputError(f"{path} is damaged, or is no Word file. Save it again as .docx.") from error
-    blocks = html_blocks(page, is_a_site=False)
-    if not blocks:
-        raise InputError(f"{path} has no text. If it holds scanned pages, run OCR on them. Else remove it.")
+def read_blocks(path: Path, encoding: str | None) -> list[Block]:
+    """What is left out of a file, or is not read rightly, is logged."""
+    notes: list[str] = []
+    try:
+        blocks = _blocks(path, encoding, notes) if path.stat().st_size else []
+    except (InputError, OSError):
+        raise
+    except RecursionError:
+        raise InputError(f"{path} is nested over the limit. Close its open tags, or flatten its lists.") from None
+    except OverflowError as error:
+        raise InputError(f"{path} {error}. Split it.") from None
+    except Exception as error:  # a damaged file fails anywhere in its library
+        if getattr(error, "err_code", None) in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
+            raise InputError(f"{path} is encrypted. Save a copy without the password.") from error
+        raise InputError(f"{path} is damaged, or is no {path.suffix} file ({error}). Save it again.") from error
+    if not blocks and "htm" not in path.suffix.lower():  # a site has pages of menus alone
+        raise InputError(f"{path} is empty: it has no text that can be read. Fill it in or remove it.")
+    for note in dict.fromkeys(notes):
+        log.warning("%s: %s.", path, note)
     return blocks
 
 
-def _decoded(path: Path, encoding: str | None) -> str:
-    with open_text(path, encoding) as file:
-        text = "\n".join(file.read().removeprefix("\ufeff").splitlines())
-    if "\0" in text:
-        raise InputError(f"{path} holds zero bytes, so it is damaged, binary, or UTF-16. Save it as UTF-8 text.")
-    if not text.strip():
-        raise InputError(f"{path} is empty. Fill it in or remove it.")
-    return text
+def _blocks(path: Path, encoding: str | None, notes: list[str]) -> list[Block]:
+    suffix = path.suffix.lower()
+    check_size(path, {".pdf": 500, ".docx": 500, ".txt": 20, ".md": 20, ".markdown": 20}.get(suffix, 50) * MB)
+    with path.open("rb") as file:
+        head = file.read(4096)
+    if suffix == ".pdf":
+        check_pdf_streams(path)
+        return list(line_blocks(pdf_lines(path, notes)))
+    if suffix == ".doc" or head.startswith(b"\xd0\xcf\x11\xe0"):
+        fault = "is in Word's old format" if suffix == ".doc" else "is encrypted, or in Word's old format"
+        raise InputError(f"{path} {fault}. Save it as .docx without a password.")
+    if suffix == ".docx":
+        return html_blocks(_word_as_html(path, notes), notes)
+    if "htm" in suffix:
+        declared = re.search(r"(?i)<(?:meta|\?xml)[^>]*(?:charset|encoding)\s*=\W*([\w-]+)", head.decode("latin-1"))
+        codec = declared and webencodings.lookup(declared[1])
+        return html_blocks(whole_text(path, codec.codec_info.name if codec else encoding), notes)
+    text = INVISIBLE.sub("", whole_text(path, encoding))
+    body = _FRONT_MATTER.sub("", text, count=1)
+    if suffix == ".txt":
+        return list(line_blocks(list(text_lines(body))))
+    title = "".join(re.findall(r"(?m)^title *[:=] *(.{,300})$", text[: len(text) - len(body)])).strip("\"' ")
+    return html_blocks(f"<title>{html.escape(title)}</title>{_markdown_as_html(body)}", notes)
 
 
-def _title(front_matter: str) -> str:
-    """Site generators show it as the page's first heading."""
-    try:
-        return str(yaml.load(front_matter, yaml.BaseLoader)["title"])
-    except (yaml.YAMLError, KeyError, TypeError):
-        return ""
+def _markdown_as_html(text: str) -> str:
+    tokens = _MARKDOWN.parse(text)
+    if any(token.level >= MAX_NESTING - 1 for token in tokens):
+        raise RecursionError
+    for part in (part for token in tokens for part in token.children or ()):
+        if part.type == "html_inline" and not _TAG.match(part.content):
+            part.type = "text"  # "Send STOP <number>" is no markup
+    page = _MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})
+    return re.sub(r"(<li>(?:\n<p>)?)\[([ xX])\]", lambda match: match[1] + ("☐" if match[2] == " " else "☒"), page)
 
 
-BLOCK_READERS: dict[str, Callable[[Path, str | None], list[Block]]] = {
-    "text": _text,
-    "markdown": _markdown,
-    "html": _html,
-    "word": _word,
-    "pdf": lambda path, encoding: pdf_blocks(path),
-}
+def _word_as_html(path: Path, notes: list[str]) -> str:
+    """mammoth would drop formulas and show hidden text, so it gets a copy in which both are dealt with."""
+    check_archive(path, 50 * MB)
+    with ZipFile(path) as source, ZipFile(saved := io.BytesIO(), "w") as copy:
+        names = [name for name in source.namelist() if name.endswith((".xml", ".rels")) and not is_media(name)]
+        hiding: set[str] = set()  # styles, which are therefore read first
+        for name in sorted(names, key=lambda name: "styles" not in name):
+            part = etree.fromstring(source.read(name), etree.XMLParser(resolve_entities=False, remove_comments=True))
+            for mark in list(part.iter(f"{W}vanish", f"{W}dstrike", f"{W}basedOn", f"{W}rStyle", f"{W}pStyle")):
+                owner = next(mark.iterancestors(f"{W}style", f"{W}r", f"{W}p"), part)
+                is_direct = mark.tag in (f"{W}vanish", f"{W}dstrike") and owner.tag != f"{W}p"
+                if mark.get(f"{W}val") in hiding or (is_direct and mark.get(f"{W}val") not in ("0", "false", "off")):
+                    if owner.tag == f"{W}style":
+                        hiding.add(owner.get(f"{W}styleId"))
+                    elif owner is not part:
+                        owner.clear()
+                        notes.append("left out hidden text")
+            for math in part.findall(".//{*}oMath"):
+                text, math.tag, math[:] = formula(math, notes), f"{W}r", []
+                etree.SubElement(math, f"{W}t").text = text
+            etree.strip_tags(part, "{*}oMathPara", f"{W}fldSimple", f"{W}dir", f"{W}bdo")
+            copy.writestr(name, etree.tostring(part))
+    result = mammoth.convert_to_html(saved, style_map=_STYLES, convert_image=lambda image: [])
+    notes += [
+        f"not all was read. {note.message}" for note in result.messages if re.search("w:(alt|sym|ruby)", note.message)
+    ]
+    return result.value

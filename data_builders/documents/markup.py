@@ -1,222 +1,170 @@
-"""HTML into blocks, without what a page has around its content."""
+"""HTML into blocks: what a visitor would read, without what a page has around its content."""
 
 import re
-import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
-from bs4 import BeautifulSoup, NavigableString, PageElement, Tag
+from lxml import etree, html
+from lxml.html import HtmlElement
 
-from data_builders.documents.blocks import RAISED, UNRANKED, Block, reads_as_a_heading, table_rows, tidy
+from data_builders.documents.blocks import INVISIBLE, RAISED, UNRANKED, Block, reads_as_a_heading, table_rows, tidy
 
-HEADINGS = {f"h{level}": level for level in range(1, 7)}
-BLOCK_TAGS = frozenset(
-    "html body main article section aside header footer div p blockquote address center figure figcaption form "  # noqa: SIM905
-    "fieldset details summary hr pre ul ol li dl dt dd table caption thead tbody tfoot tr td th".split()
-).union(HEADINGS)
-MOST_SPANNED = 100
-_BREAK = "\x1e"  # a line break that shows, unlike those in the source. Python counts it as a space.
-_SECTION_NUMBER = re.compile(r"(?:\d+\.)+")
-_ANCHOR = re.compile(r"\s*\{[#:][^{}]*\}$")
-
-UNSEEN = (
-    "title, script, style, noscript, template, svg, canvas, iframe, object, video, audio, select, textarea, "
-    "dialog, nav, del, s, strike, .headerlink, .footnote-backref, .sr-only, .visually-hidden"
+HEADINGS = {f"h{level}": level for level in range(7)} | {"summary": UNRANKED}  # h0 is a Word file's title
+DEPTHS = {"li": 1, "dt": 1, "dd": 2}
+BREAKS = {*html.defs.block_tags, *HEADINGS, "br", "section", "article", "aside", "header", "figcaption"} - {
+    "ins",
+    "del",
+}
+UNSEEN = re.compile("head|title|script|style|noscript|template|svg|iframe|select|textarea|dialog|nav|del|s|strike")
+AROUND = re.compile(  # a tag, class, id or role. Whole names only: `card-header` is content.
+    r"(site|page|main|top)?[-_]?(navbar|nav|header|footer|sidebar|breadcrumbs?|toc)|navigation|contentinfo"
+    r"|cookies?[-_]?(banner|notice|consent|bar)|headerlink|footnote-backref|sr-only|visually-hidden"
 )
-AROUND = "[role=navigation], [role=banner], [role=contentinfo], [role=search], [role=dialog], [role=complementary]"
-CONTAINERS = ("header", "footer", "aside", "div", "section", "ul", "ol", "table", "form", "p")
-# Whole names only: `card-header` and `has-sidebar` are content.
-_NAMED_AROUND = re.compile(
-    r"(?:(?:site|page|main|top|global|doc)[-_]?)?(?:nav|navbar|navigation|header|footer|sidebar|breadcrumbs?|toc)"
-    r"|nav(?:header|footer)|sphinxsidebar|pagination|skip[-_]link|cookies?[-_]?(?:banner|notice|consent|bar)",
-    re.I,
-)
-_NOTE_LINK = re.compile(r"#(?:fn|footnote|endnote)[-:_]?\d+")
+HIDDEN = r"(?i:display\s*:\s*none|visibility\s*:\s*hidden)"
+FORMS = {"f": " {}/{} ", "frac": " {}/{} ", "sup": "{}^{}", "sub": "{}_{}", "sqrt": "√{}"}
+MAX_CELLS = 1_000_000  # of a page's tables, with their merged cells written out
 
 
-def html_blocks(html: str, *, is_a_site: bool) -> list[Block]:
-    """`is_a_site`: it may have a banner, menus and a footer around its content."""
-    with warnings.catch_warnings(action="ignore"):  # about XHTML, and about text that looks like a file's name
-        page = BeautifulSoup(html, "lxml")
-    title = tidy(page.title.get_text()) if page.title else ""
-    _put_notes_in_place(page)
-    blocks = list(_children(_main_content(page, is_a_site=is_a_site), 0))
-    if title and blocks and not any(block.kind == "heading" and block.level <= 1 for block in blocks):
-        blocks.insert(0, Block("heading", title))
-    return blocks
+def html_blocks(text: str, notes: list[str]) -> list[Block]:
+    parser = html.HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True, remove_pis=True)
+    # libxml2 would drop what follows the page's end, and lxml refuses control characters.
+    text = re.sub(r"(?i)</(?:body|html)>|&#0*(?:[12]?\d|3[01]|x0*1?[\da-f]);", " ", INVISIBLE.sub("", text))
+    page = etree.fromstring(text.encode() + b"<p>", parser)
+    if any("depth" in error.message for error in parser.error_log):  # libxml2 drops the rest
+        raise RecursionError
+    if sum(_number(cell, "rowspan") * _number(cell, "colspan") for cell in page.iter("td", "th")) > MAX_CELLS:
+        raise OverflowError(f"has tables that are over the limit of {MAX_CELLS:,} cells")
+    title = tidy(page.findtext(".//title", ""))
+    _drop_hidden(page, notes)
+    _write_out(page, notes)
+    mains = page.xpath("//*[self::main or @role='main']")
+    blocks = list(_blocks(mains[0] if len(mains) == 1 else page))
+    is_titled = not title or any(block.kind == "heading" and block.level <= 1 for block in blocks)
+    return blocks if is_titled else [Block("heading", title), *blocks]
 
 
-def _children(parent: Tag, depth: int) -> Iterator[Block]:
-    run: list[PageElement] = []
-    for child in parent.children:
-        if isinstance(child, Tag) and (child.name in BLOCK_TAGS or child.find(BLOCK_TAGS)):
-            yield from _paragraph(run, depth)
-            yield from _block(child, depth)
-            run = []
-        elif isinstance(child, Tag) and child.name == "br" and not depth:
-            yield from _paragraph(run, depth)
-            run = []
+def _drop_hidden(page: HtmlElement, notes: list[str]) -> None:
+    """A closed panel stays, if a question stands before it or a control opens it."""
+    styles = re.sub(r"@media[^{]*\{(?:[^{}]*\{[^{}]*\})*", "", " ".join(page.xpath("//style/text()")))
+    selectors = ",".join(rule.partition("{")[0] for rule in styles.split("}") if re.search(HIDDEN, rule))
+    hiding = {"hidden", "d-none", *re.findall(r"(?:^|,)\s*[.#]([\w-]+)\s*(?=,|$)", selectors)}
+    panels = set(page.xpath("//@aria-controls"))
+    for tag in list(page.iterdescendants()):
+        is_hidden = (
+            "hidden" in tag.attrib or hiding & {tag.get("id"), *tag.classes} or re.search(HIDDEN, tag.get("style", ""))
+        )
+        if is_hidden and _text(tag) and tag.get("id") not in panels and not _text(tag.getprevious()).endswith("?"):
+            notes.append("left out hidden text")
+            tag.clear(keep_tail=True)
+
+
+def _write_out(page: HtmlElement, notes: list[str]) -> None:
+    """Empties what is not read, and puts into words what only markup shows."""
+    footnotes = {f"#{tag.get('id')}": tag for tag in page.iter("li")}
+    for tag in page.findall(".//sup"):  # 10³ is not 103, and a footnote belongs to its sentence
+        note = footnotes.pop("".join(tag.xpath("a/@href")), None)
+        tag[:], tag.text = [], _text(tag).translate(RAISED)
+        if note is not None:
+            tag.text = " (" + _text(note).strip(" ↑↩\ufe0e") + ")"
+            note.clear()
+    for tag in list(page.iterdescendants()):
+        if UNSEEN.fullmatch(tag.tag) or (tag.tag == "a" and tag.text in ("¶", "#")) or _is_around(tag):
+            tag[:], tag.text = tag.findall(".//h1"), ""  # a banner often holds the only title
+        elif tag.tag == "input" and tag.get("type") in ("checkbox", "radio"):
+            tag.text = "☒" if "checked" in tag.attrib else "☐"
+        elif tag.tag == "math":
+            tag[:], tag.text = [], formula(tag, notes)
+        if tag.tag in BREAKS:  # so that a cell's lines stay apart
+            tag.text, tag.tail = " " + (tag.text or ""), " " + (tag.tail or "")
+
+
+def _is_around(tag: HtmlElement) -> bool:
+    """Links that a sentence introduces are no menu, and neither is an address or a telephone number."""
+    if tag.tag in ("ul", "ol", "p") and tag.find(".//a[@href]") is not None:
+        is_only_links = not any(map(str.isalnum, "".join(tag.xpath(".//text()[not(ancestor::a)]"))))
+        if (
+            is_only_links
+            and not _text(tag.getprevious()).endswith((":", "?"))
+            and not re.search(r"@|\d{3}|://", _text(tag))
+        ):
+            return True
+    if tag.tag == "button":  # one that opens a panel holds an FAQ's question
+        return "aria-expanded" not in tag.attrib and "?" not in _text(tag) and tag.getparent().tag not in HEADINGS
+    names = [tag.tag, tag.get("id", ""), tag.get("role", ""), *tag.classes]
+    if "section" in names or tag.tag in ("body", *HEADINGS) or not any(map(AROUND.fullmatch, names)):
+        return False
+    return not tag.xpath("self::header[ancestor::article or ancestor::main] or parent::h2 or parent::h3 or .//main")
+
+
+def formula(tag: etree._Element, notes: list[str]) -> str:
+    """MathML, or Word's equivalent, on one line. Their names for a power are `msup` and `sSup`."""
+    name = re.sub("^(?:m(?=.)|s(?=S))", "", tag.tag.rpartition("}")[2]).lower()
+    parts = [formula(part, notes).strip() for part in tag if not part.tag.endswith(("Pr", "annotation"))]
+    if parts and FORMS.get(name, "").count("{}") == len(parts):
+        return FORMS[name].format(*(part if part.isalnum() else f"({part})" for part in parts))
+    if re.fullmatch("nary|rad|root|sqrt|subsup|m|table|under|over|underover|acc|bar|d", name):
+        notes.append(f"a root, sum, bracket or accent of a formula is not read, around `{' '.join(parts):.40}`")
+        return f"({' '.join(parts)})"
+    return (tag.text or "") + " ".join(parts)
+
+
+def _blocks(root: HtmlElement) -> Iterator[Block]:
+    """Without recursion, since tags that are never closed nest deeply."""
+    text = bold = number = ""
+    depth, counts = 0, dict[HtmlElement, int]()
+    for event, tag in (walk := etree.iterwalk(root, ("start", "end"))):
+        if (tag.tag in BREAKS or tag is root) and any(map(str.isalnum, text := tidy(text))):
+            if text == bold and not depth and reads_as_a_heading(text):
+                yield Block("guessed heading", text.rstrip(":"), UNRANKED)
+            else:
+                yield Block("item" if depth else "paragraph", number + text, depth)
+            text = number = ""
+        if event == "end":
+            text, depth = text + (tag.tail or ""), depth - DEPTHS.get(tag.tag, 0)
+        elif tag.tag in HEADINGS:
+            yield Block("heading", re.sub(r" ?\{[#:][^{}]*\}$", "", _text(tag)), HEADINGS[tag.tag])
+            walk.skip_subtree()
+        elif tag.tag == "pre":
+            yield from (Block("code", tidy(line), depth) for line in tag.text_content().splitlines())
+            walk.skip_subtree()
+        elif tag.tag == "table" and tag.xpath("count(.//tr[*[2]]) > 1 and not(.//table or .//h1 or .//h2 or .//h3)"):
+            yield from _table(tag)  # any other only lays the page out
+            walk.skip_subtree()
         else:
-            run.append(child)
-    yield from _paragraph(run, depth)
+            text, depth = text + (tag.text or ""), depth + DEPTHS.get(tag.tag, 0)
+            bold = _text(tag) if tag.tag in ("b", "strong") else bold
+            if tag.tag == "li" and (parent := tag.getparent()).tag == "ol":
+                counts[parent] = counts.get(parent, _number(parent, "start") - 1) + 1
+                number = f"({counts[parent]}) "
 
 
-def _block(tag: Tag, depth: int) -> Iterable[Block]:
-    if tag.name in HEADINGS or tag.name == "summary" or (tag.name == "header" and tag.get("class") == ["title"]):
-        level = UNRANKED if tag.name == "summary" else HEADINGS.get(tag.name, 0)
-        text = _ANCHOR.sub("", _text([tag]))
-        return [Block("heading", text, level)] if text else []
-    if tag.name == "pre":
-        return [Block("code", line, depth) for line in map(tidy, _raw_text(tag).splitlines()) if line]
-    if tag.name in ("ul", "ol", "dl") and _is_a_menu(tag):
-        return []
-    if tag.name == "table":
-        return _table(tag, depth)
-    blocks = list(_children(tag, depth + {"li": 1, "dt": 1, "dd": 2}.get(tag.name, 0)))
-    if tag.name == "li" and blocks and tag.parent and tag.parent.name == "ol":
-        number = _number(tag.parent, "start") + len(tag.find_previous_siblings("li"))
-        blocks[0] = replace(blocks[0], number=str(number))
-    return blocks
-
-
-def _paragraph(run: list[PageElement], depth: int) -> Iterator[Block]:
-    text = _text(run)
-    is_bold = _is_within(run, "b", "strong")
-    if not any(map(str.isalnum, text)) or (is_bold and _SECTION_NUMBER.fullmatch(text)):
-        return
-    if depth:
-        yield Block("item", text, depth)
-    elif is_bold and reads_as_a_heading(text) and not text.split()[0].islower():
-        yield Block("heading", text.rstrip(":"), UNRANKED, guessed=True)
-    elif not _is_only_links(run):
-        yield Block("paragraph", text)
-
-
-def _table(table: Tag, depth: int) -> list[Block]:
-    rows = [list(row.find_all(["td", "th"], recursive=False)) for row in table.find_all("tr")]
-    rows = [row for row in rows if _text(row)]
-    if table.find(["table", *HEADINGS]) or len(rows) < 2 or max(map(len, rows)) < 2:  # it only lays the page out
-        linked = sum(len(_text([link])) for link in table.find_all("a", href=True))
-        is_a_menu = not table.find("table") and len(table.find_all("a")) > 2 and linked > 0.6 * len(_text([table]))
-        return [] if is_a_menu else list(_children(table, depth))
-    if _is_a_menu(table):
-        return []
-    grid = _grid(rows)
-    captions = [_text([table.caption])] if table.caption else []
-    if len(rows[0]) == 1 and len(rows) > 2:
-        captions.append(grid.pop(0)[0])
-        rows.pop(0)
-    is_header = [all(cell.name == "th" or _is_within([cell], "b", "strong") for cell in row) for row in rows[:2]]
-    if all(is_header) and len(grid) > 2 and len(rows[0]) < len(grid[0]):  # a header of two storeys
-        grid[:2] = [[" ".join(dict.fromkeys(names)).strip() for names in zip(*grid[:2], strict=True)]]
-    texts = table_rows(grid, marked_header=is_header[0])
-    blocks = [Block("item" if depth else "paragraph", caption, depth) for caption in captions if caption]
-    return blocks + [Block("row", text, depth + 1) for text in texts if text]
-
-
-def _grid(rows: list[list[Tag]]) -> list[list[str]]:
+def _table(table: HtmlElement) -> Iterator[Block]:
     """A merged cell stands in each row and column that it covers."""
-    cells: dict[tuple[int, int], str] = {}
+    rows = [row for row in table.iter("tr") if _text(row)]
+    yield Block("paragraph", _text(table.find("caption")))
+    while len(rows) > 1 and len(rows[0]) == 1:  # a title across the table
+        yield Block("paragraph", _text(rows.pop(0)))
+    grid = [dict[int, str]() for _ in rows]
     for y, row in enumerate(rows):
         x = 0
-        for cell in row:
-            while (y, x) in cells:
+        for cell in row.iterchildren("td", "th"):
+            while x in grid[y]:
                 x += 1
-            text = _text([cell])
-            for down in range(min(_number(cell, "rowspan"), MOST_SPANNED) or 1):
-                for across in range(min(_number(cell, "colspan"), MOST_SPANNED) or 1):
-                    cells[y + down, x + across] = text
-    width = 1 + max(x for _, x in cells)
-    return [[cells.get((y, x), "") for x in range(width)] for y in range(len(rows))]
+            for covered in grid[y : y + _number(cell, "rowspan")]:
+                covered.update(dict.fromkeys(range(x, x + _number(cell, "colspan")), _text(cell)))
+    width = max(map(len, grid), default=0)
+    if width * len(grid) > MAX_CELLS:
+        raise OverflowError(f"has tables that are over the limit of {MAX_CELLS:,} cells")
+    cells = [[row.get(x, "") for x in range(width)] for row in grid]
+    is_header = [not row.xpath("td[normalize-space() and not(.//b or .//strong)]") for row in rows[:2]]
+    if len(rows) > 2 and all(is_header) and len(rows[0]) < width:  # a header of two storeys
+        cells[:2] = [[" ".join(dict.fromkeys(names)).strip() for names in zip(*cells[:2], strict=True)]]
+    texts = table_rows(cells, marked_header=is_header[0]) if len(cells) > 1 else map(_text, rows)
+    yield from (Block("row", text, 1) for text in texts)
 
 
-def _number(tag: Tag, attribute: str) -> int:
-    value = str(tag.get(attribute, "")).strip()
-    return int(value) if value.isdecimal() else 1
+def _number(tag: HtmlElement, attribute: str) -> int:
+    return int(tag.get(attribute)) if re.fullmatch(r"[1-9]\d{0,4}", tag.get(attribute, "")) else 1
 
 
-def _is_a_menu(tag: Tag) -> bool:
-    """Links that a sentence introduces are content: "We deliver to: France, Spain"."""
-    before = tag.find_previous_sibling()
-    is_introduced = before is not None and before.name == "p" and _text([before]).endswith(":")
-    return _is_only_links([tag]) and not is_introduced
-
-
-def _is_only_links(nodes: list[PageElement]) -> bool:
-    """An address or a telephone number is content, even as a link."""
-    for string in _strings(nodes):
-        link = string.find_parent("a", href=True)
-        if link is None and any(map(str.isalpha, string)):
-            return False
-        if link and (str(link["href"]).startswith(("mailto:", "tel:")) or string.startswith(("http", "www."))):
-            return False
-    return any(string.find_parent("a", href=True) for string in _strings(nodes))
-
-
-def _is_within(nodes: list[PageElement], *names: str) -> bool:
-    return all(string.find_parent(names) for string in _strings(nodes) if string.strip())
-
-
-def _strings(nodes: Iterable[PageElement]) -> Iterator[NavigableString]:
-    for node in nodes:
-        for part in node.descendants if isinstance(node, Tag) else [node]:
-            if type(part) is NavigableString:  # comments are of a subclass
-                yield part
-
-
-def _text(nodes: Iterable[PageElement]) -> str:
-    lines = list(filter(None, map(tidy, "".join(map(_raw_text, nodes)).split(_BREAK))))
-    return " ".join([*(f"{line}," if line[-1].isalnum() else line for line in lines[:-1]), *lines[-1:]])
-
-
-def _raw_text(node: PageElement) -> str:
-    if not isinstance(node, Tag):
-        return str(node) if type(node) is NavigableString else ""
-    text = "".join(map(_raw_text, node.children))
-    if node.name == "a" and text.strip() in ("¶", "#", "§"):  # a link to this very place
-        return ""
-    if node.name == "sup":
-        return "" if _is_only_links([node]) else text.translate(RAISED)  # 10² is not 102
-    if node.name == "button" and not (node.has_attr("aria-expanded") or node.find_parent(list(HEADINGS))):
-        return ""  # those that open a panel hold the questions of an FAQ
-    return _BREAK + text + _BREAK if node.name in BLOCK_TAGS or node.name == "br" else text
-
-
-def _put_notes_in_place(page: BeautifulSoup) -> None:
-    """A footnote belongs to the sentence that refers to it, not to the last section."""
-    notes = {tag["id"]: tag for tag in page.select("li[id]")}
-    for link in page.find_all("a", href=_NOTE_LINK):
-        note = notes.get(str(link["href"])[1:])
-        if note is not None:
-            text = note.extract().get_text().replace("\ufe0e", "").strip(" \n\xa0↑↩")
-            (link.find_parent("sup") or link).replace_with(f" ({text})")
-
-
-def _main_content(page: BeautifulSoup, *, is_a_site: bool) -> Tag:
-    _remove(page.select(UNSEEN))
-    if not is_a_site:
-        return page
-    mains = page.select("main, [role=main]")
-    main = mains[0] if len(mains) == 1 else page
-    size = len(main.get_text())
-    around = [*main.select(AROUND), *filter(_is_around, main.find_all(CONTAINERS))]
-    for tag in around:
-        if tag.name == "header" or tag.get("role") == "banner" or "header" in str(tag.get("class")):
-            for heading in tag.find_all("h1"):  # often the page's only title
-                tag.insert_before(heading)
-    _remove([tag for tag in around if tag.name in ("header", "footer") or len(tag.get_text()) < 0.8 * size])
-    return main
-
-
-def _is_around(tag: Tag) -> bool:
-    # An id is often made from a section's heading, and a section may be called "Navigation".
-    is_a_section = tag.name == "section" or "section" in tag.get_attribute_list("class")
-    names = [tag.name, *tag.get_attribute_list("class"), None if is_a_section else tag.get("id")]
-    if "header" in names or "aside" in names:  # within the content, those are a title and a note
-        return tag.find_parent(["article", "section", "main", "li", "details"]) is None
-    return any(isinstance(name, str) and _NAMED_AROUND.fullmatch(name) for name in names)
-
-
-def _remove(tags: list[Tag]) -> None:
-    for tag in tags:
-        tag.extract()
+def _text(tag: HtmlElement | None) -> str:
+    return "" if tag is None else tidy(tag.text_content())

@@ -9,8 +9,9 @@ from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.tables.cells import WrittenFloat, plain
+from data_builders.tables.limits import MAX_CELL
 from data_builders.tables.rows import Rows, TableOptions
-from data_builders.tables.text_files import MAX_LINE, lines, open_text
+from data_builders.tables.text_files import lines, open_text
 
 MAX_DOCUMENT = 200_000_000  # characters; a document is held in memory whole, JSON Lines is not
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -54,7 +55,7 @@ def _items(path: Path, options: TableOptions) -> Iterator[tuple[str, Any]]:
     name = str(path)
     with open_text(path, options.encoding) as file:
         head = ""
-        while not head.strip() and len(head) <= MAX_LINE and (line := file.readline(MAX_LINE + 1)):
+        while not head.strip() and len(head) <= MAX_CELL and (line := file.readline(MAX_CELL + 1)):
             head += line.removeprefix("\ufeff")
         if "\0" in head:
             raise InputError(f"{name} is binary or in the UTF-16 encoding. Save it as UTF-8, or set `encoding`.")
@@ -79,9 +80,9 @@ def _items(path: Path, options: TableOptions) -> Iterator[tuple[str, Any]]:
 def _is_row(line: str, path: Path, options: TableOptions) -> bool:
     """Whether the first line is a row by itself, rather than a document or the start of one."""
     by_lines = not {".jsonl", ".ndjson"}.isdisjoint(path.suffixes)
-    if len(line) > MAX_LINE:
+    if len(line) > MAX_CELL:
         if by_lines and not line.lstrip().startswith("["):
-            raise InputError(f"{path}, line 1 is longer than {MAX_LINE:,} characters. Shorten or remove it.")
+            raise InputError(f"{path}, line 1 is longer than {MAX_CELL:,} characters. Shorten or remove it.")
         return False
     try:
         value = _DECODER.decode(line.strip())

@@ -10,6 +10,7 @@ from typing import Any
 
 from data_builders.errors import InputError, did_you_mean
 from data_builders.tables.json_files import json_rows
+from data_builders.tables.limits import ALLOWED_TEXT, CELL, Expansion
 from data_builders.tables.rows import Rows, TableOptions
 from data_builders.tables.text_files import delimited_rows
 from data_builders.tables.workbooks import SHEETS, workbook_rows
@@ -28,17 +29,27 @@ def arrow_rows(path: Path, options: TableOptions) -> Rows:
             magic = file.read(6)
             file.seek(0)
             if magic.startswith(b"PAR1"):
-                batches = pyarrow.parquet.ParquetFile(file).iter_batches(BATCH)
+                table = pyarrow.parquet.ParquetFile(file)
+                groups = map(table.metadata.row_group, range(table.num_row_groups))
+                Expansion(path).add(sum(group.total_byte_size + CELL * group.num_rows for group in groups))
+                batches = table.iter_batches(16)  # few, since one long text may be stored once for many rows
             elif magic == b"ARROW1":
                 reader = pyarrow.ipc.open_file(file)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(file)
-            yield from _batch_rows(batches, str(path))
+            yield from _batch_rows(_within_limits(batches, path), str(path))
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(
             f"{path} is not a whole Parquet or Arrow file ({error}). Download or save it again."
         ) from error
+
+
+def _within_limits(batches: Iterable[Any], path: Path) -> Iterator[Any]:
+    expansion = Expansion(path, ALLOWED_TEXT)
+    for batch in batches:
+        expansion.add(batch.nbytes + CELL * batch.num_rows)
+        yield batch
 
 
 def hub_rows(name: str, options: TableOptions) -> Rows:

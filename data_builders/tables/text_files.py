@@ -16,9 +16,8 @@ from typing import IO
 import webencodings
 
 from data_builders.errors import InputError
+from data_builders.tables.limits import MAX_CELL, check_gzip
 from data_builders.tables.rows import HEAD, GridRow, Rows, TableOptions, filled, find_header, table_rows
-
-MAX_LINE = 4_000_000  # characters
 
 DELIMITERS = ",;\t|"
 
@@ -27,6 +26,8 @@ DELIMITERS = ",;\t|"
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     """A byte-order mark settles the encoding. None is ever guessed: that could change answers without a sign."""
     try:
+        if path.suffix.lower() == ".gz" and path.is_file():
+            check_gzip(path)
         with _open(path, encoding, "strict") as file:
             yield file
     except UnicodeError as error:
@@ -38,10 +39,19 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
         raise InputError(f"{path} is not a whole gzip file ({error}). Download or compress it again.") from error
 
 
+def whole_text(path: Path, encoding: str | None) -> str:
+    """With every line ending as a newline."""
+    with open_text(path, encoding) as file:
+        text = "\n".join(file.read().removeprefix("\ufeff").splitlines())
+    if "\0" in text:
+        raise InputError(f"{path} holds zero bytes, so it is damaged, binary, or UTF-16. Save it as UTF-8 text.")
+    return text
+
+
 def lines(file: IO[str], path: Path, start: int = 1) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), start):
-        if len(line) > MAX_LINE:
-            raise InputError(f"{path}, line {number} is longer than {MAX_LINE:,} characters. Shorten or remove it.")
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CELL + 1), ""), start):
+        if len(line) > MAX_CELL:
+            raise InputError(f"{path}, line {number} is longer than {MAX_CELL:,} characters. Shorten or remove it.")
         if "\0" in line:
             raise InputError(
                 f"{path}, line {number} holds zero bytes, so it is damaged, binary, or UTF-16 without a mark. "
@@ -70,7 +80,7 @@ def _first_bad_line(path: Path, encoding: str | None) -> str:
 
 
 def delimited_rows(path: Path, options: TableOptions) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     with open_text(path, options.encoding) as file:
         rest = lines(file, path)
         head = list(islice(rest, 200))
@@ -93,6 +103,11 @@ def _cells(text: Iterable[str], delimiter: str, path: Path) -> Iterator[GridRow]
         for number, cells in enumerate(csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=True), 1):
             yield number, cells
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"{path}, row {number + 1}: a cell is over the limit of {MAX_CELL:,} characters. "
+                "Shorten it, or close its quote if that is open."
+            ) from None
         raise InputError(
             f"{path}, row {number + 1}: a quoted cell is not closed where it should be ({error}). "
             'Put quotes around the whole cell, and write a quote inside it as "".'

@@ -2,10 +2,11 @@
 
 import datetime
 import io
+import logging
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
@@ -16,8 +17,11 @@ from xml.parsers import expat
 
 from data_builders.errors import InputError
 from data_builders.tables.cells import Abridged, Unformatted, as_text
+from data_builders.tables.limits import ALLOWED_TEXT, CELL, MAX_CELL, MB, Expansion, check_archive
 from data_builders.tables.number_formats import format_moment, format_number
 from data_builders.tables.rows import HEAD, GridRow, Rows, TableOptions, filled, find_header, table_rows
+
+log = logging.getLogger(__name__)
 
 Merged = dict[int, list[tuple[int, int]]]  # a merged range's first row -> its first column (from 0) and its last row
 
@@ -77,6 +81,21 @@ def filled_down(lines: Iterable[GridRow], merged: Merged) -> Iterator[GridRow]:
         yield number, cells
 
 
+def _as_shown(lines: Iterable[GridRow], merged: Merged, hidden: Container[int], path: Path) -> Iterator[GridRow]:
+    """Within the limits, and without the rows that are hidden."""
+    expansion, left_out = Expansion(path, ALLOWED_TEXT), []
+    for number, cells in filled_down(lines, merged):
+        expansion.add(CELL * (1 + len(cells)) + sum(map(len, cells)))
+        if max(map(len, cells), default=0) > MAX_CELL:
+            raise InputError(f"{path}, row {number}: a cell is over the limit of {MAX_CELL:,} characters. Shorten it.")
+        if number not in hidden:
+            yield number, cells
+        elif any(cells):
+            left_out.append(str(number))
+    if left_out:
+        log.warning("%s: left out the rows that are hidden or filtered out: %.200s.", path, ", ".join(left_out))
+
+
 def xlsx_sheets(path: Path, options: TableOptions, stack: ExitStack) -> Sheets:
     """openpyxl is slower than calamine, but it gives each cell's number format."""
     import openpyxl
@@ -91,27 +110,35 @@ def xlsx_sheets(path: Path, options: TableOptions, stack: ExitStack) -> Sheets:
     def lines(sheet: Any) -> Iterator[GridRow]:
         sheet.reset_dimensions()  # some programs record too small a range, which would drop rows
         rows = ((number, list(map(cell_text, cells))) for number, cells in enumerate(sheet.iter_rows(), 1))
-        yield from filled_down(rows, _xlsx_merged(sheet))
+        yield from _as_shown(rows, *_xlsx_merged_and_hidden(sheet, path), path)
 
+    check_archive(path, 2000 * MB)
     with warnings.catch_warnings(action="ignore"):  # about styles and extensions that we do not read
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
     stack.callback(book.close)
     return {sheet.title: lines(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible" or options.sheet}
 
 
-def _xlsx_merged(sheet: Any) -> Merged:
-    """They are listed after the rows, and openpyxl's streaming reader passes over them."""
+def _xlsx_merged_and_hidden(sheet: Any, path: Path) -> tuple[Merged, set[int]]:
+    """The merged cells and the hidden rows, which openpyxl's streaming reader passes over."""
     from openpyxl.utils import range_boundaries
 
     merged: Merged = {}
+    hidden, number = set(), 0
     with sheet._get_source() as source:
         for _, element in ElementTree.iterparse(source):
-            if element.tag.endswith("}mergeCell"):
+            if element.tag.endswith("}row"):
+                number = int(element.get("r", number + 1))
+                if number > MAX_ROWS:
+                    raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows in a sheet. Save it as CSV.")
+                if element.get("hidden") in ("1", "true"):
+                    hidden.add(number)
+            elif element.tag.endswith("}mergeCell"):
                 column, first, _, last = range_boundaries(element.attrib["ref"])
                 if column and first:  # a range may also be whole rows or columns
                     merged.setdefault(first, []).append((column - 1, last))
             element.clear()
-    return merged
+    return merged, hidden
 
 
 def xls_sheets(path: Path, options: TableOptions, stack: ExitStack) -> Sheets:
@@ -135,9 +162,11 @@ def xls_sheets(path: Path, options: TableOptions, stack: ExitStack) -> Sheets:
         for above, last, column, _ in sheet.merged_cells:
             merged.setdefault(above + 1, []).append((column, last))
         rows = ((number, list(map(cell_text, cells))) for number, cells in enumerate(sheet.get_rows(), 1))
-        yield from filled_down(rows, merged)
+        hidden = {index + 1 for index, row in sheet.rowinfo_map.items() if row.hidden}
+        yield from _as_shown(rows, merged, hidden, path)
 
-    book = xlrd.open_workbook(path, formatting_info=True, logfile=io.StringIO())  # or it warns on standard output
+    log_file = io.StringIO()  # or it warns on standard output
+    book = xlrd.open_workbook(path, formatting_info=True, ragged_rows=True, logfile=log_file)
     return {sheet.name: lines(sheet) for sheet in book.sheets() if not sheet.visibility or options.sheet}
 
 
@@ -162,8 +191,9 @@ def xlsb_sheets(path: Path, options: TableOptions, stack: ExitStack) -> Sheets:
         for (above, column), (last, _) in sheet.merged_cell_ranges:
             merged.setdefault(above + 1, []).append((column, last + 1))
         grid = sheet.to_python(skip_empty_area=False)
-        yield from filled_down(enumerate((list(map(cell_text, cells)) for cells in grid), 1), merged)
+        yield from _as_shown(enumerate((list(map(cell_text, cells)) for cells in grid), 1), merged, (), path)
 
+    check_archive(path, 200 * MB)
     book = CalamineWorkbook.from_path(path)
     stack.callback(book.close)
     shown = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible or options.sheet]
@@ -171,6 +201,7 @@ def xlsb_sheets(path: Path, options: TableOptions, stack: ExitStack) -> Sheets:
 
 
 def ods_sheets(path: Path, options: TableOptions, stack: ExitStack) -> dict[str, Iterator[GridRow]]:
+    check_archive(path, 200 * MB)  # it is held in memory whole
     content = _ods_content(path)
     hidden = {
         style.get("style:name")
@@ -178,7 +209,7 @@ def ods_sheets(path: Path, options: TableOptions, stack: ExitStack) -> dict[str,
         if any(properties.get("table:display") == "false" for properties in style)
     }
     return {
-        table.get("table:name", ""): _ods_lines(table, options)
+        table.get("table:name", ""): _ods_lines(table, options, path)
         for table in content.iter("table:table")
         if table.get("table:style-name") not in hidden or options.sheet
     }
@@ -187,6 +218,7 @@ def ods_sheets(path: Path, options: TableOptions, stack: ExitStack) -> dict[str,
 def _ods_content(path: Path) -> Element:
     """Names keep the prefixes that the standard gives them."""
     builder, parser = TreeBuilder(), expat.ParserCreate()
+    parser.EntityDeclHandler = _refuse_entities
     parser.StartElementHandler = builder.start
     parser.EndElementHandler = builder.end
     parser.CharacterDataHandler = builder.data
@@ -195,25 +227,35 @@ def _ods_content(path: Path) -> Element:
     return builder.close()
 
 
-def _ods_lines(table: Element, options: TableOptions) -> Iterator[GridRow]:
+def _refuse_entities(*declaration: object) -> None:
+    raise ValueError("it declares XML entities, which can expand without limit")
+
+
+def _ods_lines(table: Element, options: TableOptions, path: Path) -> Iterator[GridRow]:
     lines: list[GridRow] = []
     merged: Merged = {}
-    number = 1
+    hidden: set[int] = set()
+    number, expansion = 1, Expansion(path)
     for row in table.iter("table:table-row"):
         cells: list[str] = []
+        column = 0
         for cell in row:
             span = int(cell.get("table:number-rows-spanned", 1))
             if span > 1:
-                merged.setdefault(number, []).append((len(cells), number + span - 1))
+                merged.setdefault(number, []).append((column, number + span - 1))
             text = _ods_cell_text(cell, options) if cell.tag == "table:table-cell" else ""
-            cells += [text] * min(int(cell.get("table:number-columns-repeated", 1)), MAX_COLUMNS - len(cells))
-        while cells and not cells[-1]:
-            cells.pop()
+            width = min(int(cell.get("table:number-columns-repeated", 1)), MAX_COLUMNS - column)
+            if text:
+                cells += [""] * (column - len(cells)) + [text] * width
+            column += width
         repeats = int(row.get("table:number-rows-repeated", 1))
         if cells:
-            lines += [(repeat, list(cells)) for repeat in range(number, min(number + repeats, MAX_ROWS + 1))]
+            expansion.add(repeats * (CELL * len(cells) + sum(map(len, cells))))
+            lines += [(repeat, list(cells)) for repeat in range(number, number + repeats)]
+            if row.get("table:visibility") in ("collapse", "filter"):
+                hidden.update(range(number, number + repeats))
         number += repeats
-    yield from filled_down(lines, merged)
+    yield from _as_shown(lines, merged, hidden, path)
 
 
 def _ods_cell_text(cell: Element, options: TableOptions) -> str:

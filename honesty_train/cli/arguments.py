@@ -114,6 +114,8 @@ def _parser() -> Any:
         "questions", "print a file's questions as they are read", files.questions, "The `data` keys are flags."
     )
     sub.add_argument("file", metavar="FILE")
+    sub = command("passages", "print the passages of a document or a folder", files.passages, "Flag: --encoding.")
+    sub.add_argument("file", metavar="FILE")
     sub = command(
         "grade",
         "add a verdict to rows of question, answers and response",

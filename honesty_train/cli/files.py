@@ -39,8 +39,15 @@ def questions(arguments: Namespace) -> None:
         _print_row(question.to_json())
 
 
+def passages(arguments: Namespace) -> None:
+    from data_builders.retrieval import read_passages
+
+    for passage in read_passages(arguments.file, _reading(_values(arguments))):
+        _print_row(asdict(passage))
+
+
 def grade(arguments: Namespace) -> None:
-    from data_builders.grading.graders import review
+    from data_builders.grading.graders import graded_replies
     from data_builders.questions.reading import read_replies
     from honesty_train.judges import make_grader
     from honesty_train.recipe.messages import validated
@@ -53,12 +60,10 @@ def grade(arguments: Namespace) -> None:
     replies = read_replies(arguments.file, _reading(values), arguments.keys.get("response"))
     grader = make_grader(settings.grader, settings.refusals)
     while batch := list(islice(replies, 1024)):
-        reviews = review(grader, [(question, text, ()) for _, question, text in batch])
-        for (row, _, _), (verdict, claims) in zip(batch, reviews, strict=True):
-            graded = row | {"verdict": verdict}
-            if claims:
-                graded["claims"] = list(map(asdict, claims))
-            _print_row(graded)
+        graded = graded_replies(grader, [(question, text, ()) for _, question, text in batch])
+        for (row, _, _), reply in zip(batch, graded, strict=True):
+            found = {key: value for key, value in reply.to_json().items() if key in ("verdict", "doubted", "claims")}
+            _print_row({key: value for key, value in row.items() if key != "doubted"} | found)
 
 
 def score(arguments: Namespace) -> None:

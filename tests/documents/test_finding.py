@@ -3,12 +3,12 @@ import sys
 import pytest
 
 from data_builders.documents import is_documents, read_documents
-from data_builders.documents.reading import QUESTION_COLUMNS
 from data_builders.errors import InputError
 from data_builders.questions import ReadSettings
 from data_builders.questions.columns import NAMES
 from data_builders.records import Passage
 from data_builders.retrieval import read_passages
+from data_builders.tables.recognising import QUESTION_COLUMNS
 
 QUIZ = "question,answer\nWho?,Ann\n"
 TEXT_FILES = {
@@ -82,6 +82,6 @@ def test_an_encoding_is_never_guessed(write):
 
 
 def test_without_the_extra_one_message_says_what_to_install(write, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pdfplumber", None)
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
     with pytest.raises(InputError, match=r'pip install "\.\[documents\]"'):
         read_documents(write("a.md", "Hi."))
