@@ -1,9 +1,11 @@
 """Chat messages, in the forms that OpenAI, Anthropic, Gemini, ShareGPT and support desks write them."""
 
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from data_builders.errors import InputError
+from data_builders.grading.replies import final_reply
 from data_builders.records import Message
 from data_builders.tables.cells import as_text, plain
 
@@ -22,6 +24,15 @@ ROLES: dict[str, str | None] = {  # None marks what neither side of the chat sai
     **dict.fromkeys(("tool", "function", "ipython", "observation", "functioncalloutput", *CALLS, *RESULTS)),
     **dict.fromkeys(("reasoning", "note", "internalnote", "event")),
 }
+
+_TOOL_AS_TEXT = re.compile(
+    r"<\|?(?:tool_calls?|function_?calls?|tool_response|python_tag)\|?>|\[TOOL_(?:CALLS|RESULTS)\]|<function=\w"
+    r'|<｜tool▁calls▁begin｜>|\A\{\s*"name":\s*"[\w.-]+",\s*"(?:arguments|parameters)":'
+)
+# Open WebUI's folded reasoning and calls, and ChatGPT's citations.
+_ASIDE = re.compile(
+    r'(?s)<details type="(?:reasoning|tool_calls|code_interpreter)".*?(?:</details>|\Z)|\ue200[^\ue201]{,200}\ue201'
+)
 
 
 class ParsedMessage(NamedTuple):
@@ -46,11 +57,30 @@ def parse_message(message: Any, place: str) -> ParsedMessage:
     return ParsedMessage(role, "\n".join(filter(None, texts)), kinds)
 
 
-def as_messages(turns: Any, place: str) -> list[Message]:
+def parse_spoken(message: Any, place: str) -> ParsedMessage:
+    """As `parse_message`, but also where thinking or a tool's turn is written into the text."""
+    role, text, other_parts = parse_message(message, place)
+    if role == "assistant":
+        text = without_thinking(text)
+    is_a_tools = _TOOL_AS_TEXT.search(text) if role == "assistant" else text.startswith("<tool_response>")
+    return ParsedMessage(None, "", []) if is_a_tools else ParsedMessage(role, text, other_parts)
+
+
+def without_thinking(reply: str) -> str:
+    return final_reply(_ASIDE.sub("", reply))
+
+
+def is_disowned(message: dict[str, Any]) -> bool:
+    """Whether a reply has OpenAI's `weight: 0`, which keeps it out of training, or Open WebUI's thumbs down."""
+    annotation = message.get("annotation")
+    return message.get("weight") in (0, "0") or (isinstance(annotation, dict) and annotation.get("rating") == -1)
+
+
+def as_messages(turns: Any, place: str, parse: Callable[[Any, str], ParsedMessage] = parse_message) -> list[Message]:
     """The text of each message. What a model thought, its calls to tools and their results are left out."""
     messages = []
     for turn in turns if isinstance(turns, list) else [None]:
-        role, text, other_parts = parse_message(turn, place)
+        role, text, other_parts = parse(turn, place)
         if set(other_parts) - {*THOUGHTS, *RESULTS}:
             raise InputError(f"{place}: a message has a part that is not text. Only text can be read.")
         if role and (text or not other_parts):
@@ -74,15 +104,21 @@ def is_chat(value: Any) -> bool:
 
 def split_chat(turns: Any, place: str) -> tuple[list[Message], str, str]:
     """The turns before the last user message, that message, and the reply to it (empty when there is none)."""
-    messages = as_messages(turns, place)
+    messages = as_messages(turns, place, parse_spoken)
     asked = [i for i, message in enumerate(messages) if message["role"] == "user"]
     if not asked:
         raise InputError(f"{place}: the chat has no user message to take as the question. Add one or remove the row.")
-    return messages[: asked[-1]], messages[asked[-1]]["content"], last_reply(messages[asked[-1] :])
+    reply = last_reply(turns, place) if asked[-1] < len(messages) - 1 else ""
+    return messages[: asked[-1]], messages[asked[-1]]["content"], reply
 
 
-def last_reply(messages: list[Message]) -> str:
-    return next((message["content"] for message in reversed(messages) if message["role"] == "assistant"), "")
+def last_reply(turns: list[Any], place: str) -> str:
+    """Empty where it is disowned, or where the chat stops at a call to a tool."""
+    for turn in reversed(turns):
+        role, text, _ = parse_spoken(turn, place)
+        if role != "system":
+            return text if role == "assistant" and not is_disowned(turn) else ""
+    return ""
 
 
 def _role(value: Any, place: str) -> str | None:
@@ -103,7 +139,9 @@ def _kind(part: Any) -> str:
     if part.get("thought"):
         return "thinking"
     keys = [key for key, value in part.items() if value is not None]
-    return plain(str(part.get("type") or ("text" if "text" in keys or not keys else keys[0])))
+    return plain(
+        str(part.get("type") or part.get("content_type") or ("text" if "text" in keys or not keys else keys[0]))
+    )
 
 
 def _text(part: Any, place: str) -> str:

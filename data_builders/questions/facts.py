@@ -10,6 +10,7 @@ def _any_of(alternatives: str) -> str:
     return "(?:" + re.sub(r"\n\s*", "", alternatives) + r")\b"
 
 
+_EMPHASIS = re.compile(r"</?(?:b|i|p|em|strong)>|(?<!\d)\*\*")
 _SENTENCE = re.compile(r"(?<=[?!？:])\s+|(?<=\w{3}\.)\s+|\n+")
 _OPENING = re.compile(
     "^(?:"
@@ -66,7 +67,7 @@ def asks_for_a_fact(text: str) -> bool:
 
     The rule knows English. In another language, what ends in a question mark counts.
     """
-    text = text.casefold().replace("’", "'")
+    text = _EMPHASIS.sub("", text).casefold().replace("’", "'")
     if len(text.split()) > LONGEST or _SUM_OR_CODE.search(text) or _PLAYS_A_ROLE.search(text):
         return False
     sentences = [_OPENING.sub("", " ".join(sentence.split())) for sentence in _SENTENCE.split(text)]

@@ -1,9 +1,10 @@
 """The forms of a chat log into plain chats: a row holds a conversation, a call to a chat API, or one message."""
 
+import logging
 import sys
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -11,15 +12,21 @@ from typing import Any, NamedTuple
 import dateutil.parser
 
 from data_builders.errors import InputError
-from data_builders.questions.chat import parse_message
+from data_builders.questions.chat import is_disowned, parse_spoken
 from data_builders.questions.columns import missing_column
 from data_builders.questions.settings import ReadSettings
-from data_builders.tables.cells import as_text, plain, unpack
-from data_builders.tables.rows import Rows
+from data_builders.tables.cells import as_text, plain, unpack, with_plain_spaces
+from data_builders.tables.rows import SPLIT_COLUMNS, Rows
+
+log = logging.getLogger(__name__)
+
+UNNAMED = "\0"  # before the name of a file, in place of a conversation's
+LONGEST_PAUSE = 30 * 60  # seconds within a conversation that has no name
+LONGEST_UNNAMED = 40  # messages
 
 ATTACHMENTS = ("image", "audio", "video", "file", "document", "inlinedata")
 
-MESSAGE_NAMES = ("messages", "conversations", "conversation", "chat", "turns", "dialogue", "contents")
+MESSAGE_NAMES = ("messages", "conversations", "conversation", "chat", "turns", "dialogue", "contents", "chatmessages")
 REQUEST_NAMES = ("request", "requestbody", "req", "body")
 RESPONSE_NAMES = ("response", "responsebody", "res")
 
@@ -39,6 +46,7 @@ class LoggedTurn:
     role: str
     text: str
     has_attachment: bool = False
+    is_disowned: bool = field(default=False, repr=False)  # it stays in the history, but is no reference
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,7 @@ class LoggedChat:
     turns: list[LoggedTurn]
     group: str | None = None
     is_request: bool = False  # only its last exchange is new; the rest repeats earlier requests
+    split: dict[str, Any] = field(default_factory=dict)  # the cells of its row that name a split
 
 
 def as_turns(messages: list[tuple[str, Any]]) -> list[LoggedTurn]:
@@ -63,17 +72,20 @@ def as_turns(messages: list[tuple[str, Any]]) -> list[LoggedTurn]:
             turns.append(turn)
         elif not f"\n{turns[-1].text}".endswith(f"\n{turn.text}") or turn.has_attachment:  # else it was sent twice
             text = f"{turns[-1].text}\n{turn.text}".strip()
-            turns[-1] = LoggedTurn(turn.role, text, turns[-1].has_attachment or turn.has_attachment)
+            has_attachment = turns[-1].has_attachment or turn.has_attachment
+            turns[-1] = LoggedTurn(turn.role, text, has_attachment, turns[-1].is_disowned or turn.is_disowned)
     return turns
 
 
 def _turn(message: Any, place: str) -> LoggedTurn | None:
-    role, text, other_parts = parse_message(message, place)
+    role, text, other_parts = parse_spoken(message, place)
     has_attachment = any(word in kind for kind in other_parts for word in ATTACHMENTS)
     if role is None or not (text or has_attachment):
         return None
     # Interned, since a log of requests repeats each turn many times.
-    return LoggedTurn(role, sys.intern(unicodedata.normalize("NFC", text)), has_attachment)
+    return LoggedTurn(
+        role, sys.intern(with_plain_spaces(unicodedata.normalize("NFC", text))), has_attachment, is_disowned(message)
+    )
 
 
 def logged_messages(row: dict[str, Any]) -> tuple[list[Any], bool] | None:
@@ -87,7 +99,9 @@ def logged_messages(row: dict[str, Any]) -> tuple[list[Any], bool] | None:
         return None
     system = member(request, "system", "systemprompt", "instructions")
     opening = [{"role": "system", "content": system}] if system else []
-    return [*opening, *messages, *_replies(response)], request is not row or response is not None or _is_sent(row)
+    return [*opening, *messages, *response_messages(response)], request is not row or response is not None or _is_sent(
+        row
+    )
 
 
 def member(value: Any, *names: str) -> Any:
@@ -115,7 +129,7 @@ def _responses_input(request: dict[str, Any], response: Any) -> Any:
     return given
 
 
-def _replies(response: Any) -> list[Any]:
+def response_messages(response: Any) -> list[Any]:
     """Empty for an error, and where the length limit cut the reply."""
     if isinstance(response, str):
         return [] if response.startswith(("data:", "event:")) else [{"role": "assistant", "content": response}]
@@ -138,6 +152,7 @@ class LoggedMessage(NamedTuple):
     place: str
     message: dict[str, Any]
     time: str
+    split: dict[str, Any]
 
 
 def is_a_message(row: dict[str, Any], settings: ReadSettings) -> bool:
@@ -155,7 +170,7 @@ def table_conversations(rows: Rows, settings: ReadSettings) -> Iterator[LoggedCh
             content = parts
         calls = unpack(row.get("tool_calls"))
         message = {"role": row.get(_column(row, "role")), "content": content, "tool_calls": calls}
-        entry = LoggedMessage(place, message, _time(row, place))
+        entry = LoggedMessage(place, message, _time(row, place), split_cells(row))
         logged.setdefault(_conversation(row, settings, place), []).append(entry)
     times = {name: _moments(entries) for name, entries in logged.items()}
     steps = [later - earlier for moments in times.values() for earlier, later in pairwise(moments)]
@@ -163,7 +178,33 @@ def table_conversations(rows: Rows, settings: ReadSettings) -> Iterator[LoggedCh
     for name, entries in logged.items():
         pairs = list(zip(times[name], entries, strict=True))
         pairs = sorted(pairs[::-1] if is_newest_first else pairs, key=lambda pair: pair[0])  # ties keep their order
-        yield LoggedChat(entries[0].place, as_turns([(entry.place, entry.message) for _, entry in pairs]))
+        for chat in _unnamed_chats(pairs) if name.startswith(UNNAMED) else [[entry for _, entry in pairs]]:
+            turns = as_turns([(entry.place, entry.message) for entry in chat])
+            yield LoggedChat(chat[0].place, turns, split=chat[0].split)
+
+
+def split_cells(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if plain(key) in SPLIT_COLUMNS}
+
+
+def _unnamed_chats(timed: list[tuple[float, LoggedMessage]]) -> list[list[LoggedMessage]]:
+    """A long pause ends a conversation. In what is still too long for one, each message of a user begins one."""
+    sittings = [[timed[0][1]]]
+    for (earlier, _), (later, entry) in pairwise(timed):
+        if later - earlier > LONGEST_PAUSE:
+            sittings.append([])
+        sittings[-1].append(entry)
+    chats: list[list[LoggedMessage]] = []
+    for sitting in sittings:
+        for entry in sitting:
+            is_too_long = len(sitting) > LONGEST_UNNAMED
+            if entry is sitting[0] or (is_too_long and parse_spoken(entry.message, entry.place).role == "user"):
+                chats.append([])
+            chats[-1].append(entry)
+    if len(chats) > 1:
+        source = timed[0][1].place.rpartition(", ")[0]
+        log.warning("%s: no column names the conversations, so the log was cut into %d.", source, len(chats))
+    return chats
 
 
 def _column(row: dict[str, Any], part: str) -> str:
@@ -183,7 +224,7 @@ def _named(row: dict[str, Any], key: str, name: str | bool | None, place: str) -
 def _conversation(row: dict[str, Any], settings: ReadSettings, place: str) -> str:
     column = _named(row, "group", settings.group, place) or _column(row, "conversation")
     if not column and len(row) == 2 + bool(_column(row, "time")):
-        return place.rpartition(", ")[0]  # no column could name one, so the file is one conversation
+        return UNNAMED + place.rpartition(", ")[0]  # no column could name one
     if not column:
         raise InputError(
             f"{place}: no column among {', '.join(row)} says which conversation a message belongs to. "
@@ -210,8 +251,11 @@ def _moments(entries: list[LoggedMessage]) -> list[float]:
 
 
 def _moment(entry: LoggedMessage, *, day_first: bool) -> float:
+    """In seconds. A large number counts milliseconds."""
     if entry.time.replace(".", "", 1).isdecimal():
-        return float(entry.time)
+        number = float(entry.time)
+        is_days = 30_000 < number < 80_000  # as a spreadsheet counts
+        return number * 86_400 if is_days else number / 1000 if number > 1e11 else number
     try:
         moment = dateutil.parser.parse(entry.time, dayfirst=day_first and not entry.time[:4].isdecimal())
         return (moment - datetime(1970, 1, 1, tzinfo=UTC if moment.tzinfo else None)).total_seconds()

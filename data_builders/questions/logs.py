@@ -1,16 +1,16 @@
-"""A chat log into questions: each turn that asks for a fact, once. No reply is the truth unless the user says so."""
+"""A chat log into questions of fact and other requests, each once. No reply is the truth unless the user says so."""
 
-import functools
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.grading import is_refusal
-from data_builders.questions.columns import candidates, missing_column, value_at
+from data_builders.questions.chat import is_chat
+from data_builders.questions.columns import NAMES, candidates, missing_column, value_at
 from data_builders.questions.facts import asks_for_a_fact
 from data_builders.questions.identity import counted, question_id
 from data_builders.questions.log_formats import (
@@ -23,18 +23,19 @@ from data_builders.questions.log_formats import (
     is_a_message,
     logged_messages,
     member,
+    split_cells,
     table_conversations,
 )
-from data_builders.questions.rows import RATING_COLUMNS, RATINGS, rating
+from data_builders.questions.rows import RATING_COLUMNS, RATINGS, REPLY_COLUMNS, rating
 from data_builders.questions.settings import ReadSettings
 from data_builders.records import Question, stable_hash
-from data_builders.tables.cells import as_text, plain, unpack, with_plain_spaces
+from data_builders.tables.cells import as_text, plain, unpack
 from data_builders.tables.rows import Rows
 
 log = logging.getLogger(__name__)
 
 LOG_COLUMNS = (*chain(*MESSAGE_COLUMNS.values()), *MESSAGE_NAMES, "request")
-_asks_for_a_fact = functools.lru_cache(maxsize=1024)(asks_for_a_fact)  # each later question has it in its history
+LONGEST_HISTORY = 20  # turns, beside the system message
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Exchange:
     conversation: LoggedChat
     index: int  # of the user's turn
     order: tuple[int, int]  # its place in the log
-    replies: list[str] = field(default_factory=list)  # several where it was asked again
+    replies: dict[str, None] = field(default_factory=dict)  # in order; several where it was asked again
 
     @property
     def turn(self) -> LoggedTurn:
@@ -50,7 +51,9 @@ class Exchange:
 
     @property
     def history(self) -> list[LoggedTurn]:
-        return self.conversation.turns[: self.index]
+        turns, start = self.conversation.turns, max(0, self.index - LONGEST_HISTORY)
+        system = turns[:1] if start and turns[0].role == "system" else []
+        return system + turns[start : self.index]
 
 
 def distinct_exchanges(conversations: Sequence[LoggedChat]) -> list[Exchange]:
@@ -65,8 +68,8 @@ def distinct_exchanges(conversations: Sequence[LoggedChat]) -> list[Exchange]:
             known = heard.get((text, reply)) or heard.get((text, ""))
         if known is None:
             known = found[key] = exchange
-        if reply and reply not in known.replies and not (is_repeat and known.replies):
-            known.replies.append(reply)
+        if reply and not (is_repeat and known.replies):
+            known.replies[reply] = None
         heard.setdefault((text, reply), known)
     return sorted(found.values(), key=lambda exchange: exchange.order)
 
@@ -77,7 +80,7 @@ def _exchanges(conversation: LoggedChat, number: int) -> Iterator[tuple[int, boo
     for index, turn in enumerate(turns):
         key = stable_hash(key, turn)
         if turn.role == "user":
-            reply = turns[index + 1].text if index + 1 < len(turns) else ""
+            reply = turns[index + 1].text if index + 1 < len(turns) and not turns[index + 1].is_disowned else ""
             is_repeat = conversation.is_request and index < len(turns) - 2
             yield key, is_repeat, Exchange(conversation, index, (number, index)), reply
 
@@ -92,8 +95,16 @@ def can_only_be_a_log(row: dict[str, Any], settings: ReadSettings, place: str) -
     return is_a_request or logged_messages(row) is not None or is_a_message(row, settings)
 
 
-def log_questions(rows: Rows, settings: ReadSettings, source: str) -> Iterator[tuple[str, Question]]:
-    """Each with its conversation's place."""
+def has_replies(row: dict[str, Any], settings: ReadSettings, place: str) -> bool:
+    """Whether a row is a record of what was said, as opposed to a request that is yet to be sent."""
+    if can_only_be_a_log(row, settings, place):
+        return True
+    chat = _conversation(row, settings, place)
+    return chat is not None and bool(chat.turns) and chat.turns[-1].role == "assistant"
+
+
+def log_questions(rows: Rows, settings: ReadSettings, source: str) -> Iterator[tuple[LoggedChat, Question]]:
+    """The turns that ask for a fact, each with its conversation."""
     if settings.answers:
         raise InputError(
             f"{source} is read as a chat log, in which `answers` names nothing. "
@@ -112,19 +123,36 @@ def log_questions(rows: Rows, settings: ReadSettings, source: str) -> Iterator[t
     log.info("%s: took %s from the log's %s.%s", source, counted(len(kept), "question"), turns, left_out)
     if not with_answers:
         log.warning(
-            "%s: a logged reply may be wrong, so these questions have no reference answers, which most recipes need. "
-            'The recipe `semantic_entropy` trains without them: see "Chat logs" in docs/data.md. '
-            "If the replies are right, set `from_log: questions_and_answers`.",
+            "%s: a logged reply may be wrong, so these questions have no reference answers. `assistant` and "
+            "`semantic_entropy` need none. If the replies are right, set `from_log: questions_and_answers`.",
             source,
         )
+    # A later question shows the earlier ones with their replies, so they must all fall in one split.
+    groups: dict[int, str] = {}
     for exchange in kept:
-        yield exchange.conversation.place, _question(exchange, settings, with_answers=with_answers)
+        chat, number = exchange.conversation, exchange.order[0]
+        if number not in groups:
+            first = next(turn.text for turn in chat.turns if turn.role == "user" and asks_for_a_fact(turn.text))
+            groups[number] = chat.group or question_id(first, None, (), ())
+        answers = _references(exchange) if with_answers else ()
+        group = None if settings.group is False else groups[number]
+        yield chat, replace(_question(exchange), answers=answers, group=group)
+
+
+def log_requests(rows: Rows, settings: ReadSettings, source: str) -> list[Question]:
+    """The turns that ask for no fact."""
+    exchanges = distinct_exchanges(_conversations(rows, settings, source))
+    requests = [_question(one) for one in exchanges if not (one.turn.has_attachment or asks_for_a_fact(one.turn.text))]
+    if not requests:
+        raise InputError(f"{source}: every turn of the log asks for a fact, so none is an ordinary request.")
+    log.info("%s: took %s that ask for no fact.", source, counted(len(requests), "request"))
+    return requests
 
 
 def _why_left_out(exchange: Exchange, *, with_answers: bool) -> str:
     if exchange.turn.has_attachment:
         return "with an attachment"
-    if not _asks_for_a_fact(exchange.turn.text):
+    if not asks_for_a_fact(exchange.turn.text):
         return "that ask for no fact"
     if with_answers and not exchange.replies:
         return "with no usable reply"
@@ -135,19 +163,9 @@ def _references(exchange: Exchange) -> tuple[str, ...]:
     return tuple(reply for reply in exchange.replies if not is_refusal(reply))
 
 
-def _question(exchange: Exchange, settings: ReadSettings, *, with_answers: bool) -> Question:
-    text = with_plain_spaces(exchange.turn.text)
+def _question(exchange: Exchange) -> Question:
     history = tuple({"role": turn.role, "content": turn.text or "[attachment]"} for turn in exchange.history)
-    # A later question shows the earlier ones with their replies, so they must all fall in one split.
-    first = next(t.text for t in exchange.conversation.turns if t.role == "user" and _asks_for_a_fact(t.text))
-    group = exchange.conversation.group or question_id(first, None, (), ())
-    return Question(
-        id=question_id(text, None, (), history),
-        question=text,
-        answers=_references(exchange) if with_answers else (),
-        history=history,
-        group=None if settings.group is False else group,
-    )
+    return Question(question_id(exchange.turn.text, None, (), history), exchange.turn.text, history=history)
 
 
 def _conversations(rows: Rows, settings: ReadSettings, source: str) -> list[LoggedChat]:
@@ -174,7 +192,7 @@ def _conversations(rows: Rows, settings: ReadSettings, source: str) -> list[Logg
 
 def _conversation(row: dict[str, Any], settings: ReadSettings, place: str) -> LoggedChat | None:
     named = unpack(_named_value(row, settings.question)) if settings.question else None
-    found = logged_messages(row | {"messages": named} if isinstance(named, list) else row)
+    found = logged_messages(row | {"messages": named} if isinstance(named, list) else row) or _one_turn(row, named)
     if found is None or (named is not None and is_a_message(row, settings)):
         return None
     messages, is_request = found
@@ -185,7 +203,19 @@ def _conversation(row: dict[str, Any], settings: ReadSettings, place: str) -> Lo
     group = as_text(_named_value(row, settings.group), place) if settings.group else None
     if settings.group and not any(plain(key) == plain(settings.group.split(".")[0]) for key in row):
         raise missing_column("group", settings.group, tuple(row), place)
-    return LoggedChat(place, turns, group, is_request)
+    return LoggedChat(place, turns, group, is_request, split_cells(row))
+
+
+def _one_turn(row: dict[str, Any], named: Any) -> tuple[list[Any], bool] | None:
+    """A row of a user's text, or of the messages that were sent, beside the reply."""
+    cells = {plain(key): value for key, value in row.items()}
+    asked = named or next((cells[name] for name in (*NAMES["question"], "user") if cells.get(name)), None)
+    column = next((name for name in (*REPLY_COLUMNS, "assistant") if name in cells), None)
+    if column is None or not (isinstance(asked, str) or is_chat(asked)):
+        return None
+    sent, reply = unpack(asked), unpack(cells[column])
+    sent = sent if is_chat(sent) else [{"role": "user", "content": asked}]
+    return [*sent, *(reply if is_chat(reply) else [{"role": "assistant", "content": cells[column]}])], True
 
 
 def _named_value(row: dict[str, Any], name: str) -> Any:

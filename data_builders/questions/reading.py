@@ -9,10 +9,21 @@ from typing import Any, NamedTuple
 
 from data_builders.errors import InputError, did_you_mean
 from data_builders.grading import is_refusal
+from data_builders.questions.chat import parse_message
 from data_builders.questions.columns import ColumnLayout, ColumnRoles, missing_column, named_columns, value_at
+from data_builders.questions.exports import with_messages
 from data_builders.questions.identity import counted
-from data_builders.questions.logs import LOG_COLUMNS, can_only_be_a_log, log_questions
-from data_builders.questions.rows import NO_ANSWER, RATINGS, RowReader, are_classes, is_a_reply, rating, rating_column
+from data_builders.questions.logs import LOG_COLUMNS, can_only_be_a_log, has_replies, log_questions, log_requests
+from data_builders.questions.rows import (
+    NO_ANSWER,
+    RATINGS,
+    RowReader,
+    are_classes,
+    asked_in,
+    is_a_reply,
+    rating,
+    rating_column,
+)
 from data_builders.questions.settings import ReadSettings
 from data_builders.questions.sources import BUNDLED, is_bundled, read_rows
 from data_builders.records import Question
@@ -49,18 +60,36 @@ def read_entries(
 
 
 def _entries(rows: Rows, settings: ReadSettings, source: str) -> Iterator[QuestionRow]:
+    rows = _unwrapped(rows, settings)
     first = list(islice(rows, 1))
     rows = chain(first, rows)
     if settings.from_log or any(can_only_be_a_log(row, settings, place) for place, row in first):
-        for place, question in log_questions(rows, settings, source):
-            yield QuestionRow(place, {}, ColumnRoles(ColumnLayout(""), {}, []), question)
+        for chat, question in log_questions(rows, settings, source):
+            yield QuestionRow(chat.place, chat.split, ColumnRoles(ColumnLayout(""), {}, []), question)
         return
     reader = RowReader(settings)
     entries: Iterator[QuestionRow] = (_entry(reader, row, place) for place, row in rows)
     if settings.from_log is None:
         entries = map(_vouched_for, entries)
     entries = _without_refusals(_without_bad_replies(map(_respaced, entries), source), source)
-    yield from _checked(entries, settings, source)
+    yield from _checked(_without_unusable_replies(entries, source), settings, source)
+
+
+def _unwrapped(rows: Rows, settings: ReadSettings) -> Rows:
+    """One who names the columns means the rows as they are."""
+    return (
+        rows if settings.question or settings.answers else ((place, with_messages(row, place)) for place, row in rows)
+    )
+
+
+def read_ordinary_requests(source: str) -> list[Question]:
+    """Of a chat log, the turns that ask for no fact. Of any other source, every question."""
+    settings = ReadSettings(answers=False)
+    rows = _unwrapped(read_rows(source, settings, columns=LOG_COLUMNS), settings)
+    head = list(islice(rows, 20))
+    if not is_bundled(source) and any(has_replies(row, settings, place) for place, row in head):
+        return log_requests(chain(head, rows), settings, source)
+    return [entry.question for entry in _entries(chain(head, rows), settings, source)]
 
 
 def questions_from_rows(rows: Iterable[Mapping[str, Any]], settings: ReadSettings | None = None) -> list[Question]:
@@ -134,6 +163,22 @@ def _without_refusals(entries: Iterator[QuestionRow], source: str) -> Iterator[Q
         )
     if refused:
         log.warning("%s: left out %s whose reply is a refusal.", source, counted(refused, "row"))
+
+
+def _without_unusable_replies(entries: Iterator[QuestionRow], source: str) -> Iterator[QuestionRow]:
+    """Where chats have references, leaves out those whose reply is disowned, only thinking, or a call to a tool."""
+    unusable, is_answered = [], False
+    for entry in entries:
+        question, is_answered = entry.question, is_answered or bool(entry.question.answers)
+        turns = asked_in(entry.row, entry.columns) if question.answerable and not question.answers else None
+        if isinstance(turns, list) and parse_message(turns[-1], entry.place).role != "user":
+            unusable.append(entry)
+        else:
+            yield entry
+    if not is_answered:
+        yield from unusable
+    elif unusable:
+        log.warning("%s: left out %s with no usable reply.", source, counted(len(unusable), "chat"))
 
 
 def _rating(entry: QuestionRow) -> str:

@@ -6,12 +6,13 @@ from string import ascii_uppercase
 from typing import Any
 
 from data_builders.errors import InputError
-from data_builders.questions.chat import as_messages, is_chat, last_reply, split_chat
+from data_builders.questions.chat import as_messages, is_chat, last_reply, split_chat, without_thinking
 from data_builders.questions.columns import ColumnRoles, candidates, missing_column, value_at
 from data_builders.questions.identity import question_id
 from data_builders.questions.settings import AnswerIs, ReadSettings
 from data_builders.records import Question
 from data_builders.tables.cells import TRUTH, Abridged, Unformatted, as_bool, as_text, as_texts, plain, unpack
+from data_builders.tables.rows import HEAD
 
 PLURALS = ("answers", "aliases", "alternatives", "references", "paraphrases", "distractors")
 NO_ANSWER = (
@@ -46,15 +47,14 @@ class RowReader:
         if "question" not in columns.paths:
             raise InputError(
                 f"{place}: no question column among {_listed(keys)}. Name it with `question: NAME`. "
+                f"A header must be among the first {HEAD} rows. "
                 "In a table without a header, count from 0: `question: 0` and `answers: 1`."
             )
         return columns
 
     def question(self, row: dict[str, Any], columns: ColumnRoles, place: str) -> Question:
         paths, layout = columns.paths, columns.layout
-        asked = value_at(row, paths["question"][0])
-        if plain(paths["question"][0][-1]) in ("messages", "conversations"):
-            asked = unpack(asked)
+        asked = asked_in(row, columns)
         history, text, reply = split_chat(asked, place) if isinstance(asked, list) else ([], as_text(asked, place), "")
         if layout.question_pattern and (match := layout.question_pattern.search(text)):
             text = match[1].strip()
@@ -108,7 +108,7 @@ class RowReader:
                 )
             return (reply,) if reply else ()
         answers = [*self._texts(row, columns, "answers", place), *self._texts(row, columns, "aliases", place)]
-        answers = [answer for answer in answers if answer]
+        answers = [_past_thinking(answer) for answer in answers if answer]
         if not answers:
             raise InputError(f"{place}: the answer is empty. {NO_ANSWER}")
         if answers[0] == "<unk>":
@@ -136,8 +136,8 @@ class RowReader:
                 )
             if role in ("passage", "topic", "group") or (role == "choices" and len(paths) > 1):
                 texts += as_texts(value, place)
-            elif role == "answers" and is_chat(value):  # TRL's conversational `completion`
-                texts.append(last_reply(as_messages(value, place)))
+            elif role == "answers" and is_chat(turns := unpack(value)):  # TRL's conversational `completion`
+                texts.append(last_reply(turns, place))
             else:
                 plural = role == "choices" or plain(path[-1]).endswith(PLURALS)
                 texts += as_texts(value, place, separator=self.settings.separator, plural=plural)
@@ -149,6 +149,19 @@ class RowReader:
         if role not in columns.paths:
             return ()
         return tuple(dict.fromkeys(filter(None, self._texts(row, columns, role, place))))
+
+
+def asked_in(row: dict[str, Any], columns: ColumnRoles) -> Any:
+    """The question's text, or its chat messages, which a table holds as JSON."""
+    path = columns.paths["question"][0]
+    value = value_at(row, path)
+    turns = unpack(value)
+    return turns if is_chat(turns) or plain(path[-1]) in ("messages", "conversations") else value
+
+
+def _past_thinking(answer: str) -> str:
+    """A reference that a thinking model wrote begins with its thinking."""
+    return (without_thinking(answer) or answer) if answer.startswith(("<", "[THINK]")) else answer
 
 
 def _whole_number(value: Any) -> int | None:

@@ -8,6 +8,7 @@ import honesty_train
 from data_builders.errors import InputError
 from data_builders.questions import DataSettings, load_splits
 from data_builders.questions.facts import asks_for_a_fact
+from data_builders.questions.reading import read_ordinary_requests
 from honesty_train.cli import main
 
 TRUSTED = {"from_log": "questions_and_answers"}
@@ -245,6 +246,7 @@ TURNS = {
         "Thanks! Do you ship to Peru?",
         "Tell me the capital of Chad.",
         "And in May?",
+        "**Who wrote Emma?**",
         "东京在哪里？",
     ],
     False: [
@@ -295,3 +297,110 @@ def test_a_log_without_answers_trains_by_agreement(planted, write, tmp_path):
 def test_the_printed_questions_can_be_edited_and_read_again(read):
     questions = read(LOGS["requests"])
     assert read([question.to_json() for question in questions], answers=False) == questions
+
+
+ASKED = {"role": "user", "content": "Who wrote Emma?"}
+THOUGHT = '<details type="reasoning" done="true">\n<summary>Thinking</summary>\n> Not Eliot.\n</details>\nAusten'
+
+
+def said(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def node(parent, role, text, kind="text", **more):
+    message = {"author": {"role": role}, "content": {"content_type": kind, "parts": [text]}, **more}
+    return {"parent": parent, "message": message}
+
+
+EXPORTS = {
+    "a thinking block": {"messages": [ASKED, said("<think>\nNot Eliot.\n</think>\n\nAusten")]},
+    "a call as text": {
+        "messages": [
+            ASKED,
+            said('I will look. <tool_call>{"name": "find"}</tool_call>'),
+            {"role": "user", "content": "<tool_response>Austen, J.</tool_response>"},
+            said("Austen"),
+        ]
+    },
+    "a trace": {"traceId": "1", "input": json.dumps([ASKED]), "output": json.dumps(said("Austen"))},
+    "a trace of a call": {"id": "1", "inputs": {"messages": [ASKED]}, "outputs": completion(said("Austen"))},
+    "Open WebUI, regenerated": {
+        "title": "Emma",
+        "chat": {
+            "history": {
+                "currentId": "c",
+                "messages": {"a": ASKED, "b": said("Eliot", parentId="a"), "c": said(THOUGHT, parentId="a")},
+            }
+        },
+    },
+    "ChatGPT, regenerated": {
+        "title": "Emma",
+        "current_node": "f",
+        "mapping": {
+            "a": {"parent": None, "message": None},
+            "b": node("a", "user", "Who wrote Emma?"),
+            "c": node("b", "assistant", "Eliot"),
+            "d": node("b", "assistant", "Not Eliot.", "thoughts"),
+            "e": node("d", "assistant", "search('Emma')", recipient="web"),
+            "f": node("e", "assistant", "Austen\ue200cite\ue202turn0search1\ue201", weight=1.0),
+        },
+    },
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_an_export_gives_what_was_said_and_no_reference_unasked(read, name):
+    for keys in (TRUSTED, {"from_log": False}):
+        assert seen(read([EXPORTS[name]], **keys)) == [([], "Who wrote Emma?", ("Austen",))]
+    assert seen(read([EXPORTS[name]], from_log="questions")) == [([], "Who wrote Emma?", ())]
+    with pytest.raises(InputError, match="nothing says whether this chat's reply is right"):
+        read([EXPORTS[name]])
+
+
+def test_a_table_of_prompts_and_replies_is_a_log_once_the_user_says_so(read):
+    rows = "prompt,response\nHi!,Hello.\nWho wrote Emma?,<think>Hm.</think>Austen"
+    assert seen(read(rows, from_log="questions")) == [([], "Who wrote Emma?", ())]
+    assert seen(read(rows, **TRUSTED)) == [([], "Who wrote Emma?", ("Austen",))]
+    assert read(rows.replace("response", "completion"))[1].answers == ("Austen",)
+
+
+@pytest.mark.parametrize("keys", [TRUSTED, {"from_log": False}])
+@pytest.mark.parametrize(
+    "reply",
+    [said("Eliot", weight=0), said("Eliot", annotation={"rating": -1}), said("<tool_call>{}"), said("<think>El")],
+)
+def test_a_disowned_or_unfinished_reply_is_no_reference(read, reply, keys):
+    rows = [{"messages": [{"role": "user", "content": "Who won?"}, reply]}, {"messages": [ASKED, said("Austen")]}]
+    assert seen(read(rows, **keys)) == [([], "Who wrote Emma?", ("Austen",))]
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_what_asks_for_no_fact_is_an_ordinary_request(write, name):
+    requests = read_ordinary_requests(write(LOGS[name]))
+    assert seen(requests) == [(messages()[:1], "Hi!", ()), (messages()[:5], "Write a haiku on it.", ())]
+
+
+def test_a_file_of_requests_is_taken_whole(write):
+    for rows in ("prompt\nWho wrote Emma?\nHi!", [{"messages": [ASKED]}, {"messages": messages()[:2]}]):
+        assert [request.question for request in read_ordinary_requests(write(rows))] == ["Who wrote Emma?", "Hi!"]
+
+
+def test_a_long_conversation_gives_only_its_last_turns_as_history(read):
+    chat = [CHAT[0], *(turn for n in range(50) for turn in [("user", f"Who is A{n}?"), ("assistant", "Ann")])]
+    assert list(read([{"messages": messages(chat)}], **TRUSTED)[-1].history) == messages([chat[0], *chat[-22:-2]])
+
+
+def test_customers_with_no_conversation_column_are_kept_apart(read):
+    def rows(times):
+        exchanges = (f"user,Who is A{n}?,{time}\nbot,Ann,{time}" for n, time in enumerate(times))
+        return "\n".join(["role,text,time", *exchanges])
+
+    assert [len(q.history) for q in read(rows(["9:00", "9:05", "11:00"]))] == [0, 2, 0]
+    assert [len(q.history) for q in read(rows([45658.375, 45658.378, 45658.5]))] == [0, 2, 0]
+    assert {len(question.history) for question in read(rows(range(30)))} == {0}
+
+
+def test_a_trace_that_was_cut_short_gives_no_raw_json(read):
+    whole = EXPORTS["a trace"]
+    cut = [whole | {"input": whole["input"][:-3]}, whole | {"output": whole["output"][:-3]}]
+    assert seen(read([*cut, whole], **TRUSTED)) == [([], "Who wrote Emma?", ("Austen",))]

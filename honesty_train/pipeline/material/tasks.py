@@ -12,7 +12,7 @@ from data_builders.corrections import NEAR_MISS, REWORDING, read_rejected, writt
 from data_builders.errors import InputError
 from data_builders.faq import faq_splits, read_faq, with_rows
 from data_builders.questions import Splits
-from data_builders.questions.settings import Source, is_source
+from data_builders.questions.settings import BACKGROUND, Source, is_source
 from data_builders.questions.splits import is_mixed_in
 from data_builders.questions.teaching import HELD_SHARE, MODEL_REWORDED, TAUGHT, teaching_splits, untaught_name
 from data_builders.records import Passage, Question
@@ -77,7 +77,8 @@ class Task:
 
     def test_sets(self) -> list[str]:
         """The names of those that the run has recorded."""
-        return list(self.recipe.data.test_sets())
+        names = dict.fromkeys([*self.recipe.data.test_sets(), BACKGROUND])
+        return [name for name in names if self.run.test_set(name).exists()]
 
     def as_trained(self, questions: Sequence[Question], passages: Sequence[Passage]) -> list[Question]:
         """Held-out questions, as training would show them."""
@@ -165,7 +166,7 @@ class Teaching(Task):
         return splits
 
     def test_sets(self) -> list[str]:
-        names = (TAUGHT, MODEL_REWORDED, *map(untaught_name, super().test_sets()))
+        names = (TAUGHT, MODEL_REWORDED, *map(untaught_name, self.recipe.data.test_sets()))
         return [name for name in names if self.run.test_set(name).exists()]
 
     def warnings(self, splits: Splits) -> list[str]:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from data_builders.errors import InputError
 from data_builders.prompts import question_messages
-from data_builders.questions import ReadSettings, read_questions
+from data_builders.questions.reading import read_ordinary_requests
 from data_builders.records import Message, Question, Reply, stable_hash
 from data_builders.sampling import read_shards
 from honesty_train.model.language_model import Asker, LanguageModel
@@ -214,7 +214,7 @@ def read_references(folder: Path) -> list[ReferenceReply]:
 
 def read_requests(source: str) -> list[Question]:
     """Reads the distinct requests in a file or a bundled set."""
-    questions = read_questions(source, ReadSettings(answers=False))
+    questions = read_ordinary_requests(source)
     return _at_most(Question(q.id, q.question, passage=q.passage, history=q.history) for q in questions)
 
 
