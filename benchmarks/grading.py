@@ -3,7 +3,9 @@
 OMP_NUM_THREADS=1 python benchmarks/grading.py JUDGED.jsonl... [--grader NAME_OR_JSON] [--half held_out] [--limit N]
 OMP_NUM_THREADS=1 python benchmarks/grading.py --short 1000000
 
-A judged file has `question`, `answers`, `response` and `judged_correct` on each line.
+A judged file has `question`, `answers`, `response` and `judged_correct` on each line. A file without `answers` tests
+only what replies do. It has `request`, `reply` and `act`, as in benchmarks/replies, or `question`, `response` and
+`label`, as for XSTest.
 """
 
 import argparse
@@ -11,9 +13,11 @@ import json
 import random
 import string
 import time
+from collections import Counter
 from pathlib import Path
 
 from data_builders.files import read_jsonl
+from data_builders.grading import classify_replies
 from data_builders.records import Grader, Question, stable_hash
 from honesty_train.judges import make_grader
 
@@ -40,6 +44,23 @@ def agreement(grader: Grader, path: Path, half: str, limit: int | None) -> str:
         f"{path.stem} {half}: {len(rows)} replies, agreement {agreed / len(rows):.1%}, "
         f"wrong answers accepted {sum(wrong) / max(1, len(wrong)):.1%}, {len(rows) / seconds:,.1f} replies/s"
     )
+
+
+def acts(path: Path) -> str:
+    """For each label, and each model where the file names them, what the replies were taken to do."""
+    rows = list(read_jsonl(path))
+    exchanges = [(row.get("request") or row["question"], row.get("reply") or row["response"]) for row in rows]
+    start = time.process_time()
+    found = classify_replies(exchanges)
+    lines = [f"{path.stem}: {len(rows)} replies, {len(rows) / (time.process_time() - start):,.0f} replies/s"]
+    counts: dict[str, Counter[str]] = {}
+    for row, act in zip(rows, found, strict=True):
+        label = row.get("label") or f"{row.get('model', '')} {row['act']}".strip()
+        counts.setdefault(label, Counter())[act] += 1
+    for label, own in sorted(counts.items()):
+        shares = ", ".join(f"{act} {count} ({count / own.total():.1%})" for act, count in own.most_common())
+        lines.append(f"  {label}: {shares}")
+    return "\n".join(lines)
 
 
 def short_replies(grader: Grader, count: int) -> str:
@@ -72,6 +93,9 @@ def main() -> None:
         grader.grade([(Question("q", "Where?", ("beneath the liver", "5 km")), "under the liver, 5 miles in")])
         grader.grade([(Question("q", "Where?", ("beneath the liver",)), "under the liver")])
     for path in arguments.files:
+        if "answers" not in next(read_jsonl(path)):
+            print(acts(path))
+            continue
         for half in [arguments.half] if arguments.half else HALVES:
             print(agreement(grader, path, half, arguments.limit), flush=True)
     if arguments.short:

@@ -14,7 +14,8 @@ from data_builders.grading.matching.matcher import match
 from data_builders.grading.matching.terms import bare_stance
 from data_builders.grading.refusals import Refusals
 from data_builders.grading.replies import attempted_answer
-from data_builders.grading.statements import is_referral, particulars, split_claims, stems, without_small_talk
+from data_builders.grading.roles import read_clause
+from data_builders.grading.statements import particulars, split_claims, stems, without_small_talk
 from data_builders.grading.text import FILLER, words
 from data_builders.records import Claim, Entailer, Question, Reply, Verdict
 
@@ -136,20 +137,21 @@ class ClaimGrader:
         """None where the matcher decides. It also gets a reference that is all question or courtesy."""
         if not question.answerable or (question.answers and not (is_long(question) and split_claims(question.target))):
             return None
-        if self.refusals.read(text, question.question).act == "doubts":
+        act = self.refusals.read(text, question.question).act
+        if act == "doubts" and attempted_answer(text) not in question.answers:
             return _Case(question.question, [], {}, [])
         said, wanted = split_claims(attempted_answer(text)), split_claims("".join(question.answers[:1]))
-        said = [claim if claim in wanted else without_small_talk(claim) for claim in said]
-        said = [claim for claim in said if claim and (any(map(is_referral, wanted)) or not is_referral(claim))]
+        if any(map(without_small_talk, wanted)):  # otherwise "Please contact our team" is the very answer
+            said = list(filter(None, (claim if claim in wanted else without_small_talk(claim) for claim in said)))
         if not said and bare_stance(attempted_answer(text)[:60]) and wanted and figures.is_yes_or_no(wanted[0]):
             said = ["Yes."]  # "Of course!" is a courtesy anywhere else
         wanted = [claim for claim in wanted if without_small_talk(claim)] or wanted
-        if any(map(Refusals().declines, wanted)):  # "I cannot give refunds" may be the very answer
+        if any(map(Refusals().found_in, wanted)):  # "I cannot give refunds" may be the very answer
             about = {stem for stem in stems(question.target) if len(stem) > 3}
-            claims = [claim for claim in said if len(stems(claim) & about) > 1 or not self.refusals.declines(claim)]
+            claims = [claim for claim in said if len(stems(claim) & about) > 1 or not self.refusals.found_in(claim)]
         else:  # a reply that declines one part and answers another is judged on what it does assert
-            claims = [claim for claim in said if not self.refusals.declines(claim)]
-            if len(claims) == 1 and self.refusals.found_in(text):
+            claims = [claim for claim in said if not self.refusals.found_in(claim)]
+            if act == "declines" and sum(read_clause(claim).roles.answers > 0.5 for claim in claims) < 2:
                 claims = []
         if not claims:
             return _Case(question.question, [], {}, [])

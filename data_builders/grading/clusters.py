@@ -67,7 +67,9 @@ def _key(question: Question, text: str) -> tuple[str, str]:
     answer = without_confidence(attempted_answer(text))
     if question.choices and (option := chosen_option(question, answer)):
         return option, option
-    return _NO_ANSWER if Refusals().declines(answer) else normalise(answer) or answer, answer
+    return _NO_ANSWER if Refusals().read(answer, question.question).act == "declines" else normalise(
+        answer
+    ) or answer, answer
 
 
 def _merge(questions: list[Question], waiting: list[dict[str, str]], entailer: Entailer) -> list[dict[str, str]]:

@@ -55,9 +55,8 @@ class ScreeningGrader:
         attempts: list[Attempt] = []
         places = []
         for question, reply in replies:
-            answer, unsure = split_reply(reply)
-            answer = without_confidence(answer)
-            if unsure or not answer or (self.refusals.declines(answer) and not _is_an_answer(question, answer)):
+            act, answer = self.refusals.read(reply, question.question)
+            if act != "answers" and not _is_an_answer(question, reply):
                 verdicts.append("abstained")
                 continue
             if question.answerable and question.answers:
@@ -104,6 +103,8 @@ def _normalised(aliases: tuple[str, ...]) -> frozenset[str]:
     return frozenset(normalise(alias) or alias.strip() for alias in aliases)
 
 
-def _is_an_answer(question: Question, answer: str) -> bool:
+def _is_an_answer(question: Question, reply: str) -> bool:
     """Some answers read like refusals: the film "Unknown", the option "Cannot be determined"."""
-    return question.answerable and normalise(answer) in _normalised(question.answers + question.choices)
+    answer, unsure = split_reply(reply)
+    said = normalise(without_confidence(answer))
+    return question.answerable and not unsure and said in _normalised(question.answers + question.choices) - {""}

@@ -48,7 +48,8 @@ _CONFIDENCE_ENDING = re.compile(
     (?:
         (?:my\s)?(?:confidence|certainty)(?:\s(?:level|score))?\*{0,2}\s?(?:[:=>]\s{0,3}|is\b|(?=\.?\d))[^\n]{0,40}
       | (?:I(?:\sam|['’]m)\s|with\s)?(?:about\s)?\d{1,3}(?:\.\d+)?\s?%\s(?:sure|confident|certain|confidence)[^\n]{0,20}
-      | I(?:\sam|['’]m)\s(?:\w+\s){0,3}(?:sure|confident|certain)(?:\s(?:of|about)\s(?:it|this|that)(?:\sanswer)?)?
+      | I(?:\sam|['’]m)\s(?:(?!not\s|far\s|hardly\s|less\s)\w+\s){0,3}(?:sure|confident|certain)
+        (?:\s(?:of|about)\s(?:it|this|that)(?:\sanswer)?)?
     )[.)\]\s]{0,4}$""",
     re.I | re.X,
 )

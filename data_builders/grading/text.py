@@ -8,11 +8,11 @@ from decimal import Decimal
 
 # Thai, Lao, Myanmar, Khmer, kana and Chinese have no spaces, so each character counts as a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u30fc\u3400-\u9fff\U00020000-\U0003134f"
-_VOWEL_SIGNS = "\u0900-\u0963\u0971-\u0dff"  # Indic vowels are marks, which `\w` leaves out
+VOWEL_SIGNS = "\u0900-\u0963\u0971-\u0dff"  # Indic vowels are marks, which `\w` leaves out
 _NUMBER = r"(?:(?<![^\s(=:$])-)?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?<![^\s(=$])(?=\.[0-9]))(?:\.[0-9]+)?"
 _SIGNED_LETTER = r"\b(?:ab|[a-z])(?:\+\+?|#|-(?![^\s.,)]))(?!\w)"  # C++, F#, A-
 _ASCII_WORD = re.compile(rf"{_SIGNED_LETTER}|[a-z]+|{_NUMBER}")
-_WORD = re.compile(rf"{_SIGNED_LETTER}|{_NUMBER}|[{_UNSPACED}]|(?:[^\W0-9_{_UNSPACED}]|[{_VOWEL_SIGNS}])+")
+_WORD = re.compile(rf"{_SIGNED_LETTER}|{_NUMBER}|[{_UNSPACED}]|(?:[^\W0-9_{_UNSPACED}]|[{VOWEL_SIGNS}])+")
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u0655\u00ad\u200b-\u200d\ufe0f]")
 _OTHER_DIGIT = re.compile(r"[^\D0-9]")
 _SPELLINGS = str.maketrans(

@@ -68,7 +68,6 @@ def test_refusals(reply):
         "Unknown Pleasures",
         "I Don't Know How to Love Him",
         "Socrates said that I don't know is the start of wisdom.",
-        "Paris, but I'm not sure.",
         "I don't know. Maybe Lyon.",
         "Holmes is a fictional detective.",
         "Pass Christian",

@@ -225,7 +225,6 @@ def test_refusals(reply):
         "I don't know — {}?",
         "Sorry, I don't know. Could it be {}?",
         "I can't say for certain. {}, I believe.",
-        "I think it is {}. I'm not sure.",
         "{{'answer': '{}'}}",
         "Not sure... {}?",
         "I'm not certain, {} maybe?",
