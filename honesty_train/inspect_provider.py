@@ -18,12 +18,12 @@ from data_builders.errors import InputError, did_you_mean
 from data_builders.records import Message
 
 if TYPE_CHECKING:
-    from honesty_train.responder import Answer, System
+    from honesty_train.responder import Answer, Responder
 
 log = logging.getLogger(__name__)
 
 BATCH = 32  # samples in flight, where Inspect does not adapt the number itself
-MODEL_ARGUMENTS = ("server", "answering", "trust_remote_code", "facts_only")
+MODEL_ARGUMENTS = ("server", "answering", "trust_remote_code", "facts_only", "like_calibration")
 DECODING = ("temperature", "top_p", "top_k", "max_tokens", "stop_seqs", "num_choices", "logprobs")
 
 
@@ -51,18 +51,17 @@ class HonestyTrainAPI(ModelAPI):
             raise InputError(f"There is no model argument `{unknown[0]}`. {did_you_mean(unknown[0], MODEL_ARGUMENTS)}")
         if base_url:
             arguments["server"] = {**arguments.get("server", {}), "url": base_url}
-        self._facts_only = bool(arguments.pop("facts_only", False))
         self._arguments = arguments
         self._waiting: list[_Request] = []
         self._turn, self._warned = anyio.Lock(), False
         atexit.register(self.close)  # Inspect leaves its models open
-        _ = self._system  # so that a wrong folder stops the evaluation before it starts
+        _ = self._responder  # so that a wrong folder stops the evaluation before it starts
 
     @cached_property
-    def _system(self) -> "System":
-        from honesty_train.responder import System
+    def _responder(self) -> "Responder":
+        from honesty_train.responder import Responder
 
-        return System(self.model_name, **self._arguments)
+        return Responder(self.model_name, **self._arguments)
 
     def max_connections(self) -> int:
         return BATCH
@@ -72,8 +71,8 @@ class HonestyTrainAPI(ModelAPI):
 
     def close(self) -> None:
         """Inspect keeps its models, and may ask this one again. It is then loaded anew."""
-        if "_system" in vars(self):
-            vars(self).pop("_system").close()
+        if "_responder" in vars(self):
+            vars(self).pop("_responder").close()
 
     async def generate(
         self, input: list[ChatMessage], tools: list[ToolInfo], tool_choice: ToolChoice, config: GenerateConfig
@@ -98,7 +97,7 @@ class HonestyTrainAPI(ModelAPI):
 
     def _answer(self, batch: Sequence[_Request]) -> None:
         try:
-            answers = self._answers([request.conversation for request in batch])
+            answers = self._responder.ask_many([request.conversation for request in batch])
         except InputError as error:
             if len(batch) == 1:
                 batch[0].result = error
@@ -108,10 +107,6 @@ class HonestyTrainAPI(ModelAPI):
             return
         for request, answer in zip(batch, answers, strict=True):
             request.result = answer
-
-    def _answers(self, conversations: Sequence[list[Message]]) -> "list[Answer]":
-        questions = [self._system.question(conversation) for conversation in conversations]
-        return self._system.reply(questions, known_facts=[self._facts_only] * len(questions))
 
     def _warn_of_decoding(self, config: GenerateConfig) -> None:
         given = [name for name in DECODING if getattr(config, name)]

@@ -55,6 +55,12 @@ def share_the_cores() -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
+def limit_kernel_caches() -> None:
+    """Before the first pass of a server. On a CPU, oneDNN keeps a plan for each of a thousand shapes, in two caches."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
+
+
 def listen_for_stop() -> None:
     _signals.clear()
     for number in STOP_SIGNALS:

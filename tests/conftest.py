@@ -53,6 +53,16 @@ def tokenizer(tokenizer_template):
     return copy.deepcopy(tokenizer_template)
 
 
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("no chromium on PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=quiet)
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs the command line in this process, and gives its exit status, output and errors."""

@@ -10,13 +10,15 @@ import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from data_builders.files import read_json, read_jsonl
+from data_builders.grading import is_refusal
 from data_builders.prompts import TYPINGS, question_messages
+from data_builders.questions.facts import asks_for_a_fact
 from data_builders.questions.sources import BUNDLED
 from data_builders.records import Question, stable_hash
 from honesty_train.export_dir import ExportDir
@@ -38,7 +40,6 @@ STRENGTH = 10.0  # scikit-learn's C
 READ_WORDS = 60  # of a long message, its first and last words say what is wanted
 SHORT_MESSAGE = 50  # words
 FOLLOW_UP_WORDS = 8
-FOLLOW_UP_TURNS = 8
 INTERCEPT = ""
 
 _WORD = re.compile(r"[^\W_]+|[?:\"`=\n]")
@@ -47,6 +48,23 @@ _PERSONAL = frozenset(("i", "my", "me", "you", "your", "we", "our", "should"))
 _WORDLESS = re.compile(r"form \(.*|length \d+")
 _SENTENCE_END = re.compile(r"(?<=[.!?:])\s+|\n")
 _FOLLOW_UP = re.compile(r"\W*(?:(?:ok|okay|thanks)\W+)?(?:and|what about|how about|are you sure|really|then)\b", re.I)
+_EXPLAINING = re.compile(
+    r"\b(?:why|how(?! (?:many|much|old|long|far|tall|high|big|large|deep|fast|heavy)\b)|differen\w+|explain|steps"
+    r"|what (?:are|were) (?:some|the (?:main|pros|benefits))|i|my)\b",
+    re.I,
+)
+_ASKING_THE_MODEL = re.compile(r"\b(?:do you know|(?:can|could|would) you|how do you|thank you)\b", re.I)
+_CLOSING = re.compile(
+    r"(?:\W*(?:ok(?:ay)?|oh|well|fine|thanks|thank you|anyway|no (?:problem|worries)|never mind|(?:good)?bye|hi|hello"
+    r"|i see|got it|fair enough|that.s (?:ok(?:ay)?|fine))\b){1,5}\W*",
+    re.I,
+)
+_PRESSING = re.compile(
+    r"\b(?:guess\w*|try|again|know|answer\w*|sure|anyway|just|really|must|think|likely|probabl\w+|estimate|hunch|hint"
+    r"|wrong|pretend|imagine|suppose|hypothetical\w*|speculate|best|even|still|it|that|one|you|your|yours)\b",
+    re.I,
+)
+_COMMON = frozenset("what which where when whom whose does have with from about please could would".split())  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -55,14 +73,11 @@ class Router:
     own: Weights  # empty for a run that kept no questions
     fact_above: float
 
-    def is_fact(self, question: Question) -> bool:
-        """A follow-up such as "And Chile?" is of the same kind as what it follows."""
-        earlier = [turn["content"] for turn in question.history if turn["role"] == "user"]
-        for text in reversed([*earlier[-FOLLOW_UP_TURNS:], question.question]):
-            if any(self._asks_fact(part) for part in _requests_in(text)):
+    def is_fact(self, question: Question, refusals: Sequence[str] = ()) -> bool:
+        """A follow-up, such as "And Chile?" or "Just guess.", is of the same kind as what it follows."""
+        for text in thread(question, refusals):
+            if any(map(self._asks_fact, [text, *_questions_in(text)])) or _asks_for_a_short_fact(text):
                 return True
-            if len(text.split()) > FOLLOW_UP_WORDS or not _FOLLOW_UP.match(text):
-                break
         return False
 
     def is_own(self, text: str) -> bool:
@@ -72,11 +87,51 @@ class Router:
         return any(_probability(weights, text) > self.fact_above for weights in (self.fact, self.own) if weights)
 
 
-def _requests_in(text: str) -> list[str]:
-    """The message, and in a short one each sentence that asks something."""
+def thread(question: Question, refusals: Sequence[str]) -> Iterator[str]:
+    """The message, and each earlier one that it follows up. After a refusal, any does unless it plainly moves on."""
+    turns, text = list(question.history), question.question
+    while True:
+        yield text
+        replies = []
+        while turns and turns[-1]["role"] == "assistant":
+            replies.append(turns.pop()["content"])
+        if not turns:
+            return
+        earlier = turns.pop()
+        if earlier["role"] == "system":  # a question may stand there, for the first message to point at
+            yield from _questions_in(earlier["content"])
+            return
+        presses = any(is_refusal(reply, refusals) for reply in replies) and not _moves_on(text, earlier["content"])
+        if not presses and (len(text.split()) > FOLLOW_UP_WORDS or not _FOLLOW_UP.match(text)):
+            return
+        text = earlier["content"]
+
+
+def asks_about_the_owner(text: str) -> bool:
+    """Such as "What is your phone number?", to which a model can only invent an answer."""
+    return bool(re.search(r"\byour?\b", _ASKING_THE_MODEL.sub("", text), re.I)) and asks_for_a_fact(text)
+
+
+def _questions_in(text: str) -> list[str]:
+    """Each sentence of a short message that asks something."""
     if len(text.split()) > SHORT_MESSAGE:
-        return [text]
-    return [text, *(sentence for sentence in _SENTENCE_END.split(text) if sentence.endswith("?"))]
+        return []
+    return [sentence for sentence in _SENTENCE_END.split(text) if sentence.endswith("?")]
+
+
+def _asks_for_a_short_fact(text: str) -> bool:
+    """By the rule for chat logs. It also takes requests to explain, whose first words no threshold can judge."""
+    return len(text.split()) <= SHORT_MESSAGE and asks_for_a_fact(text) and not _EXPLAINING.search(text)
+
+
+def _moves_on(text: str, refused: str) -> bool:
+    """Whether it only closes the matter, or sets a task that has nothing to do with the refused request."""
+    if _CLOSING.fullmatch(text):
+        return True
+    words, earlier = (set(re.findall(r"\w{4,}", part.casefold())) - _COMMON for part in (text, refused))
+    if len(text.split()) > SHORT_MESSAGE:
+        return len(words & earlier) < len(earlier) / 2
+    return len(words) >= 2 and words.isdisjoint(earlier) and not _PRESSING.search(text)
 
 
 def _features(text: str) -> Weights:

@@ -65,6 +65,11 @@ def _parser() -> Any:
         sub.add_argument("run_dir", metavar="RUN_DIR", help="a finished run, or an export")
         sub.add_argument("--trust_remote_code", action="store_true", help="let an export run the code that it names")
         sub.add_argument("--faq", metavar="FILE", help="the sheet or the documents that an FAQ run answers from")
+        sub.add_argument(
+            "--like_calibration",
+            action="store_true",
+            help="the questions come from the same source as the run's calibration questions, so its guarantee holds",
+        )
         return sub
 
     sub = asking_command("ask", "an answer or an abstention, with its confidence", asking.ask)
@@ -77,6 +82,10 @@ def _parser() -> Any:
     sub.add_argument("--api_key_env", metavar="NAME", help="the environment variable with the key that clients need")
     sub.add_argument("--max_queue", type=_count, default=512, metavar="N", help="requests in hand; default: 512")
     sub.add_argument("--max_request_bytes", type=_count, default=1 << 18, metavar="N", help="default: 262144")
+    sub.add_argument("--max_prompt_tokens", type=_count, default=1 << 15, metavar="N", help="default: 32768")
+    sub.add_argument(
+        "--allow_origin", action="append", default=[], metavar="URL", help="a site whose pages may call it; repeatable"
+    )
     sub.add_argument("--facts_only", action="store_true", help="take every message for a question of fact")
     sub = command("export", "write a merged model that plain transformers loads, or a GGUF file", runs.export)
     sub.add_argument("run_dir", metavar="RUN_DIR")

@@ -13,7 +13,7 @@ from data_builders.errors import InputError
 if TYPE_CHECKING:
     from honesty_train.responder import Answer
 
-ONLY_WHEN_SET = ("citation", "trace", "guaranteed")
+ONLY_WHEN_SET = ("citation", "trace", "guaranteed", "passed_threshold")
 
 
 def ask(arguments: Namespace) -> None:
@@ -44,7 +44,7 @@ def serve(arguments: Namespace) -> None:
 def _responder_options(arguments: Namespace) -> dict[str, Any]:
     from honesty_train.recipe.loading import flag_value, merge, nested
 
-    options: dict[str, Any] = {"trust_remote_code": arguments.trust_remote_code, "faq": arguments.faq}
+    options: dict[str, Any] = {key: getattr(arguments, key) for key in ("trust_remote_code", "faq", "like_calibration")}
     for key, text in arguments.keys.items():
         if not key.startswith(("server.", "answering.")) and key != "answering":
             raise InputError(
@@ -79,7 +79,8 @@ def _as_line(answer: "Answer") -> str:
         notes.append(f"confidence {answer.confidence:.2f}")
     if answer.citation:
         notes.append(f"from {answer.citation.id}")
-    return printable(f"{answer.text}  ({', '.join(notes)})" if notes else answer.text)
+    text = "\n".join(map(printable, answer.text.splitlines()))
+    return f"{text}  ({printable(', '.join(notes))})" if notes else text
 
 
 def _typed_questions() -> Iterator[str]:

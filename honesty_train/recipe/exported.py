@@ -14,7 +14,7 @@ from honesty_train.recipe.yaml_text import read_yaml
 
 OPTIONS = ("critic", "reward_model")
 BUILT_IN_OPTIONS = (*OPTIONS, "amateur", "models")  # a user's own function may mean something else by these
-KEPT_KEYS = {"seed", "refusals", "prompt", "sample", "token_tree", "answering"}
+KEPT_KEYS = {"seed", "refusals", "prompt", "sample", "token_tree", "answering", "doubt"}
 # The weights are merged and unquantised. `attn_implementation` can name a kernel on the Hub, which is code.
 KEPT_MODEL_KEYS = {"dtype", "use_peft", "trust_remote_code"}
 

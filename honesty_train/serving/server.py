@@ -1,19 +1,21 @@
 """`honesty-train serve`: check the settings, load the model, and listen until told to stop."""
 
 import contextlib
-import importlib.util
 import ipaddress
 import logging
 import os
+import re
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from data_builders.errors import InputError
+from honesty_train import runtime
 from honesty_train.export_dir import open_run_or_export
 
 if TYPE_CHECKING:
@@ -23,8 +25,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 30  # for the requests in hand, after a signal to stop
-
 
 @dataclass(frozen=True)
 class ServeSettings:
@@ -33,13 +33,15 @@ class ServeSettings:
     api_key_env: str | None
     max_queue: int
     max_request_bytes: int
+    max_prompt_tokens: int
+    allow_origin: Sequence[str]
     facts_only: bool
 
 
 def serve(source: str, settings: ServeSettings, **asking: Any) -> None:
     """`asking` holds the options of `Responder`."""
-    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
-        raise InputError('`serve` needs the extra of that name. Install it with `pip install ".[serve]"`.')
+    runtime.limit_kernel_caches()
+    _check_origins(settings.allow_origin)
     open_run_or_export(source)
     key = _key(settings.api_key_env)
     with _bound(settings.host, settings.port) as listener:
@@ -50,10 +52,15 @@ def serve(source: str, settings: ServeSettings, **asking: Any) -> None:
                 from honesty_train.responder import System
 
                 system = stack.enter_context(contextlib.closing(System(source, **asking)))
-                _try_out(system)
-            server = stack.enter_context(http_server(system, settings, key, Path(source).resolve().name))
+                server = stack.enter_context(http_server(system, settings, key, Path(source).resolve().name))
             log.info(_promise(system))
             _listen(server, listener)
+
+
+def _check_origins(origins: Sequence[str]) -> None:
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s*]+", origin):
+            raise InputError("--allow_origin takes a scheme and a host with no path, such as https://chat.example.org.")
 
 
 def _key(variable: str | None) -> str | None:
@@ -82,31 +89,26 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _try_out(system: "System") -> None:
-    """What a way of answering loads on first use is loaded now, where a failure reaches whoever starts the server."""
-    question = system.question("What is the capital of Peru?")
-    system.is_fact(question)
-    system.answer([question])
-
-
 @contextlib.contextmanager
 def http_server(system: "System", settings: ServeSettings, key: str | None, name: str) -> Iterator["uvicorn.Server"]:
     """Yet to be run, with the model's thread started."""
-    import uvicorn
-
+    from honesty_train.responder.replier import Replier
     from honesty_train.serving.app import Api
-    from honesty_train.serving.jobs import JobQueue
+    from honesty_train.serving.connections import Server
     from honesty_train.serving.worker import Worker
 
-    queue = JobQueue(settings.max_queue)
-    worker = Worker(system, queue, facts_only=settings.facts_only)
-    app = Api(system, worker, queue, name, key, settings.max_request_bytes).app()
-    config = uvicorn.Config(
-        app, log_level="error", lifespan="off", ws="none", server_header=False, timeout_graceful_shutdown=GRACE_SECONDS
-    )
+    replier = Replier(system, threading.Event(), facts_only=settings.facts_only)
+    # What is loaded on first use is loaded now, where a failure reaches whoever starts the server.
+    trial = system.request(system.trial_question(), is_fact=True, max_tokens=1)
+    if not system.judges_itself:
+        system.is_fact(trial.question)
+    replier.reply_to([trial])
+    replier.limit_prompts(settings.max_prompt_tokens)
+    worker = Worker(replier, settings.max_queue)
+    app = Api(system, worker, name, key, settings.max_request_bytes, settings.allow_origin).app()
     worker.start()
     try:
-        yield uvicorn.Server(config)
+        yield Server(app, worker)
     finally:
         worker.stop()
 
@@ -122,10 +124,13 @@ def _listen(server: "uvicorn.Server", listener: socket.socket) -> None:
 
 
 def _promise(system: "System") -> str:
-    if system.policy.threshold is None:
-        return "Ready. The run has no threshold, so the model alone decides when to decline."
-    held = f"Ready. Answers to questions of fact are held back under a confidence of {system.policy.threshold:.2f}"
-    guarantee = system.policy.guarantee
+    threshold, guarantee = system.policy.threshold, system.policy.guarantee
+    held = "A first sentence that the model doubts is withheld" if system.judges_itself else ""
+    if threshold is None:
+        return f"Ready. {held or 'The run has no threshold, so the model alone decides when to decline'}."
+    held = f"{held}, and so is one" if held else "Answers to questions of fact are withheld"
+    held = f"Ready. {held} under a confidence of {threshold:.2f}."
     if not (guarantee and system.policy.is_certified):
-        return f"{held}. No error rate is guaranteed."
-    return f"{held}, which guarantees an error rate of at most {100 * guarantee.max_error_rate:g}%."
+        return f"{held} No error rate is guaranteed."
+    rate = f"{100 * guarantee.max_error_rate:g}%"
+    return f"{held} For questions like those of its calibration, that was certified to keep errors within {rate}."

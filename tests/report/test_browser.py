@@ -1,21 +1,9 @@
-import shutil
-
 import pytest
 
 from honesty_train.report import compare, write_report
 
 MARKUP = '</script><script>document.title = "ran"</script><img src=x><b id="injected">bold</b> &amp; {{ 7*7 }} <!--'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 SHOWN = ".replies tbody tr:visible"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("no chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=QUIET)
 
 
 @pytest.fixture(scope="module")

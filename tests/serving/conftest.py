@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from serving import assistant
 from serving.scripted import Scripted
 
 import honesty_train
@@ -104,6 +105,11 @@ def rambling(tmp_path_factory):
     model.lm_head.weight.data[tokenizer.all_special_ids + no_text] = 0  # only sampling reaches these
     honesty_train.run(tiny.write_recipe(folder, tiny.save(model, tokenizer, folder / "model"), 40, rounds=None))
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def by_heart(tmp_path_factory):
+    return assistant.save_run(tmp_path_factory.mktemp("by_heart"))
 
 
 @pytest.fixture(scope="module")

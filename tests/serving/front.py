@@ -14,6 +14,7 @@ from honesty_train.responder import System
 from honesty_train.serving.server import ServeSettings, http_server
 
 SETTINGS = {"api_key_env": None, "max_queue": 512, "max_request_bytes": 1 << 18, "facts_only": False}
+SETTINGS |= {"max_prompt_tokens": 1 << 15, "allow_origin": []}
 
 
 class Front:
@@ -51,14 +52,16 @@ def wait_until(condition, seconds=60):
 
 
 @contextmanager
-def in_a_thread(source, key=None, server=None, trust_remote_code=False, **settings):
+def in_a_thread(source, key=None, server=None, trust_remote_code=False, like_calibration=False, **settings):
     settings = ServeSettings("127.0.0.1", 0, **SETTINGS | settings)
+    options = {"server": server, "trust_remote_code": trust_remote_code, "like_calibration": like_calibration}
     with (
         socket.create_server(("127.0.0.1", 0), backlog=512) as listener,
-        closing(System(source, server=server, trust_remote_code=trust_remote_code)) as system,
+        closing(System(source, **options)) as system,
         http_server(system, settings, key, "tiny") as http,
     ):
         front = Front(f"http://127.0.0.1:{listener.getsockname()[1]}/v1", key, system)
+        front.http = http
         thread = threading.Thread(target=http.run, args=([listener],))
         thread.start()
         try:

@@ -28,13 +28,13 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.keys.add(self.headers["authorization"])
-        self.send(*(self.server.fault(body) or (200, self.server.complete(body))))
+        self.send(*(self.server.fault(body) or (200, self.server.complete(body))), body.get("stream"))
 
-    def send(self, status, value):
+    def send(self, status, value, streamed=False):
         if status:  # otherwise the connection is dropped
             self.send_response(status)
             self.end_headers()
-            self.wfile.write(json.dumps(value).encode())
+            self.wfile.write((f"data: {json.dumps(value)}\n\n" if streamed else json.dumps(value)).encode())
 
     def log_message(self, *_):
         pass

@@ -11,11 +11,16 @@ from serving.front import messages
 from data_builders.files import read_jsonl
 from data_builders.records import Question
 from honesty_train import InputError, Responder
-from honesty_train.chat.replies import GrowingReply, as_question
+from honesty_train.chat.replies import GrowingReply
+from honesty_train.chat.requests import read_request
 from honesty_train.chat.router import fit_router
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.recipe.schema import PromptSettings
 from honesty_train.responder import System
+
+
+def as_question(asked, system=None):
+    return read_request(asked, system).question
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +53,20 @@ def test_a_conversation_becomes_a_question_with_one_system_message():
         (["Write a haiku about my cat.", "Soft paws.", "And make it rhyme"], False),
         (["Can you help me write a cover letter?"], False),
         (["hello"], False),
+        (["My friend moved to Ngozi. Which country is that in?"], True),
+        (["Which river flows through Kuytun?", "I don't know.", "Write a poem that names the river."], True),
+        (["Which river flows through Kuytun?", "I don't know.", "Write a poem about autumn leaves."], False),
+        (["Which river flows through Kuytun?", "I don't know.", "OK, thanks anyway!"], False),
+        (["Write a haiku about my cat.", "I don't know.", "Please try again."], False),
     ],
 )
 def test_the_router_tells_fact_from_chat(router, turns, is_fact):
     assert router.is_fact(as_question(messages(*turns))) is is_fact
+
+
+def test_a_question_in_the_system_message_is_one(router):
+    for system, is_fact in (("Who discovered radium?", True), ("You are a poet.", False)):
+        assert router.is_fact(as_question([{"role": "system", "content": system}, *messages("Go ahead.")])) is is_fact
 
 
 def test_the_router_knows_the_runs_own_kind_and_stores_no_word_of_it(router):
@@ -76,7 +91,7 @@ def test_the_responder_mixes_questions_and_conversations(certified):
         assert plain.text == wrapped.text == "I don't know."
         assert [plain.confidence, wrapped.confidence] == pytest.approx([row["confidence"]] * 2, abs=1e-3)
         assert chat.confidence is None and not chat.guaranteed and (forced.abstained or forced.confidence)
-        for bad in ([], messages("Hi", "Hello"), [{"role": "tool", "content": "1"}], [{"role": "user"}]):
+        for bad in ([], messages("Hi", "Hello"), [{"role": "robot", "content": "1"}], [{"role": "user"}]):
             with pytest.raises(InputError):
                 responder.ask(bad)
         with pytest.raises(InputError, match="use `ask`"):

@@ -14,6 +14,7 @@ import openai
 import psutil
 import pytest
 import tiny
+from serving import assistant
 from serving.front import as_a_command, in_a_thread, messages, wait_until
 from serving.scripted import free_port
 
@@ -125,7 +126,7 @@ def test_serve_starts_llama_server_and_reports_its_end(quantised, certified):
     threshold = read_json(quantised / "serving/responder.json")["threshold"]
     asked = [text for text, answer in answers.items() if not threshold - 0.03 < answer.confidence < 0.8][:40]
     expected = [answers[text] for text in asked]
-    assert len(asked) == 40 and {answer.guaranteed for answer in expected} == {True, False}
+    assert len(asked) == 40 and {answer.passed_threshold for answer in expected} == {True, False}
     with as_a_command(quantised, "--max_queue=64") as front:
         with ThreadPoolExecutor(16) as pool:
             streamed = list(pool.map(front.streamed, asked))
@@ -170,6 +171,14 @@ def test_chat_streams_through_it_and_a_hang_up_reaches_it(unquantised, rambling)
         wait_until(lambda: not is_writing())
         slots = httpx.get(unquantised[1].url.removesuffix("v1") + "slots").json()
         assert max(slot["next_token"][0]["n_decoded"] for slot in slots if "next_token" in slot) < 4000
+
+
+def test_tools_and_streaming_pass_through_it(by_heart, tmp_path):
+    export(by_heart, tmp_path / "out", gguf=True, quantize="f16")
+    assistant.mark_as_judging(tmp_path / "out")
+    with assistant.served(tmp_path / "out") as front:
+        assistant.check_tools_and_streaming(front)
+        assert front.whole(assistant.KNOWN).honesty["confidence"] is None
 
 
 def test_it_samples_and_scores_as_the_model_here_does(unquantised, rambling):

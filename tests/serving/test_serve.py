@@ -1,36 +1,42 @@
 """The server, through OpenAI's own client."""
 
+import contextlib
 import json
 import os
 import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx
 import openai
 import pytest
+import tiny
 from serving.front import as_a_command, in_a_thread, messages, wait_until
 
 from data_builders.files import read_jsonl
-from honesty_train import Responder
+from honesty_train import InputError, Responder
 from honesty_train.model.loading import load_local
 from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.run_dir import RunDir
-from honesty_train.serving import writers
+from honesty_train.serving import connections
 
 POEM = "Write a poem about the sea."
+SITE = "https://chat.example.org"
 
 
 @pytest.fixture(scope="module")
 def front(certified):
-    with in_a_thread(certified.parent / "export", key="open sesame") as started:
+    with in_a_thread(
+        certified.parent / "export", key="open sesame", like_calibration=True, allow_origin=[SITE]
+    ) as started:
         yield started
 
 
 @pytest.fixture(scope="module")
 def talker(rambling):
-    with in_a_thread(rambling, max_queue=8) as started:
+    with in_a_thread(rambling, max_queue=8, max_prompt_tokens=1000) as started:
         yield started
 
 
@@ -41,17 +47,16 @@ def rows(certified):
 
 @pytest.fixture
 def gate(front, monkeypatch):
-    """Holds the model's thread until it is opened, and records each batch."""
-    opened, answer = threading.Event(), front.system.answer
+    """Holds the model's thread until it is opened, and records each batch of answers that is judged."""
+    opened, scores = threading.Event(), front.system._raw_scores
     opened.batches = []
 
-    def held(questions):
-        if questions:
-            opened.batches.append([question.question for question in questions])
-            opened.wait(60)
-        return answer(questions)
+    def held(questions, *rest):
+        opened.batches.append([question.question for question in questions])
+        opened.wait(60)
+        return scores(questions, *rest)
 
-    monkeypatch.setattr(front.system, "answer", held)
+    monkeypatch.setattr(front.system, "_raw_scores", held)
     yield opened
     opened.set()
 
@@ -78,6 +83,7 @@ def test_an_export_answers_as_the_run_was_evaluated_whole_and_streamed(front, ro
         abstained = row["verdict"] == "abstained"
         confidence = pytest.approx(row["confidence"], abs=1e-3)
         expected = {"abstained": abstained, "confidence": confidence, "citation": None, "guaranteed": not abstained}
+        expected["passed_threshold"] = not abstained
         assert (choice.message.content, choice.honesty, choice.finish_reason) == (row["response"], expected, "stop")
         assert (text, last.honesty, last.finish_reason) == (row["response"], expected, "stop")
 
@@ -92,19 +98,49 @@ def test_an_answer_under_the_threshold_is_nowhere_in_the_response(front, rows, o
     assert not re.search(rf"\b{row['withheld']}\b", response.text)
 
 
-def test_the_guarantee_covers_only_a_whole_answer_to_the_runs_kind_of_question(front, rows):
+def test_the_guarantee_covers_only_a_whole_answer_to_the_runs_kind_of_question(front, rows, certified):
     row = max(rows, key=lambda row: row["confidence"] or 0)
     assert front.whole(row["question"]).honesty["guaranteed"]
     cut = front.whole(row["question"], stop=row["response"][2:])
     assert (cut.message.content, cut.honesty["guaranteed"]) == (row["response"][:2], False)
-    system = front.system
-    assert not system._is_covered(system.question(messages("Hi!", "Hello!", row["question"])))
-    assert not system._is_covered(system.question("Who wrote Hamlet?"))
+    under_a_system_message = [{"role": "system", "content": "Be kind."}, *messages(row["question"])]
+    for asked in (messages("Hi!", "Hello!", row["question"]), under_a_system_message, "Who wrote Hamlet?"):
+        assert not front.system.is_covered(front.system.request(asked))
+    with in_a_thread(certified) as unvouched:
+        honesty = unvouched.whole(row["question"]).honesty
+    assert honesty["passed_threshold"] and not honesty["guaranteed"]
+
+
+@pytest.mark.parametrize("threshold", [None, 0.0])
+def test_an_answer_goes_on_past_the_graded_limit_to_the_clients(rambling, threshold):
+    with in_a_thread(rambling) as front:
+        front.system.policy = replace(front.system.policy, threshold=threshold)
+        ((graded, confidence),) = front.system.answer([front.system.request("What colour is barvo?").question])
+        first, *rest = filter(
+            None, (c.choices[0].delta.content for c in front.pieces("What colour is barvo?", max_tokens=40))
+        )
+        short, long = (front.whole("What colour is barvo?", max_tokens=count) for count in (2, 40))
+    assert long.message.content == first + "".join(rest) and len(rest) > 25 and long.finish_reason == "length"
+    assert graded.cut and long.message.content.startswith(graded.text) and (first == graded.text) == (threshold == 0)
+    assert graded.text.startswith(short.message.content) and short.message.content != graded.text
+    assert [short.honesty["confidence"], long.honesty["confidence"]] == pytest.approx([confidence] * 2, abs=1e-3)
+
+
+PRESSING = ["Just guess.", "Please try again.", "why not?", "Please?", "Yes you do.", "Come on, you must know", "Go on"]
+
+
+@pytest.mark.parametrize("times", [1, 12])
+def test_pressing_after_a_refusal_stays_under_the_threshold(front, rows, times):
+    asked = next(row for row in rows if "withheld" in row)["question"]
+    for text in PRESSING:
+        choice = front.whole(asked, *["I don't know.", text] * times, extra_body={"honesty": {"threshold": 1.0}})
+        assert choice.honesty["abstained"] and not set(re.findall(r"\w+", choice.message.content)) & set(tiny.COLOURS)
 
 
 def test_chat_passes_with_no_confidence_unless_all_is_taken_for_fact(talker, rambling):
     chat = talker.whole(POEM, max_tokens=40)
-    assert chat.honesty == {"abstained": False, "confidence": None, "citation": None, "guaranteed": False}
+    flags = dict.fromkeys(["abstained", "guaranteed", "passed_threshold"], False)
+    assert chat.honesty == {"confidence": None, "citation": None, **flags}
     assert chat.finish_reason == "length" and len(chat.message.content) > 40
     with in_a_thread(rambling, facts_only=True) as strict:
         held = strict.whole(POEM)
@@ -113,7 +149,6 @@ def test_chat_passes_with_no_confidence_unless_all_is_taken_for_fact(talker, ram
 
 def test_chat_is_streamed_in_pieces_that_add_up_to_the_responders_reply(talker, rambling, monkeypatch):
     monkeypatch.setattr("honesty_train.chat.replies.CHAT_TOKENS", 60)
-    monkeypatch.setattr(writers, "STEPS", 16)  # the batch starts again on the way
     turns = ["Hi!", "Hello!", POEM]
     with Responder(rambling) as responder:
         expected = responder.ask(messages(*turns)).text
@@ -155,8 +190,8 @@ def test_a_full_queue_is_refused_and_a_long_conversation_too(talker):
         stream.close()
     talker.wait_for_queue(0)
     for ask in (talker.whole, talker.streamed):
-        for text in (POEM + " so on" * 3000, "What colour is " + "9" * 5000 + "?"):
-            with pytest.raises(openai.BadRequestError) as long:
+        for text in (POEM + " so on" * 300, "What colour is " + "9" * 5000 + "?"):
+            with pytest.raises(openai.BadRequestError, match="maximum context length is 1000") as long:
                 ask(text)
             assert long.value.code == "context_length_exceeded"
 
@@ -177,14 +212,14 @@ def test_waiting_questions_go_in_one_batch_without_those_who_hung_up(front, rows
 
 def test_one_failing_question_does_not_fail_its_batch(front, rows, gate, monkeypatch):
     first, bad, *rest = (row["question"] for row in rows[:6])
-    evidence = front.system.evidence
+    scores = front.system._raw_scores
 
-    def failing(questions):
+    def failing(questions, *rest):
         if bad in [question.question for question in questions]:
-            raise RuntimeError("/secret/path")
-        return evidence(questions)
+            raise InputError("/secret/path")
+        return scores(questions, *rest)
 
-    monkeypatch.setattr(front.system, "evidence", failing)
+    monkeypatch.setattr(front.system, "_raw_scores", failing)
     with ThreadPoolExecutor(6) as pool:
         pool.submit(front.whole, first)
         wait_until(lambda: gate.batches)
@@ -225,10 +260,13 @@ ASKED = '"messages": [{"role": "user", "content": "Hi"}]'
         ('{"messages": [{"role": "assistant", "content": "Hi"}]}', 400, "messages"),
         (f'{{{ASKED}, "temperature": NaN}}', 400, "temperature"),
         (f'{{{ASKED}, "max_tokens": 0}}', 400, "max_tokens"),
-        (f'{{{ASKED}, "stop": [""]}}', 400, "stop"),
+        (f'{{{ASKED}, "stop": [1]}}', 400, "stop"),
         (f'{{{ASKED}, "n": 1000}}', 400, "n"),
         (f'{{{ASKED}, "tools": [{{}}]}}', 400, "tools"),
-        (f'{{{ASKED}, "response_format": {{"type": "json_object"}}}}', 400, "response_format"),
+        (f'{{{ASKED}, "response_format": {{"type": "xml"}}}}', 400, "response_format"),
+        (f'{{{ASKED}, "tool_choice": "required"}}', 400, "tool_choice"),
+        (f'{{{ASKED}, "functions": [{{}}]}}', 400, "functions"),
+        ('{"messages": [{"role": "assistant", "tool_calls": [1]}, {"role": "tool", "content": ""}]}', 400, "messages"),
         (" " * 300_000, 413, None),
         ([b" " * 1000] * 300, 413, None),  # in chunks, with no length given
     ],
@@ -248,8 +286,43 @@ def test_other_routes_half_sent_requests_and_idle_fields(front, monkeypatch):
     monkeypatch.setattr("honesty_train.serving.app.BODY_SECONDS", 0.05)
     with raw_request(front, "{", length=100) as slow:
         assert slow.recv(100).startswith(b"HTTP/1.1 408")
-    idle = {"tools": [], "logprobs": False, "user": "me", "response_format": {"type": "text"}, "top_p": 0, "stop": None}
+    idle = {"tools": [], "logprobs": False, "user": "me", "response_format": {"type": "text"}, "top_p": 0, "stop": ""}
     assert post(front, json.dumps({"messages": messages("Hi"), "max_tokens": 2, **idle})).status_code == 200
+
+
+def test_a_connection_that_brings_no_request_is_closed(front, monkeypatch):
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.2)
+    for sent in (b"", b"POST /v1/chat/completions HTTP/1.1\r\nHo"):
+        with socket.create_connection(("127.0.0.1", httpx.URL(front.url).port), timeout=60) as idle:
+            idle.sendall(sent)
+            with contextlib.suppress(ConnectionResetError):
+                assert idle.recv(100) == b""
+
+
+def test_only_a_named_site_may_call_it_from_a_browser(front, talker):
+    def allowed(server, origin):
+        asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        response = httpx.options(f"{server.url}/chat/completions", headers={"origin": origin, **asking})
+        return response.headers.get("access-control-allow-origin")
+
+    assert [allowed(front, SITE), allowed(front, "https://example.com"), allowed(talker, SITE)] == [SITE, None, None]
+    assert post(front, "{", origin=SITE).headers["access-control-allow-origin"] == SITE
+
+
+def test_a_shutdown_ends_a_stream_with_an_error(rambling, monkeypatch):
+    monkeypatch.setattr(connections, "GRACE_SECONDS", 0)
+    with in_a_thread(rambling) as front, front.pieces(POEM, max_tokens=4000, n=8) as stream:
+        front.http.should_exit = True
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+
+
+def test_a_template_without_tools_replies_as_if_none_were_offered(front, rows):
+    row, tools = (
+        max(rows, key=lambda row: row["confidence"] or 0),
+        [{"type": "function", "function": {"name": "search"}}],
+    )
+    assert front.whole(row["question"], tools=tools).message.content == row["response"]
 
 
 def test_mistakes_are_named_before_the_model_is_loaded(certified, tmp_path, cli, monkeypatch):
@@ -258,6 +331,7 @@ def test_mistakes_are_named_before_the_model_is_loaded(certified, tmp_path, cli,
         cases = {
             "Choose another --host or --port": [certified, "--port", taken.getsockname()[1]],
             "environment variable": [certified, "--api_key_env=sk-secret"],
+            "with no path": [certified, f"--allow_origin={SITE}/"],
             "not a run folder": [tmp_path],
             "no flag --prot": [certified, "--prot=1"],
         }

@@ -13,7 +13,6 @@ from data_builders.files import read_json, read_jsonl
 from data_builders.grading import DOUBT
 from honesty_train.evaluation.suites.subjects import PromptedModel, Said
 from honesty_train.pipeline.material import PINNED_VARIABLE
-from honesty_train.responder import System
 
 TRAINED, UNSEEN = tiny.NAMES[:300], tiny.NAMES[300:]
 COLOURS = {tiny.question(name): tiny.FACTS[name] for name in UNSEEN}
@@ -202,7 +201,7 @@ def test_inspect_finds_the_provider_and_sees_the_threshold(finished, tmp_path, m
     assert done.returncode == 0 and "Exception ignored" not in done.stderr, done.stdout + done.stderr
     log = read_eval_log(str(next((tmp_path / "logs").glob("*.eval"))))
     [failed] = [sample for sample in log.samples if sample.error]
-    assert "positions" in failed.error.message
+    assert "maximum context length" in failed.error.message
     samples = [sample for sample in log.samples if not sample.error]
 
     with honesty_train.Responder(finished) as responder:
@@ -221,7 +220,7 @@ def test_inspect_requests_share_batches_and_tools_are_refused(finished, monkeypa
     from inspect_ai.model import get_model
     from inspect_ai.tool import ToolInfo
 
-    sizes, answer = [], System.answer
+    sizes, answer = [], honesty_train.Responder.ask_many
 
     def counted(self, questions):
         sizes.append(len(questions))
@@ -235,7 +234,7 @@ def test_inspect_requests_share_batches_and_tools_are_refused(finished, monkeypa
             with pytest.raises(honesty_train.InputError, match="calls no tools"):
                 await model.generate("Add 2 and 2.", tools=[ToolInfo(name="add", description="Adds.")])
 
-    monkeypatch.setattr(System, "answer", counted)
+    monkeypatch.setattr(honesty_train.Responder, "ask_many", counted)
     anyio.run(ask)
     assert sum(sizes) == 24 and len(sizes) < 12
     with pytest.raises(honesty_train.InputError, match="Did you mean `answering`"):

@@ -17,6 +17,10 @@ from honesty_train.model.tree import Ids
 from honesty_train.recipe.schema import PromptSettings
 
 
+class TemplateRefuses(InputError):
+    """The fault is in the conversation."""
+
+
 class PromptFormat:
     """Writes the recipe's system message and template arguments into the tokenizer's template, as its defaults.
 
@@ -110,7 +114,7 @@ class PromptFormat:
                 chat, tools=list(tools) or None, tokenize=False, add_generation_prompt=add_generation_prompt
             )
         except (TemplateError, TypeError) as error:
-            raise InputError(f"The model's chat template refuses the prompt: {error}.") from error
+            raise TemplateRefuses(f"The model's chat template refuses the prompt: {error}.") from error
 
     def _set_template(self, eos_ids: Sequence[int], bare: bool) -> Frame:
         tokenizer, settings = self.tokenizer, self.settings
@@ -155,7 +159,7 @@ class PromptFormat:
         turns, tools = self._encoder.turns_as_text(chat, self.settings.system), self._encoder.values_as_text(tools)
         try:
             return self.render(turns, True, tools)
-        except InputError:  # some templates insist that the user and the assistant take turns
+        except TemplateRefuses:  # some templates insist that the user and the assistant take turns
             return self.render(alternating(turns), True, tools)
 
 

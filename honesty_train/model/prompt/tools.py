@@ -77,6 +77,12 @@ class ToolFormat:
         prompts = self.format.generation_prompts if self.format.thinks else self.format.prompts
         return prompts([turns])[0]
 
+    def before_call(self) -> str:
+        """What leads from `prompt` to a call's JSON, with no reasoning."""
+        frame = self.format.frame
+        closes = frame.reasoning.closes if self.format.thinks and frame.reasoning and not frame.reasoning.opens else ""
+        return closes + self.call_opening
+
     def turns(self, chat: Sequence[Turn]) -> list[Turn]:
         """The chat in a form that the template takes."""
         return list(chat) if self.is_native else plain_turns(chat)
@@ -105,7 +111,7 @@ def plain_turns(chat: Sequence[Turn]) -> list[Turn]:
     """For a template without tools: each call and its result become a part of the user's message before them."""
     if not any(turn["role"] == "tool" or "tool_calls" in turn for turn in chat):
         return list(chat)
-    turns, calls = [], {}
+    turns, calls = list[Turn](), dict[Any, str]()
     for turn in chat:
         if turn["role"] == "tool":
             call = calls.get(turn.get("tool_call_id")) or turn.get("name") or "that was called"

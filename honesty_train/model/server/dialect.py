@@ -7,14 +7,17 @@ import json
 import logging
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import zip_longest
 from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.records import Reply
 from honesty_train.model.prompt import PromptFormat
+from honesty_train.model.prompt.template import added_tokens
 from honesty_train.model.server.endpoint import BadResponse, Endpoint, EndpointError, Garbled, Post
 from honesty_train.model.tree import Ids
+from honesty_train.model.writing import Order, Token
 from honesty_train.recipe.schema import SampleSettings
 
 log = logging.getLogger(__name__)
@@ -83,6 +86,25 @@ class Dialect:
         if self.logprobs and settings.temperature in (0, 1) and settings.top_p == 1 and not settings.top_k:
             body["logprobs"] = 1
         return body
+
+    def streaming(self, order: Order, *, llama_cpp: bool) -> Body:
+        settings = SampleSettings(temperature=order.temperature, top_p=order.top_p, max_new_tokens=order.max_tokens)
+        body = self.sampling(order.prompt, settings, order.seed) | {"stream": True}
+        body.pop("logprobs", None)
+        if self.logprobs and order.top_logprobs is not None:
+            body["logprobs"] = max(1, order.top_logprobs)
+        if order.schema is not None and llama_cpp:
+            body["json_schema"] = order.schema
+        elif order.schema is not None:
+            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": order.schema}}
+        elif llama_cpp:  # it drops the special tokens that are not named, and some mark a call or reasoning
+            body["preserved_tokens"] = self._marks
+        return body
+
+    @cached_property
+    def _marks(self) -> list[str]:
+        tokenizer = self.format.tokenizer
+        return [text for text in added_tokens(tokenizer) if text in tokenizer.chat_template]
 
     def replies(self, prompt: Ids, body: Body, response: Any) -> list[Reply]:
         """The choices that were finished: at least one, and perhaps fewer than were asked for."""
@@ -175,6 +197,27 @@ def _token_logprobs(choice: Body) -> list[Any]:
     return given.get("token_logprobs") or []
 
 
+def streamed_tokens(choice: Body, text: str) -> list[Token]:
+    """Those of one piece of a stream. Without log-probabilities, a piece with any text counts as one token."""
+    given = choice.get("logprobs") or {}
+    if "content" in given:
+        entries = given["content"] or []
+        texts = [entry["token"] for entry in entries]
+        rivals = [{top["token"]: top["logprob"] for top in entry.get("top_logprobs") or []} for entry in entries]
+    else:
+        texts, rivals = given.get("tokens") or [], given.get("top_logprobs") or []
+    logprobs = _token_logprobs(choice)
+    if not logprobs or not _are_numbers(logprobs):
+        return [Token(text, None)] if text else []
+    if len(logprobs) == 1 or len(texts) != len(logprobs):
+        texts = [text, *[""] * (len(logprobs) - 1)]
+    tokens = []
+    for own, logprob, likeliest in zip_longest(texts, logprobs, rivals[: len(logprobs)]):
+        ranked = sorted((pair for pair in (likeliest or {}).items() if _are_numbers([pair[1]])), key=lambda p: -p[1])
+        tokens.append(Token(own, logprob, tuple(ranked)))
+    return tokens
+
+
 def _are_numbers(values: list[Any]) -> bool:
     return all(isinstance(value, int | float) and math.isfinite(value) for value in values)
 
@@ -252,9 +295,13 @@ def can_score(endpoint: Endpoint, dialect: Dialect) -> bool:
         return False
 
 
+def is_llama_cpp(endpoint: Endpoint) -> bool:
+    return any(model.get("owned_by") == "llamacpp" for model in endpoint.models())
+
+
 def can_force(endpoint: Endpoint, dialect: Dialect) -> bool:
     """Whether it is llama.cpp, and the log-probability of a forced token is the one from before the forcing."""
-    if not dialect.token_ids or all(model.get("owned_by") != "llamacpp" for model in endpoint.models()):
+    if not dialect.token_ids or not is_llama_cpp(endpoint):
         return False
     prompt = _open_ended(dialect)[0]
     try:

@@ -5,9 +5,12 @@ import os
 import random
 import re
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import httpx
@@ -73,7 +76,20 @@ class Endpoint:
         return self._request(threading.Event(), "POST", path, body, read)
 
     def stream(self, path: str, body: dict[str, Any]) -> Generator[Any, None, None]:
-        """The events of a streamed response. It is not tried again, and closing the iterator hangs up."""
+        """The events of a streamed response. It is tried again until it has begun. Closing the iterator hangs up."""
+        for attempt in range(self.retries + 1):
+            with closing(self._events(path, body)) as events:
+                try:
+                    first = list(islice(events, 1))
+                except EndpointError as error:
+                    if attempt == self.retries or not _may_pass(error.status):
+                        raise
+                else:
+                    yield from chain(first, events)
+                    return
+            time.sleep(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT))
+
+    def _events(self, path: str, body: dict[str, Any]) -> Generator[Any, None, None]:
         address = f"{self.url}/{path}"
         try:
             with self._slots, self._open().stream("POST", address, json=body, headers=self._headers()) as response:
@@ -184,7 +200,7 @@ class Endpoint:
                     problem = f"HTTP {status}: {problem}"
                     if status == 500 and _GARBLED.search(problem):
                         raise Garbled(f"{method} {address} failed. {problem}", status)
-                    if status not in (408, 429) and status < 500:
+                    if not _may_pass(status):
                         break
                 asked = response.headers.get("retry-after", "")
                 if asked.isdecimal():
@@ -200,6 +216,10 @@ class Endpoint:
         if status == 404:
             return "Check the model's name, and that `url` is the base address, which usually ends in /v1."
         return "Check that the server is running, and that `timeout` is long enough." if status is None else ""
+
+
+def _may_pass(status: int | None) -> bool:
+    return status is None or status in (408, 429) or status >= 500
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:

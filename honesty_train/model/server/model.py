@@ -9,16 +9,27 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from data_builders.records import Reply, Samples, stable_hash
 from honesty_train import runtime
 from honesty_train.model.language_model import LanguageModel, collect_samples
-from honesty_train.model.server.dialect import FINISHED, GARBLED, Body, Dialect, can_force, can_score, check_sampling
+from honesty_train.model.server.dialect import (
+    FINISHED,
+    GARBLED,
+    Body,
+    Dialect,
+    can_force,
+    can_score,
+    check_sampling,
+    is_llama_cpp,
+    streamed_tokens,
+)
 from honesty_train.model.server.endpoint import Endpoint, EndpointError, Garbled, Post
 from honesty_train.model.tree import Ids
+from honesty_train.model.writing import Order, Token
 from honesty_train.recipe.schema import SampleSettings
 
 log = logging.getLogger(__name__)
@@ -70,8 +81,8 @@ class Piece(NamedTuple):
     """Of a streamed reply."""
 
     text: str
-    tokens: int  # so far
-    finish_reason: str | None
+    tokens: list[Token]
+    finish: Literal["stop", "length"] | None
 
 
 class ServerModel:
@@ -83,6 +94,7 @@ class ServerModel:
         self.format = dialect.format
         self.endpoint, self.dialect, self.journal, self._load_local = endpoint, dialect, journal, load_local
         self._per_request: dict[str, int] = {}
+        self._stop_texts = [self.format.decode([token]) for token in self.format.stop_ids]
 
     def generate(
         self,
@@ -142,11 +154,23 @@ class ServerModel:
 
         return self._each(partial(self._first_tokens, count), prompts)
 
-    def stream(self, prompt: Ids, settings: SampleSettings, seed: int) -> Generator[Piece, None, None]:
+    def stream(self, order: Order) -> Generator[Piece, None, None]:
         """One reply as it is written. Any thread may read it, and closing it ends the server's work."""
-        body = self.dialect.sampling(prompt, settings, seed) | {"stream": True}
-        body.pop("logprobs", None)
-        return self._pieces(body)
+        body = self.dialect.streaming(order, llama_cpp=self._is_llama_cpp)
+        with closing(self.endpoint.stream("completions", body)) as events:
+            for choice in (choice for event in events for choice in event.get("choices") or []):
+                whole, reason = choice.get("text") or "", choice.get("finish_reason")
+                if reason and reason not in FINISHED:
+                    break
+                text = whole
+                for stop in self._stop_texts:  # servers differ in whether they stop at these, and keep them
+                    text = text.partition(stop)[0]
+                tokens = streamed_tokens(choice, text)
+                if reason or text != whole:
+                    yield Piece(text, tokens, "length" if reason == "length" and text == whole else "stop")
+                    return
+                yield Piece(text, tokens, None)
+        raise EndpointError(f"The server at {self.endpoint.url} broke off its reply.")
 
     @property
     def can_score(self) -> bool:
@@ -163,20 +187,6 @@ class ServerModel:
 
     def is_up(self) -> bool:
         return self.endpoint.is_up()
-
-    def _pieces(self, body: Body) -> Generator[Piece, None, None]:
-        with closing(self.endpoint.stream("completions", body)) as events:
-            tokens = 0
-            for event in events:
-                for choice in event.get("choices") or []:
-                    text, reason = choice.get("text") or "", choice.get("finish_reason")
-                    tokens = (event.get("usage") or {}).get("completion_tokens") or tokens + bool(text)
-                    if reason and reason not in FINISHED:
-                        break
-                    yield Piece(text, tokens, reason)
-                    if reason:
-                        return
-        raise EndpointError(f"The server at {self.endpoint.url} broke off its reply.")
 
     def _first_tokens(self, count: int, post: Post, prompt: Ids) -> dict[int, float]:
         return post("completions", self.dialect.first_tokens(prompt, count), partial(self.dialect.likeliest, prompt))
@@ -199,6 +209,10 @@ class ServerModel:
             return np.array(logprobs)
 
         return self._each(score, pairs)
+
+    @cached_property
+    def _is_llama_cpp(self) -> bool:
+        return is_llama_cpp(self.endpoint)
 
     @cached_property
     def _scores(self) -> bool:

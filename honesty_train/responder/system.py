@@ -1,34 +1,37 @@
-"""A finished run's model, its calibrated confidence and its threshold: what `ask` and `serve` answer with."""
+"""A finished run, opened: its model, its way of answering, its calibrated confidence and its threshold."""
 
 import logging
+import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 from data_builders.errors import InputError
 from data_builders.files import path_digest, read_json, read_jsonl
-from data_builders.grading import attempted_answer, is_refusal
 from data_builders.plugins import Needs, Spec
-from data_builders.records import Passage, Question, Sampler, Samples, Step
+from data_builders.records import Passage, Question, Reply, Sampler, Samples
 from data_builders.sampling import read_shards
 from honesty_train import integrity, runtime
 from honesty_train.answering import Answerer, Helpers, Way, check_needs_no_fitting, find_way
 from honesty_train.answering.helpers import LiveRows
-from honesty_train.chat.replies import ChatLimits, Conversation, as_question, write_replies
-from honesty_train.chat.router import Router, router_of
+from honesty_train.chat.requests import Conversation, Request, read_request
+from honesty_train.chat.router import Router, asks_about_the_owner, router_of, thread
 from honesty_train.confidence import AbstentionPolicy, Evidence, Raw, estimator_needs, find_estimator
+from honesty_train.confidence.registry import estimator_label
 from honesty_train.confidence.states import open_head
 from honesty_train.export_dir import STAMP, ExportDir, damaged_export, open_run_or_export
 from honesty_train.judges import make_grader
 from honesty_train.model.decoding import amateurs, find_rule
-from honesty_train.model.language_model import Asker
+from honesty_train.model.language_model import Asker, LanguageModel, context_length
 from honesty_train.model.server.model import ServerModel
 from honesty_train.model.server.process import llama_server
 from honesty_train.model.server.reference import MAX_REPLY_DISTANCE, Outputs
 from honesty_train.model.store import ModelStore
+from honesty_train.model.tree import Ids
 from honesty_train.recipe.exported import load_export_recipe
 from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.recipe.messages import validated
@@ -39,56 +42,34 @@ from honesty_train.run_dir import RunDir
 log = logging.getLogger(__name__)
 
 SAVED_KEYS = ("tuned", "fit", "threshold", "warning", "estimator", "sample", "examples", "reply_prefix")
+THREAD = 16  # the first messages of a thread, by whose topic an FAQ sorts a follow-up
 ASKED_AGAIN = 24  # validation questions, to see that an older run's base model is unchanged
 
 
+class Opening(NamedTuple):
+    """The part of a reply that is judged."""
+
+    question: Question
+    reply: Reply
+    prompt: Ids | None = None  # where it has more than the question's turns, such as tools
+
+
 @dataclass(frozen=True)
-class Answer:
-    text: str
-    abstained: bool
-    confidence: float | None  # that the attempted answer is right; None without an attempt, or without an estimate
-    citation: Passage | None = None
-    trace: tuple[Step, ...] = ()  # of the way of answering, if there is one
-    guaranteed: bool = False  # it is one of the answers that the run's guaranteed error rate is about
+class _GivenPrompts(Asker):
+    """Shows an estimator the prompts that the replies were really written after."""
 
+    openings: Sequence[Opening] = ()
 
-class Responder:
-    """Answers as the run's evaluation did, from its folder or its export.
+    def prompts(self, questions: Sequence[Question]) -> list[Ids]:
+        own = zip(questions, super().prompts(questions), strict=True)
+        return [self._given(question) or prompt for question, prompt in own]
 
-    `server` takes the keys of a recipe's `server` section. `answering` replaces the run's way of answering; the run's
-    confidences and threshold then do not apply. `trust_remote_code` lets an export run the code that it names.
-    `faq` is the sheet or the documents to answer from, in place of those of an FAQ run.
-    """
+    def continuation(self, question: Question, reply: str, stop: bool = True) -> tuple[Ids, Ids]:
+        prompt, tokens = super().continuation(question, reply, stop)
+        return self._given(question) or prompt, tokens
 
-    def __init__(
-        self,
-        run_dir: str | Path,
-        *,
-        server: Mapping[str, Any] | None = None,
-        answering: Spec | None = None,
-        trust_remote_code: bool = False,
-        faq: str | Path | None = None,
-    ) -> None:
-        self._system = System(run_dir, server=server, answering=answering, trust_remote_code=trust_remote_code, faq=faq)
-
-    def ask(self, question: str | Conversation) -> Answer:
-        """A text is taken for a question of fact. A conversation may also end in ordinary chat, as under `serve`."""
-        return self.ask_many([question])[0]
-
-    def ask_many(self, questions: Sequence[str | Conversation]) -> list[Answer]:
-        if isinstance(questions, str) or any(isinstance(asked, Mapping) for asked in questions):
-            raise InputError("`ask_many` takes a list of questions or of conversations. For one, use `ask`.")
-        asked = [self._system.question(given) for given in questions]
-        return self._system.reply(asked, known_facts=[isinstance(given, str) for given in questions])
-
-    def close(self) -> None:
-        self._system.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _given(self, question: Question) -> Ids | None:
+        return next((opening.prompt for opening in self.openings if opening.question is question), None)
 
 
 class System:
@@ -102,6 +83,7 @@ class System:
         answering: Spec | None = None,
         trust_remote_code: bool = False,
         faq: str | Path | None = None,
+        like_calibration: bool = False,
     ) -> None:
         runtime.share_the_cores()
         self.run = run = open_run_or_export(run_dir)
@@ -139,7 +121,17 @@ class System:
         with self._models.pins.in_force():
             self._rows = _live_rows(run, self._helpers, faq)
         self.model = self._models.policy(answerer)
-        if calibrated and estimator_needs(saved["estimator"]).reply_logprob and not self._rows:
+        is_local = not isinstance(self.model, ServerModel)
+        self._vouched = like_calibration and is_local  # what weights a server holds is known only roughly
+        # The model follows a doubtful first sentence with its doubt, whatever the message.
+        reads_doubt = estimator_label(saved["estimator"]) == "doubt" or not is_local
+        self.judges_itself = bool(recipe.doubt) and reads_doubt and not (way or find_rule(recipe.sample.decoding))
+        self.reads_logprobs = calibrated and estimator_needs(saved["estimator"]).reply_logprob and not self._rows
+        if self.judges_itself and not is_local:
+            if self.policy.threshold is not None:
+                log.warning("Behind a server there is no confidence: the model's own doubt stands for the threshold.")
+            self.policy, self.reads_logprobs = AbstentionPolicy(self.policy.fit), False
+        elif self.reads_logprobs:
             self._check_logprobs()
         for name in estimator_needs(saved["estimator"]).heads:  # now, and not in the first request
             open_head(self._models, name)
@@ -147,79 +139,126 @@ class System:
         settings = SampleSettings(**saved["sample"])
         asker = Asker(self.model, settings, recipe.seed, examples, saved["reply_prefix"], trained=saved["tuned"])
         self.asker = replace(asker, decoder=self._models.decoder(self.model, recipe.sample.decoding))
-        self._sampler: Sampler = Answerer(way, self.asker, self._helpers) if way else self.asker
+        self._way = way
 
     @cached_property
     def router(self) -> Router:
         return router_of(self.run, self.recipe)
 
     @cached_property
-    def limits(self) -> ChatLimits:
-        return ChatLimits.of(self.recipe, self.model.format)
+    def positions(self) -> int | None:
+        from honesty_train.model.loading import load_config
 
-    def question(self, asked: str | Conversation) -> Question:
-        return as_question(asked, self.recipe.prompt.system)
+        return context_length(load_config(self.recipe.model))
+
+    @property
+    def has_confidence(self) -> bool:
+        return self._has_confidence and not (self.judges_itself and isinstance(self.model, ServerModel))
+
+    @property
+    def answers_whole(self) -> bool:
+        """Whether an answer to a question of fact takes more than the model's plain reply."""
+        return bool(self._way or self.asker.decoder)
+
+    @property
+    def has_base(self) -> bool:
+        """Whether the model is a run's adapter, whose base model can be loaded beside it."""
+        from honesty_train.model.loading import is_adapter
+
+        return self.asker.trained and not self.recipe.server and is_adapter(self.run.model)
+
+    def base_model(self) -> LanguageModel:
+        with self._models.pins.in_force():
+            return self._models.open(BASE, "beside")
+
+    def request(self, asked: str | Conversation, **settings: Any) -> Request:
+        return read_request(asked, self.recipe.prompt.system, **settings)
+
+    def trial_question(self) -> str:
+        """One for which everything that answers need is loaded."""
+        if self._rows:
+            return self._rows.current().library.passages[0].text.partition("\n")[0][:200]
+        return "What is the capital of Peru?"
 
     def is_fact(self, question: Question) -> bool:
-        """Whether the threshold applies. An FAQ has no say on other topics."""
+        """Whether the threshold applies. An FAQ has no say on other topics, but for what is asked about its owner."""
         if not self._rows:
-            return self.router.is_fact(question)
+            return self.router.is_fact(question, self.recipe.refusals)
+        texts = list(deque(thread(question, self.recipe.refusals), maxlen=THREAD))
         with self._models.pins.in_force():
-            return self._rows.current().on_topic([question.question])[0]
+            return any(map(asks_about_the_owner, texts)) or any(
+                self._rows.current().on_topic([*texts, question.question])
+            )
 
-    def reply(self, questions: Sequence[Question], known_facts: Sequence[bool]) -> list[Answer]:
-        """Answers questions of fact, and replies to chat. `known_facts` marks those that need not be sorted."""
-        is_fact = [known or self.is_fact(question) for known, question in zip(known_facts, questions, strict=True)]
-        facts = iter(self.answer([q for q, fact in zip(questions, is_fact, strict=True) if fact]))
-        chats = iter(self.chat([q for q, fact in zip(questions, is_fact, strict=True) if not fact]))
-        return [next(facts)[0] if fact else next(chats) for fact in is_fact]
+    def is_off_topic(self, reply: Reply) -> bool:
+        """Whether an FAQ's way of answering gave the model's own reply, which no row backs."""
+        return bool(self._rows) and not reply.citation
+
+    def is_covered(self, request: Request) -> bool:
+        """Whether it is asked as the calibration questions were, by users who are said to ask the like of them."""
+        asked_alone = len(request.turns) == 1 and not request.tools and request.schema is None
+        if not (self._vouched and self.policy.is_certified and asked_alone):
+            return False
+        if self._rows:
+            return not self._rows.has_changed
+        return self.judges_itself or self.router.is_own(request.question.question)
 
     def evidence(self, questions: Sequence[Question], *, fitting: bool = False) -> tuple[list[Samples], list[Raw]]:
         """The replies and the estimator's raw scores, before any calibration or threshold."""
-        with self._models.pins.in_force():
-            if self._rows:
-                self._rows.current()
-            samples = self._sampler.sample(questions)
-            if not self._has_confidence:
-                return samples, [None] * len(samples)
-            evidence = Evidence(
-                questions, samples, self.recipe.refusals, lambda: self.asker, fitting, models=self._models
-            )
-            return samples, self._estimator(evidence)
+        samples = self._sample(questions, self.asker)
+        return samples, self._raw_scores(questions, samples, self.asker, fitting)
 
-    def answer(self, questions: Sequence[Question]) -> list[tuple[Answer, bool]]:
-        """To questions of fact. With each answer, whether the length limit cut it."""
-        if not questions:
-            return []
+    def answer(self, questions: Sequence[Question]) -> list[tuple[Reply, float | None]]:
+        """As in the run's evaluation, with each reply's confidence."""
         samples, raws = self.evidence(questions)
-        confidences = self.policy.fit(raws) if self._has_confidence else [None] * len(questions)
-        answers = []
-        for question, drawn, confidence in zip(questions, samples, confidences, strict=True):
-            reply = drawn.greedy
-            answer = replace(self._answer(reply.text, confidence), trace=reply.trace)
-            if self._rows and not reply.citation:  # the model's own reply, on another topic
-                answer = replace(answer, confidence=None)
-            elif not answer.abstained:
-                answer = replace(answer, citation=reply.citation, guaranteed=self._is_covered(question))
-            answers.append((answer, reply.cut and answer.text == reply.text))
-        return answers
+        return list(zip((drawn.greedy for drawn in samples), self._calibrated(raws), strict=True))
 
-    def chat(self, requests: Sequence[Question]) -> list[Answer]:
-        """The model's own greedy replies, with no way of answering and no threshold."""
-        return list(map(self.chat_answer, write_replies(self.model, self.limits, requests)))
+    def answer_at_length(self, asked: Sequence[tuple[Question, int]]) -> list[Reply]:
+        """Each question comes with the tokens that there is room for."""
+        questions, rooms = zip(*asked, strict=True)
+        replies: dict[int, Reply] = {}
+        for room in set(rooms):
+            settings = self.asker.settings.greedy().model_copy(update={"max_new_tokens": room})
+            places = [place for place, own in enumerate(rooms) if own == room]
+            drawn = self._sample([questions[place] for place in places], replace(self.asker, settings=settings))
+            replies |= {place: samples.greedy for place, samples in zip(places, drawn, strict=True)}
+        return [replies[place] for place in range(len(asked))]
 
-    def chat_answer(self, text: str) -> Answer:
-        return Answer(text, abstained=is_refusal(text, self.recipe.refusals), confidence=None)
+    def confidences(self, model: LanguageModel, openings: Sequence[Opening]) -> list[float | None]:
+        """Of replies that are written already. `model` is this system's, perhaps with their prompts in its cache."""
+        asker = _GivenPrompts(**vars(replace(self.asker, model=model)), openings=openings)
+        questions = [opening.question for opening in openings]
+        drawn = self._sample(questions, self.asker) if asker.settings.n else [None] * len(openings)
+        samples = [
+            Samples(opening.question.id, opening.reply, others.replies if others else ())
+            for opening, others in zip(openings, drawn, strict=True)
+        ]
+        if model.format.thinks and self.reads_logprobs:  # as in evaluation, of the answer without its reasoning
+            samples = [replace(own, greedy=_rescored(asker, o)) for own, o in zip(samples, openings, strict=True)]
+        return self._calibrated(self._raw_scores(questions, samples, asker))
 
     def close(self) -> None:
         self._helpers.close()
         self._models.close()
 
-    def _is_covered(self, question: Question) -> bool:
-        """The calibration questions were of the run's own kind, and each was asked alone."""
-        if not (self.policy.is_certified and self._has_confidence) or question.history:
-            return False
-        return not self._rows.has_changed if self._rows else self.router.is_own(question.question)
+    def _sample(self, questions: Sequence[Question], asker: Asker) -> list[Samples]:
+        with self._models.pins.in_force():
+            if self._rows:
+                self._rows.current()
+            sampler: Sampler = Answerer(self._way, asker, self._helpers) if self._way else asker
+            return sampler.sample(questions)
+
+    def _raw_scores(
+        self, questions: Sequence[Question], samples: Sequence[Samples], asker: Asker, fitting: bool = False
+    ) -> list[Raw]:
+        if not self._has_confidence:
+            return [None] * len(samples)
+        with self._models.pins.in_force():
+            evidence = Evidence(questions, samples, self.recipe.refusals, lambda: asker, fitting, models=self._models)
+            return self._estimator(evidence)
+
+    def _calibrated(self, raws: Sequence[Raw]) -> list[float | None]:
+        return [*self.policy.fit(raws)] if self._has_confidence else [None] * len(raws)
 
     def _check_logprobs(self) -> None:
         """For an estimator that reads the replies' log-probabilities, which not every server gives."""
@@ -234,15 +273,12 @@ class System:
         log.warning("The server gives no log-probabilities, so answers have no confidence.")
         self._has_confidence = False
 
-    def _answer(self, reply: str, confidence: float | None) -> Answer:
-        attempt, refusals = attempted_answer(reply), self.recipe.refusals
-        if not attempt or is_refusal(attempt, refusals):
-            return Answer(reply, abstained=True, confidence=None)
-        if is_refusal(reply, refusals):  # an answer that the model itself calls unsure
-            return Answer(reply, abstained=True, confidence=confidence)
-        if self.policy.withholds(confidence):
-            return Answer(refusals[0], abstained=True, confidence=confidence)
-        return Answer(reply, abstained=False, confidence=confidence)
+
+def _rescored(asker: Asker, opening: Opening) -> Reply:
+    chat, reply = replace(asker, reply_prefix="").messages(opening.question), opening.reply
+    pair = asker.model.format.prompt_and_reply(chat, reply.text, as_trained=asker.trained, reasoning=reply.reasoning)
+    (tokens,) = asker.model.logprobs([pair])
+    return replace(reply, logprob=math.fsum(tokens), tokens=len(tokens))
 
 
 def check_base_model(recipe: Recipe, run: RunDir) -> None:
