@@ -66,7 +66,8 @@ def test_ask_gives_the_replies_of_its_evaluation(commit, run, released, cli):
         status, output, errors = cli("ask", run, row["question"], "--json")
         assert status == 0 and "another version of the grader" in errors, errors
         said = json.loads(output)
-        assert said["text"] == row["response"]
+        goes_on = row["cut"] and not said["abstained"]  # past the limit for grading
+        assert said["text"][: len(row["response"]) if goes_on else None] == row["response"]
         if not said["abstained"]:
             assert said["confidence"] == pytest.approx(row["confidence"], abs=1e-3)
 
