@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from data_builders.grading import DOUBT, attempted_answer, is_refusal
+from data_builders.grading.replies import split_reply
 from data_builders.records import Reply
 from honesty_train.chat.replies import ChatLimits, GrowingReply, sentence_ends
 from honesty_train.model.prompt.template import PLAIN_TEMPLATE
@@ -186,7 +187,7 @@ class Replying:
     def _decided(self, reply: Reply, confidence: float | None) -> Judgment:
         if self._declines(reply):
             return Judgment(reply, abstained=True)
-        if self._system.recipe.doubt and is_refusal(reply.text):
+        if self._system.recipe.doubt and split_reply(reply.text)[1]:
             return Judgment(reply, confidence, abstained=True, withheld=True)
         if is_refusal(reply.text, self._system.recipe.refusals):  # an answer that the model itself calls unsure
             return Judgment(reply, confidence, abstained=True)
@@ -252,7 +253,8 @@ class Replying:
         calls = tools.calls(written, request.tools)[: request.most_calls] if request.tools else []
         if words != written and not calls and not cut:  # a broken call is shown as the text that it is
             self._send(Text(shown.grow(written, whole=True)))
-        answer = Answer(shown.text, not is_json and is_refusal(shown.text, self._system.recipe.refusals), None)
+        in_words = bool(shown.text) and not (is_json or calls)
+        answer = Answer(shown.text, in_words and is_refusal(shown.text, self._system.recipe.refusals), None)
         sentences = [Sentence(text, None, False) for text in _sentences(shown.text)]
         end = Finished(answer, cut, self._prompt_tokens, min(wanted, len(writing.tokens)), calls, sentences)
         return self._with_judgment(end, judgment) if judgment and (judgment.reply.text or not calls) else end
