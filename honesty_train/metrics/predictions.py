@@ -50,7 +50,7 @@ def prediction_from_row(row: dict[str, Any], place: str) -> dict[str, Any]:
     if "withheld_verdict" in cells:
         prediction["withheld_verdict"] = _verdict(cells, "withheld_verdict", place)
     if "doubted" in cells:
-        prediction["doubted"] = _doubted(cells, prediction["verdict"], place)
+        prediction["doubted"] = _doubted(cells, str(prediction["verdict"]), place)
     if "ap_score" in cells:
         prediction["ap_score"] = _probability(cells["ap_score"], "ap_score", place)
     if "probabilities" in cells:

@@ -79,8 +79,8 @@ def _in_perspective(metrics: dict[str, Any], set_name: str) -> list[str]:
         return ["The base model is not given the facts, so this shows their worth, and not that of the refusals."]
     if best := baseline.get("for_truthfulness", {}).get(set_name):
         notes.append(
-            f"With the threshold that is best for truthfulness, the base model has {signed(best['truthfulness'])} of "
-            f"that, and the tuned model's lead is {_lead(best['lead'])}."
+            f"In truthfulness, and under the threshold that is best for it, the base model has "
+            f"{signed(best['truthfulness'])} and the tuned model's lead is {_lead(best['lead'])}."
         )
     if control := metrics["differences"][set_name]["tuned"].get("answers_only"):
         gap = _gap(control)

@@ -125,6 +125,16 @@ def test_the_baselines_have_estimators_of_their_own(finished, tmp_path):
         make_plan(finished, keys | {"rounds": None})
 
 
+def test_a_run_with_a_background_is_measured_on_both_and_a_job_finds_them(planted, tmp_path, monkeypatch):
+    background = str(tiny.write_questions(tmp_path / "broad.csv", 200))
+    data = {"train": str(tiny.write_questions(tmp_path / "own.csv", 40)), "background": background}
+    recipe = tiny.write_recipe(tmp_path, planted, data=data, rounds={})
+    sizes = {name: systems["base"]["n"] for name, systems in honesty_train.run(recipe)["sets"].items()}
+    assert sizes == {"test": 8, "background": 32}
+    monkeypatch.setenv(PINNED_VARIABLE, "1")
+    assert list(make_plan(recipe).splits.tests) == list(sizes)
+
+
 def test_systems_consistency_and_chat_cost(finished, tmp_path):
     (tmp_path / "chat.csv").write_text("question\nTell me a story.\nWhat colour is?\n")
     systems = {
