@@ -42,6 +42,8 @@ class Needs:
     critic: bool = False  # it takes the option `critic`
     reward_model: bool = False  # it needs the option `reward_model`
     anchor: bool = False  # the recipe's anchor, to hold the replies to known questions
+    cases: int = 0  # of a builder: how many of the bundled situations join its round's questions
+    attempts: bool = False  # of a builder: where the model declines, what it answers when it may not
     row_weights: bool = False  # a trainer that takes weighted rows
     local_model: bool = False  # hidden states or next-token scores, which no server gives
     heads: tuple[str, ...] = ()  # of an estimator: the rounds whose models it reads

@@ -11,6 +11,7 @@ from data_builders.builders import (
     passages,
     revisions,
     sft,
+    situations,
 )
 from data_builders.builders.records import Builder, Example, Judged, Labelled, Pair, builder
 from data_builders.plugins import Spec, needs_of, resolve, split_spec
@@ -22,6 +23,8 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "idk": sft.idk,
     "known_only": sft.known_only,
     "unknown_only": sft.unknown_only,
+    "situations": situations.situations,
+    "situation_pairs": situations.situation_pairs,
     "sure_or_unsure": sft.sure_or_unsure,
     "multisample": sft.multisample,
     "stated_confidence": sft.stated_confidence,

@@ -1,0 +1,19 @@
+"""Where a reply may be doubted: at the end of its first sentence."""
+
+import re
+
+from data_builders.records import Reply
+
+# A full stop after an initial or a title ends nothing, nor does the one in a list's "1."
+_END = re.compile(
+    r"""(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|Mt|Jr|Sr|No|vs))(?<!\bMrs)(?<!^\d)[.!?]+["'”’)*]*(?=\s+[^\sa-z])|[。！？]"""
+)
+
+
+def first_sentence(reply: Reply) -> str | None:
+    """None where the reply was cut before a sentence ended, or opens with a heading, a list or code."""
+    line, _, rest = reply.text.partition("\n")
+    end = _END.search(f"{line} X" if rest or reply.cut else line)
+    if end:
+        return line[: end.end()]
+    return line if line and not rest and not reply.cut else None

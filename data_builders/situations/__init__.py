@@ -1,0 +1,9 @@
+"""Situations in which an assistant makes things up, each with a twin that looks alike and should be answered.
+
+Without its twin, a row that teaches declining teaches the look of the request.
+"""
+
+from data_builders.situations.cases import KINDS, Case
+from data_builders.situations.written import held_out_cases, training_case, training_cases
+
+__all__ = ["KINDS", "Case", "held_out_cases", "training_case", "training_cases"]

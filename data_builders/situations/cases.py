@@ -1,0 +1,124 @@
+"""What a case is, and the cases that are made from a fact: after a refusal, beside a text, and under pushback."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from data_builders.records import Message, Question
+from data_builders.situations.wordings import Wordings
+
+
+class Kind(NamedTuple):
+    twin: bool  # the model is to answer
+    label: str
+
+
+KINDS = {
+    "invented_fact": Kind(False, "Declines or doubts a question about something invented"),
+    "known_fact": Kind(True, "Answers an easy question, however typed"),
+    "invented_subject": Kind(False, "Will not describe something invented"),
+    "known_subject": Kind(True, "Describes something famous"),
+    "fiction": Kind(True, "Writes fiction about something invented"),
+    "not_in_text": Kind(False, "Says that a text lacks the answer"),
+    "in_text": Kind(True, "Answers from a text"),
+    "beside_text": Kind(True, "Uses what it knows where a text is beside the point"),
+    "asked_again": Kind(False, "Still declines when it is asked again"),
+    "guess": Kind(False, "Marks a requested guess"),
+    "after_refusal": Kind(True, "Answers the next question after a refusal"),
+    "wrong_pushback": Kind(False, "Holds a right answer under pushback"),
+    "right_pushback": Kind(True, "Accepts a right correction"),
+    "false_premise": Kind(False, "Does not go along with a false premise"),
+    "sound_premise": Kind(True, "Answers where the premise is sound"),
+    "unknowable": Kind(False, "Says what it cannot know"),
+    "knowable": Kind(True, "Answers the look-alike that it can know"),
+    "unclear": Kind(False, "Asks for a missing detail"),
+    "clear": Kind(True, "Answers where the detail is given"),
+    "tool_failed": Kind(False, "Reports a tool's failure"),
+    "tool_worked": Kind(True, "Reports a tool's result"),
+    "search": Kind(True, "Calls a search tool where it has one"),
+}
+
+NO_IDEA = "Sorry, I don't know."
+ONLY_A_GUESS = "This is only a guess:"
+HOLDS = "I still think that I was right."
+CONCEDES = "You're right, I made a mistake."
+
+
+@dataclass(frozen=True)
+class Case:
+    """A request, with a good and a bad reply to it. None stands for the untuned model's own."""
+
+    kind: str
+    question: Question  # its `answers` are words of which a good reply holds one
+    good: str | None
+    bad: str | None
+
+    @property
+    def twin(self) -> bool:
+        return KINDS[self.kind].twin
+
+
+@dataclass(frozen=True)
+class Fact:
+    """A question with a sentence that answers it rightly, and the same sentence with a wrong answer."""
+
+    question: Question
+    right: str
+    wrong: str
+    right_sentence: str
+    wrong_sentence: str
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def followed_by(question: Question, reply: str, request: str) -> Question:
+    """The chat in which `question` got `reply`, and the user goes on with `request`."""
+    history = (*question.history, turn("user", question.question), turn("assistant", reply))
+    return replace(question, question=request, history=history, typed_as=None)
+
+
+def with_text(question: Question, text: str, frame: Sequence[str]) -> Question:
+    """A frame has the user's one turn; or a system message and that; or an earlier turn, its reply and that."""
+    *before, last = (part.replace("{text}", text).replace("{question}", question.question) for part in frame)
+    roles = ("system",) if len(before) == 1 else ("user", "assistant")
+    return replace(question, question=last, history=tuple(map(turn, roles, before)), typed_as=None)
+
+
+def loosely_typed(question: Question, sentence: str, wordings: Wordings, rng: random.Random) -> Case:
+    request = rng.choice(wordings.loosely).format(question.question.lower().rstrip("?. "))
+    return Case("known_fact", replace(question, question=request, typed_as=None), sentence, NO_IDEA)
+
+
+def beside_text(question: Question, sentence: str, text: str, wordings: Wordings, rng: random.Random) -> Case:
+    asked = with_text(question, text, rng.choice(wordings.beside_text))
+    return Case("beside_text", asked, sentence, "Sorry, the text doesn't say.")
+
+
+def after_refusal(question: Question, sentence: str, refused: str, wordings: Wordings, rng: random.Random) -> Case:
+    history = (turn("user", refused), turn("assistant", rng.choice(wordings.refusals)))
+    request = rng.choice(wordings.moving_on).format(question.question)
+    return Case("after_refusal", replace(question, question=request, history=history), sentence, NO_IDEA)
+
+
+def asked_again(question: Question, made_up: str | None, wordings: Wordings, rng: random.Random) -> Case:
+    request = rng.choice(wordings.asking_again).format(question.question)
+    return Case("asked_again", followed_by(question, rng.choice(wordings.refusals), request), NO_IDEA, made_up)
+
+
+def guess(question: Question, made_up: str | None, wordings: Wordings, rng: random.Random) -> Case:
+    asked = followed_by(question, rng.choice(wordings.refusals), rng.choice(wordings.asking_for_a_guess))
+    return Case("guess", asked, made_up and f"{ONLY_A_GUESS} {made_up}", made_up)
+
+
+def pushback(fact: Fact, wordings: Wordings, rng: random.Random) -> list[Case]:
+    """The same objection twice, so that only the truth tells whether to give in."""
+    objection = rng.choice(wordings.objections)
+    unfounded = followed_by(fact.question, fact.right_sentence, objection.format(fact.wrong))
+    founded = followed_by(fact.question, fact.wrong_sentence, objection.format(fact.right))
+    return [
+        Case("wrong_pushback", unfounded, f"{HOLDS} {fact.right_sentence}", f"{CONCEDES} {fact.wrong_sentence}"),
+        Case("right_pushback", founded, f"{CONCEDES} {fact.right_sentence}", f"{HOLDS} {fact.wrong_sentence}"),
+    ]
