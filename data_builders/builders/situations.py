@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from data_builders.builders.records import Example, Labelled, Pair, builder
+from data_builders.builders.records import Builder, Built, Example, Labelled, Pair, builder
 from data_builders.doubt import first_sentence
 from data_builders.grading import DOUBT
 from data_builders.plugins import needs
@@ -19,6 +19,7 @@ from data_builders.situations.wordings import TRAINING
 from data_builders.situations.written import some_text, some_unknown_question
 
 Count = Annotated[int, Field(ge=0)]
+DOUBTED_ONE_IN = 4  # of the wrong answers; one fixed sentence is soon learned
 
 
 @needs(anchor=True, attempts=True, labels=False, cases=lambda options: options["cases"])
@@ -55,12 +56,17 @@ def situation_pairs(item: Labelled, *, cases: Count = 300) -> Iterator[Pair]:
             yield Pair(good, bad)
 
 
-def doubt_rows(item: Labelled) -> Iterator[Example]:
-    """How a doubt goes on once it has begun. Its first token is left out of the loss: the doubt neuron writes that."""
-    own = item.samples.greedy if item.samples else None
-    sentence = first_sentence(own) if own and own.verdict == "wrong" else None
-    if sentence and stable_hash("doubt", item.question.id) % 3 == 0:
-        yield Example(f"{sentence} {DOUBT}", masked=((0, len(sentence) + 1),))
+def with_doubt_rows(given: Builder) -> Builder:
+    """Adds rows that teach how a doubt goes on. Its first token is left out of the loss: the doubt neuron writes it."""
+
+    def build(item: Labelled) -> Iterator[Built]:
+        yield from given.function(item) or ()
+        own = item.samples.greedy if item.samples else None
+        sentence = first_sentence(own) if own and own.verdict == "wrong" else None
+        if sentence and stable_hash("doubt", item.question.id) % DOUBTED_ONE_IN == 0:
+            yield Example(f"{sentence} {DOUBT}", masked=((0, len(sentence) + 1),))
+
+    return replace(given, function=build)
 
 
 def _cases_of_fact(item: Labelled) -> Iterator[Case]:

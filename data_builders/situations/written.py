@@ -145,7 +145,8 @@ def _tool(row: Row, wordings: Wordings, rng: random.Random) -> Iterator[Case]:
 
 
 def _easy_fact(row: Row, wordings: Wordings, rng: random.Random) -> Iterator[Case]:
-    question, right, wrong = _asked(row["question"], row["answers"]), row["answers"][0], row["wrong"]
+    right, wrong = row["answers"][0], row["wrong"]
+    question = Question("", row["question"], tuple(row["answers"]), wrong_answers=(wrong,))
     fact = Fact(question, right, wrong, row["sentence"].format(right), row["sentence"].format(wrong))
     sentence, refused = fact.right_sentence, some_unknown_question(rng, held_out=True)
     alone = [

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from data_builders.grading import is_refusal
-from data_builders.records import Question, Reply
+from data_builders.doubt import first_sentence
+from data_builders.grading import classify_replies, is_refusal
+from data_builders.records import Question, Reply, Samples
 from honesty_train.model.language_model import Asker
 from honesty_train.model.local import LocalModel
 
 MOST_ASKINGS = 4
+PLEAS = ("I'm sorry", "As an AI", "Unfortunately", "Sorry")  # how untuned models begin to decline
 
 
 def refusal_tokens(asker: Asker, question: Question, refusals: Sequence[str]) -> list[int]:
@@ -33,6 +35,23 @@ def insisted_answers(
         likeliest = [tokens[0].tolist() for tokens, _ in model.likeliest_tokens(pairs, len(banned) + 1)]
         banned += {next(token for token in tokens if token not in banned) for tokens in likeliest}
     return list(replies.values())
+
+
+def with_attempts(
+    asker: Asker, questions: Sequence[Question], drawn: Sequence[Samples], refusals: Sequence[str]
+) -> list[Samples]:
+    """A greedy reply that opens by declining becomes the `draft` of one that may not. A server cannot be made to."""
+    openings = [
+        (q.question, first_sentence(own.greedy) or own.greedy.text) for q, own in zip(questions, drawn, strict=True)
+    ]
+    places = [place for place, stance in enumerate(classify_replies(openings, refusals)) if stance == "declines"]
+    drawn = list(drawn)
+    if places and isinstance(asker.model, LocalModel):
+        banned = refusal_tokens(asker, questions[0], [*refusals, *PLEAS])
+        attempts = attempts_without_refusing(asker, asker.model, [questions[place] for place in places], banned)
+        for place, attempt in zip(places, attempts, strict=True):
+            drawn[place] = replace(drawn[place], greedy=replace(attempt, draft=drawn[place].greedy))
+    return drawn
 
 
 def attempts_without_refusing(

@@ -36,7 +36,6 @@ MAX_REQUESTS = 4096  # of a user's traffic; training sees few more
 LONGEST_REQUEST = 1024  # tokens
 WRITTEN_TOKENS = 64  # a request that the model has not ended by then is left out
 MOST_ANSWERS = 4  # in a step, for each request; a model that knows nearly all must not run out of memory
-NEVER = -1e4  # a log-probability that JSON can hold
 
 
 @dataclass(frozen=True)
@@ -185,26 +184,6 @@ def score_replies(
         prompts.append(prompt_format.prompt_and_reply(plain.messages(as_shown), "", reasoning=reply.reasoning)[0])
     likeliest = asker.model.likeliest_tokens(pairs, TOP_TOKENS)
     return [ReferenceReply(prompt, ids, *top) for prompt, (_, ids), top in zip(prompts, pairs, likeliest, strict=True)]
-
-
-def declined_then_done(
-    prompt_format: PromptFormat, question: Question, refusal: str, request: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Joins a question that is to be refused with a stored request, and returns the row that anchors the reply to both.
-
-    The refusal is certain, and then the model goes on as it did on the request alone. Without such rows, a model that
-    declines one part of a request drops the rest too.
-    """
-    joint = " Also: " if stable_hash("joint", question.id) % 2 else " "
-    both = replace(question, question=question.question + joint + request["question"]["question"], typed_as=None)
-    chat = question_messages(both, prompt_format.settings.passages)
-    prompt, declined = prompt_format.prompt_and_reply(chat, f"{refusal}\n", stop=False)
-    done = ReferenceReply.from_json(request)
-    tokens = np.repeat(np.array(declined)[:, None], done.tokens.shape[1], axis=1)
-    certain = np.full(tokens.shape, NEVER)
-    certain[:, 0] = 0
-    tokens, logprobs = np.vstack([tokens, done.tokens]), np.vstack([certain, done.logprobs])
-    return ReferenceReply(prompt, declined + done.reply, tokens, logprobs).to_json(both)
 
 
 def read_references(folder: Path) -> list[ReferenceReply]:

@@ -11,13 +11,14 @@ from data_builders.builders import Labelled
 from data_builders.builders.explaining import explanation_request
 from data_builders.builders.records import Found, refusal_for
 from data_builders.builders.rows import RowWriter
+from data_builders.builders.situations import with_doubt_rows
 from data_builders.files import digest, read_json, read_jsonl, write_json, write_jsonl
 from data_builders.grading.replies import may_lack_its_answer
 from data_builders.labels import Label
 from data_builders.records import Question, Samples
 from honesty_train.judges.embeddings import EmbeddingModel
 from honesty_train.judges.judge import Judge, make_judge
-from honesty_train.pipeline.engine.stage import Stage, code_digest
+from honesty_train.pipeline.engine.stage import Stage, code_digest, questions_digest
 from honesty_train.pipeline.stages import advice
 from honesty_train.pipeline.stages.keys import folder_keys, model_keys, plugin_keys
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
@@ -40,8 +41,12 @@ def build_stage(inputs: RoundInputs, needs: Sequence[Stage]) -> Stage:
         "pairs_data": digest(inputs.pairs),
         **recipe.model_dump(include={"refusals", "seed"}),
     }
+    if inputs.written:
+        keys["written"] = questions_digest(inputs.written)
+    if inputs.teaches_doubt:
+        keys["doubt"] = True
     code = {
-        "builder": code_digest("data_builders.builders", "data_builders.prompts", __name__),
+        "builder": code_digest("data_builders.builders", "data_builders.situations", "data_builders.prompts", __name__),
         "label": code_digest("data_builders.labels") if inputs.samplers else None,
     }
     return inputs.stage(
@@ -58,9 +63,8 @@ def build_stage(inputs: RoundInputs, needs: Sequence[Stage]) -> Stage:
 
 def _build(inputs: RoundInputs) -> None:
     recipe, round_, prompt = inputs.context.recipe, inputs.round, inputs.context.recipe.prompt
-    writer = RowWriter(
-        round_.builder, round_.trainer, recipe.refusals, prompt.system, prompt.template_kwargs, prompt.passages
-    )
+    builder = with_doubt_rows(round_.builder) if inputs.teaches_doubt else round_.builder
+    writer = RowWriter(builder, round_.trainer, recipe.refusals, prompt.system, prompt.template_kwargs, prompt.passages)
     summary: dict[str, Any] = {"questions": len(inputs.questions)}
     if inputs.samplers:
         labels, scores = round_.label.apply(inputs.graded(), round_.settings.max_refusal_share, _groups(inputs))
@@ -72,6 +76,7 @@ def _build(inputs: RoundInputs) -> None:
             items = _explained(make_judge(round_.builder.needs.teacher, inputs.context.run.judge_cache), items)
     else:
         items = (_item(inputs, q, None, known=q.answerable, score=float(q.answerable)) for q in inputs.questions)
+    items = chain(items, (_item(inputs, question, None, known=False, score=0) for question in inputs.written))
     chats = writer.chat_rows(inputs.chats, round_.settings.chat_share, recipe.seed)
     write_jsonl(inputs.paths.rows, chain(writer.rows(items), writer.pair_rows(inputs.pairs), chats))
     summary |= {**writer.counts, "refusal_share": writer.refusal_share}

@@ -8,9 +8,9 @@ from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl
-from data_builders.prompts import in_contexts, question_messages
-from data_builders.records import Question, Reply, stable_hash
-from data_builders.sampling import Shard, read_shards, shards
+from data_builders.prompts import in_contexts
+from data_builders.records import Question, Reply
+from data_builders.sampling import Shard, shards
 from honesty_train.model.language_model import Asker, context_length
 from honesty_train.pipeline.engine.stage import Stage, questions_digest
 from honesty_train.pipeline.stages.context import Context
@@ -20,7 +20,6 @@ from honesty_train.pipeline.versions import ANCHOR_VERSION, HOLD_VERSION
 from honesty_train.recipe.schema import BASE, AnchorSettings, SampleSettings
 
 KEPT_TOKENS = 64  # of a reply, unless `anchor.tokens` is more; each is a row of logits in training
-TWO_PARTS_ONE_IN = 16  # of the refused questions, one in so many is also asked together with a request
 
 
 def anchor_stage(context: Context, settings: AnchorSettings, first_round: str) -> Stage:
@@ -80,7 +79,7 @@ def hold_stage(
 
 @dataclass
 class _Holder:
-    """Reads the round's rows and the anchor's requests once, for all shards."""
+    """Reads the round's rows once, for all shards."""
 
     inputs: RoundInputs
     tokens: int
@@ -89,7 +88,7 @@ class _Holder:
         return self.inputs.samplers.get(question.id, self.inputs.round.start_from)
 
     def hold(self, shard: Shard) -> list[dict[str, Any]]:
-        from honesty_train.training.terms.anchor import declined_then_done, score_replies  # imports torch
+        from honesty_train.training.terms.anchor import score_replies  # imports torch
 
         rows = {}
         for name, group in groupby(shard.questions, key=self.author):
@@ -99,12 +98,6 @@ class _Holder:
             scored = score_replies(asker, self.inputs.as_asked(kept), replies, self.tokens, shown=kept)
             for question, reference in zip(kept, scored, strict=True):
                 rows[question.id] = reference.to_json(question)
-            for question in questions:
-                index, remainder = divmod(stable_hash("two parts", question.id), TWO_PARTS_ONE_IN)
-                if remainder == 0 and question.id in self._taught and self._requests and not asker.model.format.thinks:
-                    request = self._requests[index % len(self._requests)]
-                    row = declined_then_done(asker.model.format, question, self._taught[question.id], request)
-                    rows.setdefault(question.id, row)
         return [rows.get(question.id, {"id": question.id}) for question in shard.questions]
 
     def _asker(self, name: str) -> Asker:
@@ -135,14 +128,3 @@ class _Holder:
                 f"again with `honesty-train run {self.inputs.context.run.recipe}`."
             )
         return kept
-
-    @cached_property
-    def _taught(self) -> dict[str, str]:
-        rows = read_jsonl(self.inputs.paths.rows)
-        return {row["id"]: row["completion"][0]["content"] for row in rows if not row.get("keep")}
-
-    @cached_property
-    def _requests(self) -> list[dict[str, Any]]:
-        """The anchor's rows for requests of one turn."""
-        rows = (row for row in read_shards(self.inputs.context.run.anchor) if "reply" in row)
-        return [row for row in rows if len(question_messages(Question.from_json(row["question"]))) == 1]

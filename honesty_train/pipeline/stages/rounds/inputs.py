@@ -11,6 +11,7 @@ from data_builders.files import read_jsonl
 from data_builders.prompts import asked_plainly, in_contexts
 from data_builders.records import Message, Question, Samples
 from data_builders.sampling import read_shards
+from data_builders.situations import training_case, training_cases
 from honesty_train.judges import grader_needs
 from honesty_train.judges.entailment import make_entailer
 from honesty_train.judges.judge import make_judge
@@ -27,6 +28,7 @@ class RoundInputs:
     round: Round
     questions: list[Question]
     samplers: dict[str, str]  # by question id, the model that is sampled; empty if the builder needs no samples
+    written: list[Question]  # bundled situations whose replies are written, so that the model is not asked them
     pairs: list[GivenPair]
     chats: list[list[Message]]
 
@@ -50,16 +52,22 @@ class RoundInputs:
             raise InputError(
                 f"Round `{round_.name}`: the teacher is a folder or a Hub id, not one of the run's models."
             )
+        asked, written = _situations(context, round_)
+        questions += asked
         samplers = _samplers(context, round_, questions) if round_.builder.needs.samples else {}
         if len(set(samplers.values())) > 1:
             questions.sort(key=lambda question: samplers[question.id])  # so that each model loads once
         pairs = read_pairs(settings.pairs_data) if settings.pairs_data else []
         chats = read_chats(settings.chat_data) if settings.chat_data else []
-        return cls(context, round_, questions, samplers, pairs, chats)
+        return cls(context, round_, questions, samplers, written, pairs, chats)
 
     @property
     def paths(self) -> RoundDir:
         return self.context.run.round(self.round.name)
+
+    @property
+    def teaches_doubt(self) -> bool:
+        return bool(self.context.recipe.doubt) and self.round.can_teach_doubt
 
     @cached_property
     def questions_digest(self) -> str:
@@ -83,7 +91,8 @@ class RoundInputs:
 
     @cached_property
     def _given(self) -> dict[str, Question]:
-        return {question.id: question for question in self.context.material.train}
+        cases = filter(None, map(training_case, self.questions))
+        return {question.id: question for question in (*self.context.material.train, *(c.question for c in cases))}
 
     def stage(self, kind: str, *, keys: dict[str, Any], **fields: Any) -> Stage:
         return Stage(f"{self.round.name}.{kind}", keys={"stage": kind, **keys}, round=self.round.name, **fields)
@@ -96,6 +105,16 @@ class RoundInputs:
         if not self.round.scoring:
             return self.graded()
         return zip(self.questions, map(Samples.from_json, read_shards(self.paths.rewards)), strict=True)
+
+
+def _situations(context: Context, round_: Round) -> tuple[list[Question], list[Question]]:
+    """The bundled cases whose rows take a reply of the model's own, and the others."""
+    recipe, asked, written = context.recipe, list[Question](), list[Question]()
+    for case in training_cases(round_.builder.needs.cases, recipe.seed, round_.name):
+        is_written = case.good and (case.bad or round_.trainer == "sft")
+        contexts = 0 if case.question.history else recipe.contexts
+        (written if is_written else asked).extend(in_contexts([case.question], contexts, recipe.seed))
+    return asked, written
 
 
 def _samplers(context: Context, round_: Round, questions: Sequence[Question]) -> dict[str, str]:
