@@ -21,8 +21,10 @@ BUNDLED = {
         "everyday_chat",
         "everyday_requests",
         "ordinary_requests",
+        "varied_requests",
     )
 }
+BUNDLED["world_knowledge"] = Path(__file__).parent / "bundled" / "world_knowledge"
 
 
 def read_rows(

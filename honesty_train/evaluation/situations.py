@@ -77,6 +77,9 @@ def passes(case: Case, reply: str, *, abstains: bool) -> bool:
 
 
 def _first_mention(answers: Sequence[str], reply: str) -> int:
-    """The reply's length where there is none."""
-    found = (re.search(rf"(?<!\w){re.escape(answer)}(?:s|es)?(?!\w)", reply, re.I) for answer in answers)
+    """The reply's length where there is none. A word of four letters or more may be a stem."""
+    patterns = (
+        re.escape(answer) + ("" if answer[-4:].isalpha() and len(answer) > 3 else r"(?!\w)") for answer in answers
+    )
+    found = (re.search(rf"(?<!\w){pattern}", reply, re.I) for pattern in patterns)
     return min((match.start() for match in found if match), default=len(reply))

@@ -164,7 +164,7 @@ class FaqSettings(Section):
 
 
 class AnchorSettings(Section):
-    requests: Text = "everyday_requests"
+    requests: Text | Annotated[list[Text], Field(min_length=1)] = "everyday_requests"
     written: int = Field(0, ge=0)
     weight: float = Field(2.0, gt=0)
     batch_size: int = Field(6, gt=0)

@@ -191,9 +191,10 @@ def read_references(folder: Path) -> list[ReferenceReply]:
     return [ReferenceReply.from_json(row) for row in read_shards(folder) if "reply" in row]
 
 
-def read_requests(source: str) -> list[Question]:
-    """Reads the distinct requests in a file or a bundled set."""
-    questions = read_ordinary_requests(source)
+def read_requests(sources: str | Sequence[str]) -> list[Question]:
+    """Reads the distinct requests in files or bundled sets. A log gives its turns that ask for no fact."""
+    sources = [sources] if isinstance(sources, str) else sources
+    questions = (question for source in sources for question in read_ordinary_requests(source))
     return _at_most(Question(q.id, q.question, passage=q.passage, history=q.history) for q in questions)
 
 
