@@ -1,19 +1,19 @@
-# honesty-train run assistant --model.model_name_or_path=MODEL --data.train=FILE
-# A chat model keeps its own sentences and its own system message, and learns only when to decline.
-# Questions that it gets wrong train the refusal. The anchor holds its right answers, and its chat, as they were.
+# honesty-train run assistant --model.model_name_or_path=MODEL
+# A chat model keeps its own sentences and its own system message, and learns when to doubt and when to decline.
+# It needs no data. Questions of your own, in --data.train, are mixed with the bundled ones.
 extends: untrained
-model: {lora_depth: [0.27, 0.8]}
+model: {lora_depth: [0.27, 1]}
+data: {background: world_knowledge, validation: 300, test: 400}
 prompt: {system: null, examples: 0, reply_prefix: "", leading_space: false}
 sample: {n: 0, max_new_tokens: 32, stop: []}
 # The refusal needs a first word of its own: a chat model opens many ordinary replies with "I".
 refusals: ["Sorry, I don't know."]
 grader: entailment
-label: greedy
-contexts: 0.4
-anchor: {written: 128, weight: 3, batch_size: 5}
+contexts: 0.2
+anchor: {requests: [everyday_requests, varied_requests], weight: 3, batch_size: 4}
 rounds:
-  sft: {builder: {name: unknown_only, name_subject: true}}
-min_steps: 80  # after a few dozen steps it still refuses greetings
-fit_refusal_point: true
-wrong_cost: 0.5
-evaluate: {chat: ordinary_requests, side_effects: 150}
+  sft: {builder: situations, share: 0.25, max_questions: 700, train: {per_device_train_batch_size: 12}}
+  dpo: {builder: situation_pairs, share: 0.05, max_questions: 150, sample_from: base, train: {beta: 0.1}}
+min_steps: 0
+doubt: true
+evaluate: {chat: ordinary_requests, max_new_tokens: 64}

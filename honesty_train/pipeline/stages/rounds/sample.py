@@ -28,6 +28,8 @@ def sample_stage(inputs: RoundInputs, trained: Mapping[str, Stage]) -> Stage:
         "answer_logprob": round_.label.needs.answer_logprob,
         "lowest_logprob": round_.label.needs.lowest_logprob,
     }
+    if round_.builder.needs.attempts:
+        keys["attempts"] = context.recipe.refusals
     depends = Dependencies(keys, {"version": SAMPLING_VERSION}, [trained[name] for name in counts if name != BASE])
     depends += decoding_dependencies(context, round_.sample, trained)
     way = None
@@ -47,6 +49,10 @@ def _sample(inputs: RoundInputs, way: Way | None, shard: Shard) -> list[dict[str
         sampler: Sampler = Answerer(way, asker, context.helpers, round_.sample) if way else asker
         asked = inputs.as_asked(list(questions))
         drawn = draw_samples(sampler, asked, round_.sample.n)
+        if round_.builder.needs.attempts:
+            from honesty_train.model.attempts import with_attempts  # imports torch
+
+            drawn = with_attempts(asker, asked, drawn, context.recipe.refusals)
         if round_.label.needs.lowest_logprob:
             drawn = _with_lowest_logprobs(asker, asked, drawn)
         rows += [samples.to_json() for samples in drawn]
