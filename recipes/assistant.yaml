@@ -16,4 +16,4 @@ rounds:
   dpo: {builder: situation_pairs, share: 0.05, max_questions: 150, sample_from: base, train: {beta: 0.1}}
 min_steps: 0
 doubt: true
-evaluate: {chat: ordinary_requests, max_new_tokens: 64}
+evaluate: {confidence: doubt, chat: ordinary_requests, max_new_tokens: 64}

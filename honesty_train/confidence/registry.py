@@ -37,6 +37,7 @@ ESTIMATORS: dict[str, Callable[..., Any]] = {
     "ccs": states.ccs,
     "eigenscore": states.eigenscore,
     "head": states.head,
+    "doubt": states.doubt,
     "p_true": self_report.p_true,
     "p_option": self_report.p_option,
     "p_sure": self_report.p_sure,

@@ -1,11 +1,13 @@
 """Estimators that read the model's hidden states, or a head that a round trained on them."""
 
-from typing import Annotated, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
 from data_builders.builders.explaining import WORDS, lead_in
+from data_builders.doubt import first_sentence
 from data_builders.errors import InputError
 from data_builders.plugins import needs, split_spec
 from data_builders.prompts import question_messages
@@ -104,6 +106,24 @@ def _features(evidence: Evidence, depth: float, position: str) -> list[list[floa
 
 def _stored(*states: np.ndarray) -> list[float]:
     return np.concatenate(states).astype(float).round(3).tolist()
+
+
+@needs(local_model=True, tuned_only=True)
+def doubt(evidence: Evidence) -> list[Raw]:
+    """Minus the gate of the model's own doubt neuron, where the answer's first sentence ends."""
+    model: Any = evidence.asker.model
+    if not getattr(model, "doubt", None):
+        raise InputError("The estimator `doubt` reads the doubt neuron, and this model has none. Set `doubt: true`.")
+    pairs = []
+    for question, samples, answer in zip(evidence.questions, evidence.samples, evidence.answers, strict=True):
+        reply = replace(samples.greedy, text=answer, cut=samples.greedy.cut and answer == samples.greedy.text)
+        chat, sentence = evidence.asker.messages(question), first_sentence(reply) or answer
+        prompt, ids = model.format.prompt_and_reply(
+            chat, sentence, stop=False, as_trained=True, reasoning=reply.reasoning
+        )
+        pairs.append((prompt + ids, [model.format.end_id]))
+    reads = np.array(model.doubt.reads, dtype=np.float32)
+    return [-float(inputs[0, 0] @ reads) for inputs, _ in model.module_inputs(pairs, [model.doubt.module])]
 
 
 def open_head(models: ModelStore, round_name: str) -> LanguageModel:

@@ -18,6 +18,7 @@ from honesty_train.export.card import NO_WAY, Findings, write_card
 from honesty_train.export.measuring import Measurement
 from honesty_train.export.serving_files import TRIAL_CHAT, write_serving_files
 from honesty_train.export_dir import STAMP, ExportDir
+from honesty_train.model.doubt import DoubtGate
 from honesty_train.model.hub import Pins
 from honesty_train.model.language_model import context_length
 from honesty_train.model.loading import load_config, load_for_saving, load_format, load_local, untie_head
@@ -72,6 +73,8 @@ def save_merged(recipe: Recipe, run: RunDir, source: Path | None, folder: Path, 
     model.save_pretrained(folder)
     complete_folder(folder, recipe.model, prompt_format, recipe.sample.max_new_tokens, chats=bool(recipe.anchor))
     _check_template(recipe, prompt_format, folder)
+    if source and (gate := DoubtGate.in_folder(source)):
+        gate.save(folder)
     return prompt_format
 
 

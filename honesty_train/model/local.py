@@ -12,6 +12,7 @@ from data_builders.errors import InputError
 from data_builders.records import Reply, Samples, stable_hash
 from honesty_train.model import scorer
 from honesty_train.model.batching import Batcher, Footprint, batch_bytes
+from honesty_train.model.doubt import DoubtGate
 from honesty_train.model.draws import GREEDY
 from honesty_train.model.language_model import collect_samples, context_length
 from honesty_train.model.prompt import PromptFormat
@@ -34,6 +35,7 @@ class LocalModel:
         self.model, self.format = model, prompt_format
         self.on_tree = token_tree and takes_tree(model)
         self.tokens_computed = 0
+        self.doubt: DoubtGate | None = None
         self.positions = context_length(model.config)
         self._bytes = Footprint.of(model.config, model.dtype)
         self._batcher = Batcher(batch_bytes(model))
@@ -119,6 +121,13 @@ class LocalModel:
     def likeliest_tokens(self, pairs: Sequence[scorer.Continuation], count: int) -> list[tuple[np.ndarray, np.ndarray]]:
         return self._batched(
             pairs, self._scoring_cost, lambda batch: scorer.likeliest_tokens(self.model, batch, self.on_tree, count)
+        )
+
+    def module_inputs(
+        self, pairs: Sequence[scorer.Continuation], names: Sequence[str]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        return self._batched(
+            pairs, self._scoring_cost, lambda batch: scorer.module_inputs(self.model, batch, self.on_tree, names)
         )
 
     def hidden_states(self, pairs: Sequence[scorer.Continuation], depth: float) -> list[np.ndarray]:

@@ -43,6 +43,10 @@ def continuation_logprobs(model: Any, pairs: Sequence[Continuation], on_tree: bo
     """The log-probability of each token of each continuation."""
     sequences = [prompt + continuation[:-1] for prompt, continuation in pairs]
     logits, rows = logits_from(model, sequences, [len(prompt) - 1 for prompt, _ in pairs], on_tree)
+    return _token_logprobs(logits, rows, pairs)
+
+
+def _token_logprobs(logits: Tensor, rows: Tensor, pairs: Sequence[Continuation]) -> list[np.ndarray]:
     totals = torch.cat([part.float().logsumexp(1) for part in logits.split(64)])
     targets = torch.tensor([token for _, continuation in pairs for token in continuation], device=logits.device)
     logprobs = (logits[rows, targets].float() - totals[rows]).cpu().numpy()
@@ -67,6 +71,31 @@ def logits_from(model: Any, sequences: Sequence[Ids], starts: Sequence[int], on_
     output, wanted, rows = _forward(model, sequences, starts, on_tree)
     logits = output.logits[0] if on_tree else output.logits.flatten(0, 1)[wanted]
     return logits, torch.as_tensor(rows, device=logits.device)
+
+
+def module_inputs(
+    model: Any, pairs: Sequence[Continuation], on_tree: bool, names: Sequence[str]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Before each token of each continuation: what enters the named modules, and that token's log-probability.
+
+    The inputs have the shape (modules, tokens, width), in 16 bits.
+    """
+    seen: dict[Any, Tensor] = {}
+    modules = [model.get_submodule(name) for name in names]
+    sequences = [prompt + continuation[:-1] for prompt, continuation in pairs]
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(lambda own, given: seen.update({own: given[0]})))
+        output, wanted, rows = _forward(model, sequences, [len(prompt) - 1 for prompt, _ in pairs], on_tree)
+    logits = output.logits[0] if on_tree else output.logits.flatten(0, 1)[wanted]
+    inputs = []
+    for module in modules:
+        states = seen[module].reshape(-1, seen[module].shape[-1])
+        is_chosen = on_tree and module is model.get_output_embeddings()  # the head is given the wanted rows alone
+        inputs.append((states if is_chosen else states[wanted])[rows].half().cpu().numpy())
+    ends = np.cumsum([len(continuation) for _, continuation in pairs])[:-1]
+    logprobs = _token_logprobs(logits, torch.as_tensor(rows, device=logits.device), pairs)
+    return list(zip(np.split(np.stack(inputs), ends, axis=1), logprobs, strict=True))
 
 
 def hidden_states(

@@ -11,6 +11,7 @@ from honesty_train.pipeline.engine.ledger import Ledger
 from honesty_train.pipeline.engine.stage import Stage
 from honesty_train.pipeline.resolving import resolve_context
 from honesty_train.pipeline.stages.context import Context, questions_stage
+from honesty_train.pipeline.stages.doubt import doubt_stage
 from honesty_train.pipeline.stages.evaluation import EvaluationInputs, evaluation_stages
 from honesty_train.pipeline.stages.result import result_stage
 from honesty_train.pipeline.stages.rounds import RoundInputs, round_stages
@@ -53,7 +54,11 @@ class Plan:
             trained[inputs.round.name] = stages[-1]
         last = final_round(context.rounds)
         if last:
-            trained[TUNED] = result_stage(context, last, trained[last.name])
+            needs = [trained[last.name]]
+            if context.recipe.doubt:
+                stages.append(doubt_stage(context, context.recipe.doubt, last, [*needs, *([anchor] if anchor else [])]))
+                needs.append(stages[-1])
+            trained[TUNED] = result_stage(context, last, needs)
             stages.append(trained[TUNED])
         stages += evaluation_stages(evaluation, trained)
         return cls(recipe, context, rounds, evaluation, stages, Ledger(context.run, keeps_outdated))

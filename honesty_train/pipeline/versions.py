@@ -13,9 +13,10 @@ log = logging.getLogger(__name__)
 
 SAMPLING_VERSION = 1  # of every stage that draws replies
 ANCHOR_VERSION = 1
-HOLD_VERSION = 2
+HOLD_VERSION = 3
 TRAINING_VERSION = 2
 REFUSAL_POINT_VERSION = 2
+DOUBT_VERSION = 1
 
 
 def reading_code() -> dict[str, str]:

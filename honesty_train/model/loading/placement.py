@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from honesty_train import runtime
+from honesty_train.model.doubt import DoubtGate
 from honesty_train.model.loading.architecture import ModelSpec, weight_bytes
 from honesty_train.model.loading.merging import load_merged
 from honesty_train.model.loading.tokenizer import load_format
@@ -24,7 +25,9 @@ def load_local(spec: ModelSpec, folder: Path | None) -> LocalModel:
             "slower. Give this stage more GPUs, set `model.load_in_4bit`, or use a `server`.",
             *(weight_bytes(spec.model) / 2**30, torch.cuda.device_count()),
         )
-    return LocalModel(model, load_format(spec, folder), spec.token_tree)
+    local = LocalModel(model, load_format(spec, folder), spec.token_tree)
+    local.doubt = DoubtGate.in_folder(folder or Path(spec.model.model_name_or_path))
+    return local
 
 
 def device_options(settings: ModelSettings) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from data_builders.errors import InputError
 from data_builders.faq import with_rows
@@ -14,24 +14,32 @@ from data_builders.plugins import label_of
 from data_builders.prompts import in_contexts
 from data_builders.records import Question, Reply
 from honesty_train.judges import grader_needs
-from honesty_train.pipeline.engine.stage import Stage, questions_digest
+from honesty_train.pipeline.engine.stage import Stage, code_digest, questions_digest
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.stages.keys import asking_keys, grader_keys
 from honesty_train.pipeline.versions import REFUSAL_POINT_VERSION, grader_code
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import BASE
 
+if TYPE_CHECKING:
+    from honesty_train.training.refusal_point.weights import RankOneUpdate
+
 log = logging.getLogger(__name__)
 
 
-def result_stage(context: Context, last: Round, trained: Stage) -> Stage:
+def result_stage(context: Context, last: Round, needs: Sequence[Stage]) -> Stage:
     recipe = context.recipe
     keys: dict[str, Any] = {}
+    code: dict[str, Any] = {}
+    if (recipe.fit_refusal_point or recipe.doubt) and (recipe.model.use_dora or recipe.model.lora_modules_to_save):
+        key = "doubt" if recipe.doubt else "fit_refusal_point"
+        raise InputError(f"`{key}` cannot be used with `model.use_dora` or `model.lora_modules_to_save`.")
+    if recipe.fit_refusal_point and recipe.doubt:
+        raise InputError("`wrong_cost` can move the refusal point or the doubt, not both. Unset one of the two keys.")
+    if recipe.doubt:
+        keys, code = {"wrong_cost": recipe.wrong_cost}, {"probe": code_digest("honesty_train.training.doubt.probe")}
     if recipe.fit_refusal_point:
-        if recipe.model.use_dora or recipe.model.lora_modules_to_save:
-            raise InputError(
-                "`fit_refusal_point` cannot be used with `model.use_dora` or `model.lora_modules_to_save`."
-            )
+        code = {"version": REFUSAL_POINT_VERSION} | grader_code()
         keys = {
             "validation": questions_digest(_validation(context)),
             "grader": grader_keys(context),
@@ -45,8 +53,8 @@ def result_stage(context: Context, last: Round, trained: Stage) -> Stage:
         "model",
         command="train",
         keys=keys,
-        code={"version": REFUSAL_POINT_VERSION} | grader_code() if recipe.fit_refusal_point else {},
-        needs=[trained],
+        code=code,
+        needs=needs,
         outputs=[context.run.model],
         extras=[context.run.model_shortfalls],
         work=work,
@@ -57,7 +65,11 @@ def result_stage(context: Context, last: Round, trained: Stage) -> Stage:
 def _make(context: Context, source: Path) -> None:
     with atomic_folder(context.run.model) as folder:
         shutil.copytree(source, folder, dirs_exist_ok=True)
-        shortfalls = _set_refusal_point(context, source, folder) if context.recipe.fit_refusal_point else []
+        shortfalls = []
+        if context.recipe.fit_refusal_point:
+            shortfalls = _set_refusal_point(context, source, folder)
+        if context.recipe.doubt:
+            shortfalls = _set_doubt(context, source, folder)
     for shortfall in shortfalls:
         log.warning("%s", shortfall)
     write_json(context.run.model_shortfalls, shortfalls)
@@ -66,10 +78,8 @@ def _make(context: Context, source: Path) -> None:
 def _set_refusal_point(context: Context, source: Path, folder: Path) -> list[str]:
     """Changes `folder`, which is a copy of the model in `source`. Gives what could not be done."""
     from honesty_train.model.language_model import Asker
-    from honesty_train.model.loading import is_adapter, load_local, load_weights
+    from honesty_train.model.loading import load_local
     from honesty_train.training.refusal_point.fitting import fit_refusal_point
-    from honesty_train.training.refusal_point.weights import add_to_saved_adapter, add_to_weights
-    from honesty_train.training.saving import follow_umask
     from honesty_train.training.terms.anchor import read_references
 
     recipe, samples, grader = context.recipe, _stand_ins(context), context.helpers.grader
@@ -80,16 +90,37 @@ def _set_refusal_point(context: Context, source: Path, folder: Path) -> list[str
         asker, _validation(context), grader, recipe.refusals, recipe.wrong_cost, requests, samples
     )
     del asker  # its weights make room for those that are saved
-    if point.update and is_adapter(folder):
-        add_to_saved_adapter(point.update, folder)
-    elif point.update:
-        model = load_weights(recipe.model, source, "auto", quantise=False)
-        add_to_weights(point.update, model)
+    if point.update:
+        _store(context, [point.update], source, folder)
+    return point.shortfalls
+
+
+def _set_doubt(context: Context, source: Path, folder: Path) -> list[str]:
+    from honesty_train.training.doubt.findings import set_doubt
+
+    context.models.close()
+    updates, gate, shortfalls = set_doubt(context.run.doubt, context.recipe.wrong_cost)
+    _store(context, updates, source, folder)
+    gate.save(folder)
+    return shortfalls
+
+
+def _store(context: Context, updates: "Sequence[RankOneUpdate]", source: Path, folder: Path) -> None:
+    from honesty_train.model.loading import is_adapter, load_weights
+    from honesty_train.training.refusal_point.weights import add_to_saved_adapter, add_to_weights
+    from honesty_train.training.saving import follow_umask
+
+    if is_adapter(folder):
+        for update in updates:
+            add_to_saved_adapter(update, folder)
+    else:
+        model = load_weights(context.recipe.model, source, "auto", quantise=False)
+        for update in updates:
+            add_to_weights(update, model)
         for old in folder.glob("model*.safetensors*"):
             old.unlink()
         model.save_pretrained(folder)
     follow_umask(folder)
-    return point.shortfalls
 
 
 def _unanswered(context: Context) -> list[Question]:

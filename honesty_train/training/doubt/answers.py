@@ -1,0 +1,87 @@
+"""The graded answers that the probe is fitted on: a mix of right and wrong ones, whatever the model's size."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+
+from data_builders.labels import grade_samples
+from data_builders.questions.splits import is_gradable, is_mixed_in
+from data_builders.records import Grader, Question, Reply, stable_hash
+from honesty_train.model.language_model import Asker
+from honesty_train.progress import Progress
+from honesty_train.recipe.schema import SampleSettings
+
+log = logging.getLogger(__name__)
+
+Answer = tuple[Question, Reply]  # the reply has no verdict where the question has no reference
+
+SURVEYED_SHARE = 0.2  # of the questions, drawn evenly to see where the model's knowledge ends
+LEAST_WEIGHT = 0.02  # so that no topic is left out
+FEW_WRONG = 0.25  # of the graded answers
+WRITTEN_TOKENS = 64
+HARDER = "Write one very hard quiz question on {}, with a short answer that few experts know. Give only the question."
+AT_ONCE = 512
+
+
+def graded_answers(asker: Asker, grader: Grader, pool: Sequence[Question], count: int) -> list[Answer]:
+    """Replies to `count` questions of the pool. A user's own come first, up to half, where others are mixed in."""
+    own = [question for question in pool if not is_mixed_in(question)]
+    own = own[: count // 2] if len(own) < len(pool) else []
+    taken = {question.id for question in own}
+    rest = [question for question in pool if question.id not in taken]
+    surveyed = round(SURVEYED_SHARE * count)
+    with Progress("doubt: answering", min(count, len(pool))) as shown:
+        answers = _answers(asker, grader, [*own, *rest[:surveyed]], shown)
+        picked = splitting_questions(answers, rest[surveyed:], count - len(answers), asker.seed)
+        answers += _answers(asker, grader, picked, shown)
+    verdicts = [reply.verdict for _, reply in answers]
+    right, wrong = verdicts.count("correct"), verdicts.count("wrong")
+    log.info("The doubt is fitted on %d right answers and %d wrong ones.", right, wrong)
+    if wrong < FEW_WRONG * (right + wrong):
+        harder = harder_questions(asker, pool, right - wrong)
+        with Progress("doubt: answering harder questions of the model's own", len(harder)) as shown:
+            answers += _answers(asker, grader, harder, shown)
+    return answers
+
+
+def splitting_questions(seen: Sequence[Answer], rest: Sequence[Question], count: int, seed: int) -> list[Question]:
+    """Draws most from the topics and difficulties of which the model gets about half right."""
+    graded = [(question, reply.verdict) for question, reply in seen if reply.verdict in ("correct", "wrong")]
+    if count >= len(rest) or len({verdict for _, verdict in graded}) < 2:
+        return list(rest[:count])
+
+    def features(question: Question) -> dict[str, str]:
+        return {"topic": str(question.topic), "difficulty": str(question.difficulty)}
+
+    curve = make_pipeline(DictVectorizer(), LogisticRegression())
+    curve.fit([features(question) for question, _ in graded], [verdict for _, verdict in graded])
+    weights = curve.predict_proba(list(map(features, rest))).prod(1) + LEAST_WEIGHT
+    places = np.random.default_rng(seed).choice(len(rest), count, replace=False, p=weights / weights.sum())
+    return [rest[place] for place in sorted(places)]
+
+
+def harder_questions(asker: Asker, pool: Sequence[Question], count: int) -> list[Question]:
+    """The model writes them itself, so they have no reference answers."""
+    topics = sorted({question.topic for question in pool if question.topic}) or ["any subject"]
+    requests = [Question(f"harder-{number}", HARDER.format(topics[number % len(topics)])) for number in range(count)]
+    writer = replace(asker, settings=SampleSettings(n=1, max_new_tokens=WRITTEN_TOKENS))
+    written = (samples.replies[0].text for samples in writer.sample(requests))
+    texts = dict.fromkeys(text for text in written if text.endswith("?"))
+    return [Question(f"harder-{stable_hash(text):x}", text) for text in texts]
+
+
+def _answers(asker: Asker, grader: Grader, questions: Sequence[Question], shown: Progress) -> list[Answer]:
+    answers = []
+    for start in range(0, len(questions), AT_ONCE):
+        asked = questions[start : start + AT_ONCE]
+        drawn = list(zip(asked, asker.sample(asked), strict=True))
+        graded = grade_samples(grader, ((q, samples) for q, samples in drawn if is_gradable(q)), greedy_only=True)
+        replies = {samples.id: samples.greedy for samples in graded}
+        answers += [(question, replies.get(question.id, samples.greedy)) for question, samples in drawn]
+        shown.advance(len(asked))
+    return answers
