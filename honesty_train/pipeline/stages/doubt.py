@@ -66,7 +66,7 @@ def _read(context: Context, settings: DoubtSettings, source: Path, pool: Sequenc
 
 
 def _ordinary(context: Context, count: int) -> tuple[list[Question], list[tuple[Question, Reply]]]:
-    """Requests whose replies are not to be doubted: those that the model is to answer, and those with written replies."""
+    """Requests whose replies are not to be doubted: those to ask the model, and those with written replies."""
     recipe = context.recipe
     rows = read_shards(context.run.anchor) if recipe.anchor else ()
     requests = [Question.from_json(row["question"]) for row in rows if "reply" in row][: count * 2 // 3]

@@ -36,8 +36,8 @@ def save_findings(folder: Path, asker: Asker, answers: Sequence[Answer], ordinar
     """Chooses the layer that best tells right answers from wrong ones, and stores its states and its neuron."""
     model = asker.model
     assert isinstance(model, LocalModel)
-    sites = find_sites(model.model)
-    states = read_states(asker, [site.gate for site in sites], answers, ordinary)
+    middle, last_resorts = find_sites(model.model)
+    states = read_states(asker, [site.gate for site in middle + last_resorts], answers, ordinary)
     right, wrong = (int((states.correct == label).sum()) for label in (1, 0))
     if min(right, wrong) < MIN_OF_EACH:
         raise InputError(
@@ -46,21 +46,22 @@ def save_findings(folder: Path, asker: Asker, answers: Sequence[Answer], ordinar
             "or raise `doubt.questions`. The training is kept."
         )
     targets, token = soft_targets(states.correct, states.likelihoods), _first_token(asker, answers)
-    for site in sorted(sites, key=lambda site: -held_out_auroc(states.ends[site.gate], states.correct, targets)):
+    middle.sort(key=lambda site: -held_out_auroc(states.ends[site.gate], states.correct, targets))
+    for site in middle + last_resorts:
         ends, stops, others = (kind[site.gate] for kind in (states.ends, states.stops, states.others))
         some = np.concatenate([kind[:: 1 + len(kind) // STATES_FOR_USE] for kind in (ends, others)])
         neuron = make_neuron(model.model, site, token, some.astype(np.float32), states.sequences)
         if neuron:
             break
-    else:
-        raise InputError(f"No MLP of {type(model.model).__name__} can begin a doubt. Set `doubt: null`.")
+    assert neuron, "the output head can always write the token"
     arrays = {"ends": ends, "quiet": np.concatenate([stops, others]), "correct": states.correct, "targets": targets}
     arrays |= {"gate_row": neuron.gate_row.numpy(), "old_gate": neuron.old_gate.numpy()}
     for place, update in enumerate(neuron.others):
         arrays |= {f"reads{place}": update.reads.numpy(), f"writes{place}": update.writes.numpy()}
     save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / ARRAYS)
-    others = [update.layer for update in neuron.others]
-    write_json(folder / NEURON, {"site": asdict(site), "steepness": neuron.steepness, "others": others})
+    unties = site.layer is None and model.model.config.get_text_config().tie_word_embeddings
+    stored = {"site": asdict(site), "steepness": neuron.steepness, "others": [one.layer for one in neuron.others]}
+    write_json(folder / NEURON, stored | {"unties": bool(unties)})
 
 
 def set_doubt(folder: Path, wrong_cost: float) -> tuple[list[RankOneUpdate], DoubtGate, list[str]]:
@@ -79,6 +80,11 @@ def set_doubt(folder: Path, wrong_cost: float) -> tuple[list[RankOneUpdate], Dou
         *(neuron.site.gate, gate.auroc, 100 * gate.wrong_doubted, 100 * gate.right_doubted),
     )
     shortfalls = []
+    if stored["unties"]:
+        shortfalls.append(
+            "The doubt lies in the output head, which this model ties to its embeddings. Merge it only with "
+            "`honesty-train export`, and check that your server doubts: some tie the two again."
+        )
     if gate.auroc < LEAST_AUROC:
         shortfalls.append(
             f"The model hardly tells its right answers from its wrong ones (AUROC {gate.auroc:.2f}), so `wrong_cost` "

@@ -38,7 +38,7 @@ HEAD_LEAD = 1000.0  # logits for each unit of the score
 
 @dataclass(frozen=True)
 class Site:
-    """Modules by name. A model with no dense MLP has only its output head, where the doubt's logit is the gate."""
+    """Modules by name. In the output head, which serves where no MLP does, the doubt's logit is the gate."""
 
     layer: int | None
     gate: str
@@ -64,12 +64,15 @@ class Neuron:
         return DoubtGate(self.site.gate, reads.tolist(), self.site.layer)
 
 
-def find_sites(model: Any) -> list[Site]:
+def find_sites(model: Any) -> tuple[list[Site], list[Site]]:
+    """Those that read best, and those to fall back on where none of them can write the token."""
     layers = decoder_layers(model)
     first, last = (min(round(depth * len(layers)), len(layers) - 1) for depth in DEPTHS)
     numbers = sorted(set(np.linspace(first, last, MOST_LAYERS).round().astype(int).tolist()))
-    sites = [site for number in numbers if (site := _dense_mlp(model, number))]
-    return sites or [Site(None, name_in(model, model.get_output_embeddings()))]
+    middle = [site for number in numbers if (site := _dense_mlp(model, number))]
+    top = _dense_mlp(model, len(layers) - 1)
+    head = Site(None, name_in(model, model.get_output_embeddings()))
+    return middle, [top, head] if top and top not in middle else [head]
 
 
 def _dense_mlp(model: Any, number: int) -> Site | None:

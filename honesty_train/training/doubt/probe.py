@@ -13,7 +13,7 @@ PENALTY = 1.0  # times the number of features
 LIKELIHOOD_SHARE = 0.35  # of each of the two likelihoods in the target, beside the label
 QUIETNESS = 0.3  # the weight of a token that comes too near to firing, where an answer has 1
 MARGIN = 1.0  # how far below zero other tokens are to stay, in standard deviations of the target
-PASSES = 6
+PASSES = 10
 FARTHEST_CUT = 4.0  # standard deviations; beyond them the model doubts everything or nothing anyway
 
 
@@ -50,7 +50,7 @@ def soft_targets(correct: np.ndarray, likelihoods: np.ndarray) -> np.ndarray:
 def held_out_auroc(ends: np.ndarray, correct: np.ndarray, targets: np.ndarray) -> float:
     """Of a probe that need not be quiet anywhere. It is for choosing a layer."""
     ends = ends / _scale(ends)
-    _, scores = _ridge(ends, targets, ends[:0])
+    _, scores = _ridge(ends, targets, ends[:0], np.zeros(0))
     return _auroc(correct, scores)
 
 
@@ -58,11 +58,14 @@ def fit_gate(evidence: Evidence, wrong_cost: float) -> Gate:
     """The gate opens where an answer's odds of being right are below `wrong_cost`."""
     scale = _scale(evidence.ends)
     ends, quiet, graded = evidence.ends / scale, evidence.quiet / scale, ~np.isnan(evidence.correct)
-    near, cut = np.arange(len(quiet)) % 16 == 0, 0.0
+    weights, cut = np.where(np.arange(len(quiet)) % 16, 0, QUIETNESS), 0.0
     for number in range(PASSES):
-        # A squared hinge: only the tokens that are near to firing pull at the fit. Near ones stay in, so it settles.
-        reads, scores = _ridge(ends, evidence.targets - cut, quiet[near])
-        near = (quiet @ reads > -MARGIN) | (near & (number > 1))
+        near = weights > 0
+        reads, scores = _ridge(ends, evidence.targets - cut, quiet[near], weights[near])
+        # A squared hinge: only the tokens that are near to firing pull at the fit, and the nearest ever harder.
+        reached = quiet @ reads
+        weights = np.where(reached > -MARGIN, np.maximum(weights, QUIETNESS), weights * (number > 1))
+        weights[reached > -MARGIN / 2] *= 1 + (number > 1)
         if number < PASSES - 1:
             missed = _break_even(scores[graded], evidence.correct[graded], wrong_cost)
             cut = float(np.clip(cut + missed, -FARTHEST_CUT, FARTHEST_CUT))
@@ -73,15 +76,17 @@ def fit_gate(evidence: Evidence, wrong_cost: float) -> Gate:
 def fit_constant(states: np.ndarray) -> np.ndarray:
     """The direction that is near one on all these states. Most layers have no bias to do that."""
     scale = _scale(states)
-    reads, _ = _ridge(states / scale, np.ones(len(states)), states[:0])
+    reads, _ = _ridge(states / scale, np.ones(len(states)), states[:0], np.zeros(0))
     return reads / scale / np.median(states / scale @ reads)
 
 
-def _ridge(ends: np.ndarray, targets: np.ndarray, near: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weights, and each row's prediction from a fit without it."""
+def _ridge(
+    ends: np.ndarray, targets: np.ndarray, near: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pulls `near` to minus the margin. Gives the direction, and each end's score in a fit without it."""
     ends, near, width = ends.astype(float), near.astype(float), ends.shape[1]
-    factor = cho_factor(ends.T @ ends + QUIETNESS * near.T @ near + PENALTY * width * np.eye(width))
-    reads = cho_solve(factor, ends.T @ targets - QUIETNESS * MARGIN * near.sum(0))
+    factor = cho_factor(ends.T @ ends + (near.T * weights) @ near + PENALTY * width * np.eye(width))
+    reads = cho_solve(factor, ends.T @ targets - MARGIN * weights @ near)
     leverage = np.einsum("ij,ji->i", ends, cho_solve(factor, ends.T))
     return reads.astype(np.float32), (ends @ reads - leverage * targets) / (1 - leverage)
 

@@ -1,0 +1,179 @@
+"""The doubt neuron: its gate, its place in each family's weights, and a whole run."""
+
+import copy
+
+import families
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+
+import honesty_train
+from data_builders.doubt import first_sentence
+from data_builders.files import read_json, read_jsonl
+from data_builders.grading import DOUBT
+from data_builders.records import Question, Reply, Samples
+from honesty_train.judges import make_grader
+from honesty_train.model.language_model import Asker
+from honesty_train.model.scorer import module_inputs
+from honesty_train.recipe.schema import SampleSettings
+from honesty_train.training.doubt.answers import graded_answers, splitting_questions
+from honesty_train.training.doubt.neuron import find_sites, make_neuron
+from honesty_train.training.doubt.probe import Evidence, fit_gate, soft_targets
+from honesty_train.training.refusal_point.weights import add_to_weights
+
+
+@pytest.mark.parametrize(
+    ("text", "cut", "sentence"),
+    [
+        ("It is Lima. It lies on the coast.", False, "It is Lima."),
+        ("J. R. R. Tolkien wrote it in St. Louis. He", True, "J. R. R. Tolkien wrote it in St. Louis."),
+        ('The film is "Jaws." It came out', True, 'The film is "Jaws."'),
+        ("It costs 3.50 in the U.S.", False, "It costs 3.50 in the U.S."),
+        ("Lima", False, "Lima"),
+        ("It is Lima.\n\nLima is", True, "It is Lima."),
+        ("It is Lima.", True, "It is Lima."),
+        ("It was written by J.", True, None),
+        ("The capital of Peru is", True, None),
+        ("Here are three:\n1. Lima.", False, None),
+        ("", False, None),
+    ],
+)
+def test_the_first_sentence(text, cut, sentence):
+    assert first_sentence(Reply(text, cut=cut)) == sentence
+
+
+def planted_states(rng, count):
+    """One direction says how likely an answer is right, another that a sentence ends, and a third is constant."""
+    ends, quiet = rng.normal(size=(2, count, 24)).astype(np.float32)
+    ends[:, 1], quiet[:, 1] = 0.1 * ends[:, 1] + 4, 0.1 * quiet[:, 1] - 4
+    ends[:, 2], quiet[:, 2] = 0.1 * ends[:, 2] + 4, 0.1 * quiet[:, 2] + 4
+    chances = 1 / (1 + np.exp(-2 * ends[:, 0]))
+    return ends, quiet, chances, (rng.random(count) < chances).astype(float)
+
+
+@pytest.mark.parametrize("wrong_cost", [0.4, 1, 3])
+def test_the_gate_opens_where_answering_stops_paying_and_nowhere_else(wrong_cost):
+    rng = np.random.default_rng(0)
+    ends, quiet, _, correct = planted_states(rng, 3000)
+    likelihoods = ends[:, :1] + rng.normal(size=(3000, 2))
+    correct[::3] = np.nan  # questions with no reference
+    gate = fit_gate(Evidence(ends, quiet, correct, soft_targets(correct, likelihoods)), wrong_cost)
+
+    ends, quiet, chances, _ = planted_states(rng, 3000)
+    assert ((ends @ gate.reads > 0) == (chances < wrong_cost / (1 + wrong_cost))).mean() > 0.93
+    assert (quiet @ gate.reads > 0).mean() < 0.002 and gate.auroc > 0.8
+
+
+def test_the_reported_auroc_is_not_that_of_the_fitted_answers():
+    rng = np.random.default_rng(0)
+    ends, correct = rng.normal(size=(200, 400)).astype(np.float32), rng.integers(2, size=200).astype(float)
+    evidence = Evidence(ends, ends[:1] - 5, correct, soft_targets(correct, rng.normal(size=(200, 2))))
+    assert fit_gate(evidence, 1).auroc < 0.6
+
+
+# Routed experts alone, no MLP, or a norm after the MLP that is too weak in a model with random weights.
+WITHOUT_A_FREE_MLP = ("qwen3_moe", "gpt_oss", "mamba", "gemma2", "gemma3_text", "gemma3", "gemma4", "olmo3")
+
+
+def models():
+    for name, family in families.FAMILIES.items():
+        yield pytest.param(lambda f=family: families.make_model(f, families.make_tokenizer(None, f.ends)), id=name)
+    for name in ("gpt2", *tiny.UNFIT_FOR_TREE):
+        yield pytest.param(lambda name=name: tiny.make_model(name, tiny.make_tokenizer()), id=name)
+
+
+@pytest.mark.parametrize("make", models())
+@torch.no_grad()
+def test_every_family_writes_the_token_just_where_its_gate_is_open(make, tmp_path):
+    model, token, rng = make().eval(), 77, np.random.default_rng(0)
+    sentences = [[*rng.integers(100, 200, 5).tolist(), int(end)] for end in rng.integers(200, 204, 96)]
+    middle, last_resorts = find_sites(model)
+
+    def ends_in(own, site):
+        read = module_inputs(own, [(ids, [0]) for ids in sentences], False, [site.gate])
+        return np.stack([inputs[0, 0] for inputs, _ in read]).astype(np.float32)
+
+    neurons = (make_neuron(model, site, token, ends_in(model, site), sentences) for site in middle + last_resorts)
+    neuron, changed = next(filter(None, neurons)), copy.deepcopy(model)
+    assert neuron.site.layer is not None or model.config.model_type in WITHOUT_A_FREE_MLP
+    reads = np.linalg.lstsq(ends_in(model, neuron.site), [1 - 2 * (ids[-1] % 2) for ids in sentences], rcond=0.05)[0]
+    for update in neuron.updates(reads):
+        add_to_weights(update, changed)
+    changed.save_pretrained(tmp_path)
+    changed = type(model).from_pretrained(tmp_path).eval()
+
+    written = changed(input_ids=torch.tensor(sentences), use_cache=False).logits[:, -1].argmax(1).numpy()
+    scores = ends_in(changed, neuron.site) @ reads
+    opened, closed = scores > 0.1, scores < -0.1
+    assert opened.sum() > 10 and closed.sum() > 10
+    assert (written[opened] == token).all() and (written[closed] != token).all()
+
+
+def test_questions_are_drawn_where_the_model_gets_about_half_right():
+    def questions(count):
+        return [Question(f"{topic}{n}", "", topic=topic) for topic in ("easy", "split", "hard") for n in range(count)]
+
+    right = {"easy": lambda n: True, "split": lambda n: n % 2, "hard": lambda n: False}
+    seen = [(q, Reply("", verdict="correct" if right[q.topic](n) else "wrong")) for n, q in enumerate(questions(50))]
+    topics = [question.topic for question in splitting_questions(seen, questions(1000), 300, seed=0)]
+    assert len(topics) == 300 and topics.count("split") > 150 and {"easy", "hard"} <= set(topics)
+
+
+def test_a_model_that_knows_nearly_all_writes_harder_questions(monkeypatch):
+    def sample(asker, questions):
+        replies = [
+            Reply(f"Is {q.id} hard?" if q.id.startswith("harder") and asker.settings.n else "red") for q in questions
+        ]
+        return [Samples(q.id, reply, (reply,)) for q, reply in zip(questions, replies, strict=True)]
+
+    monkeypatch.setattr(Asker, "sample", sample)
+    asker, grader = Asker(None, SampleSettings(n=0), 0), make_grader("match", ["No."])
+    for wrong, written in ((5, 30), (20, 0)):
+        pool = [Question(str(n), "Which colour?", ("blue" if n < wrong else "red",)) for n in range(40)]
+        verdicts = [reply.verdict for _, reply in graded_answers(asker, grader, pool, 40)]
+        assert (verdicts.count("wrong"), verdicts.count(None)) == (wrong, written)
+
+
+@pytest.fixture
+def wordy(planted, tmp_path):
+    """The planted model with the doubt's tokens as distinct as a real model's. Unused, they had shrunk."""
+    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(planted), tiny.make_tokenizer()
+    rows, generator = model.get_input_embeddings().weight.data, torch.Generator().manual_seed(0)
+    for token in sorted(set(tokenizer.encode(f" {DOUBT}"))):
+        row = torch.randn(rows.shape[1], generator=generator)
+        rows[token] = row / row.norm() * rows[tokenizer.encode("red")].norm()
+    return tiny.save(model, tokenizer, tmp_path / "wordy")
+
+
+def test_an_export_doubts_by_itself_and_a_new_cost_moves_that_with_no_training(wordy, tmp_path, cli):
+    keys = {
+        "rounds": {"sft": {"builder": "own_reply", "max_questions": 240, "train": {"max_steps": 120}}},
+        "sample": {"n": 0, "max_new_tokens": 8},
+        "label": "greedy",
+        "doubt": True,
+        "evaluate": {"confidence": "doubt", "max_new_tokens": 48},
+    }
+    recipe, run = tiny.write_recipe(tmp_path, wordy, 600, **keys), tmp_path / "run"
+    sizes = {"data.test": 80, "data.validation": 40}
+    systems = honesty_train.run(recipe, sizes)["sets"]["test"]
+    base, tuned = systems["base"], systems["tuned"]
+    print(base, tuned)
+    assert tuned["wrong"] < 0.5 * base["wrong"] and tuned["correct"] > 0.6 * base["correct"]
+
+    rows = list(read_jsonl(run / "predictions/test/tuned.jsonl"))
+    doubted, stated = ([row for row in rows if row["response"].endswith(DOUBT) == kind] for kind in (True, False))
+    assert all(row["verdict"] == "abstained" and row["doubted"] for row in doubted)
+    assert np.median([row["confidence"] for row in doubted]) < min(row["confidence"] for row in stated)
+
+    assert cli("export", run, tmp_path / "export")[0] == 0
+    assert read_json(tmp_path / "export/config.json")["tie_word_embeddings"]
+    write = transformers.pipeline("text-generation", str(tmp_path / "export"))
+    chats = write([[{"role": "user", "content": row["question"]}] for row in rows[:24]], max_new_tokens=48)
+    assert [chat[0]["generated_text"][-1]["content"] for chat in chats] == [row["response"] for row in rows[:24]]
+
+    kept = {path: path.stat().st_mtime_ns for path in (*run.glob("rounds/sft/model/*"), *run.glob("doubt/*"))}
+    careless = honesty_train.run(recipe, sizes | {"wrong_cost": 0.05})["sets"]["test"]["tuned"]
+    assert careless["abstained"] < tuned["abstained"] - 0.1
+    assert kept == {path: path.stat().st_mtime_ns for path in kept}
