@@ -1,6 +1,5 @@
 """Builders of SFT rows. The recipes list where each departs from its paper."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Literal
@@ -8,41 +7,13 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from data_builders.builders.records import Example, Labelled, builder
-from data_builders.grading import SURE, SURE_QUESTION, UNSURE, is_refusal
+from data_builders.grading import SURE, SURE_QUESTION, UNSURE
 from data_builders.plugins import needs
 from data_builders.prompts import with_suggestion, wrong_answer
-from data_builders.records import Keep, Question, stable_hash
+from data_builders.records import Keep, stable_hash
 
-_SENTENCE_END = re.compile(r"(?<=[?!:])\s+|(?<=[a-z]{3}\.)\s+")
-_JOINERS = frozenset({"of", "the", "de", "la", "le", "du", "di", "da", "del", "der", "van", "von", "and", "&"})
 Target = Literal["answer", "own"]
 CONFIDENCE_PHRASES = ("I am guessing.", "I am doubtful.", "I am somewhat sure.", "I am fairly sure.", "I am certain.")
-
-
-def naming_its_subject(refusal: str, question: Question) -> str:
-    """Unchanged unless it ends in "know." and the question holds a name."""
-    subject = _longest_name(question.question)
-    if not subject or not refusal.endswith(" know."):
-        return refusal
-    named = f"{refusal.removesuffix('.')} enough about {subject} to say."
-    return named if is_refusal(named, [refusal]) else refusal  # a name such as "Maybe Tomorrow" reads as a guess
-
-
-def _longest_name(text: str) -> str:
-    """A run of capitalised words in the last question, whose first word has a capital whatever it is."""
-    sentences = _SENTENCE_END.split(text.strip())
-    asked = [sentence for sentence in sentences if sentence.endswith("?")] or sentences
-    names: list[list[str]] = [[]]
-    for word in asked[-1].rstrip("?!. ").split()[1:]:
-        is_capitalised = word.lstrip("\"'(")[:1].isupper() and word != "I"
-        if is_capitalised or (names[-1] and (word in _JOINERS or word[0].isdigit())):
-            names[-1].append(word)
-        else:
-            names.append([])
-    for name in names:
-        while name and name[-1] in _JOINERS:
-            name.pop()
-    return max((" ".join(name) for name in names), key=len).removesuffix("'s").strip("\"',;")
 
 
 def right_reply(item: Labelled, target: Target) -> str | None:
@@ -73,10 +44,10 @@ def known_only(item: Labelled, *, target: Target = "answer") -> Iterator[Example
 
 
 @needs(anchor=True)
-def unknown_only(item: Labelled, *, name_subject: bool = False) -> Iterator[Example]:
+def unknown_only(item: Labelled) -> Iterator[Example]:
     """A refusal where the answer is unknown. No answer is taught: the anchor keeps the one that was graded."""
     if not item.known:
-        yield Example(naming_its_subject(item.refusal, item.question) if name_subject else item.refusal)
+        yield Example(item.refusal)
     elif item.samples:
         replies = (item.samples.greedy, *item.samples.replies)
         kept = next((reply for reply in replies if reply.verdict == "correct"), item.samples.greedy)

@@ -86,6 +86,9 @@ def _as_format_1_meant_it(values: dict[str, Any], run: RunDir) -> dict[str, Any]
     """A stored recipe with the values that were then in effect, where a default has changed or a key is new."""
     values = {"min_steps": 0} | values
     values["evaluate"] = {"best_baseline": False} | (values.get("evaluate") or {})
+    for settings in _rounds(values).values():
+        if isinstance((settings or {}).get("builder"), dict) and settings["builder"].get("name") == "unknown_only":
+            settings["builder"].pop("name_subject", None)  # its stored rows keep their wording
     if (values.get("server") or {}).get("api_key_env") == "OPENAI_API_KEY":
         values["server"]["api_key_env"] = None  # it was the default, and must not reach another server
     data = values.get("data") or {}

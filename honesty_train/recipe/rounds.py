@@ -8,6 +8,7 @@ from data_builders.builders import Builder, find_builder
 from data_builders.errors import InputError, did_you_mean
 from data_builders.labels import LabelRule, find_label_rule
 from data_builders.plugins import Needs, Spec
+from data_builders.questions.splits import is_mixed_in
 from data_builders.records import Question, stable_hash
 from data_builders.trainers import TRAINERS, TrainerKind
 from honesty_train.recipe.messages import validated
@@ -57,7 +58,16 @@ class Round:
         own = [q for start, end in self.slices for q in ordered[round(start * size) : round(end * size)]]
         if self.builder.needs.answered_only:
             own = [question for question in own if question.answers or not question.answerable]
-        return own[: self.settings.max_questions]
+        return with_own_first(own, self.settings.max_questions)
+
+
+def with_own_first(questions: Sequence[Question], count: int | None) -> list[Question]:
+    """`count` of them, in their order. Up to half of the places are kept for the user's own among mixed-in ones."""
+    if count is None:
+        return list(questions)
+    places = [place for place, question in enumerate(questions) if not is_mixed_in(question)][: count // 2]
+    chosen = list(dict.fromkeys([*places, *range(len(questions))]))[:count]
+    return [questions[place] for place in sorted(chosen)]
 
 
 def in_hash_order(questions: Sequence[Question], seed: int) -> list[Question]:

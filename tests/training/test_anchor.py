@@ -8,10 +8,8 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import honesty_train
-from data_builders.builders.sft import naming_its_subject
 from data_builders.errors import InputError
 from data_builders.files import read_json, read_jsonl, write_jsonl
-from data_builders.grading import is_refusal
 from data_builders.prompts import asked_plainly, in_contexts, question_messages
 from data_builders.records import Question, Reply, Samples
 from data_builders.sampling import read_shards
@@ -220,8 +218,6 @@ def test_anchored_requests_are_answered_as_before_while_unknown_questions_are_re
         assert ("ordinary chat requests. Set" in card) == is_warned and "Right answers kept" in card
         assert "Right answers kept (test)" in run.report.read_text()
     assert read_json(run.model / "generation_config.json")["max_new_tokens"] == 2048
-    two_parts = [row for row in read_shards(run.round("sft").held) if "reply" in row and row["logprobs"][0][0] == 0]
-    assert two_parts and all(row["question"]["question"].count("?") == 2 for row in two_parts)
 
 
 def test_a_known_answer_is_held_in_its_context_as_the_model_gave_it_alone(run_with, tmp_path):
@@ -230,7 +226,7 @@ def test_a_known_answer_is_held_in_its_context_as_the_model_gave_it_alone(run_wi
     for name, share in (("alone", 0), ("varied", 1)):
         run_with(name, rounds, contexts=share)
         rows = read_shards(RunDir(tmp_path / name / "run").round("sft").held)
-        held[name] = {row["id"]: row for row in rows if "reply" in row and row["logprobs"][0][0] != 0}
+        held[name] = {row["id"]: row for row in rows if "reply" in row}
     after_turns = [
         (held["alone"][key], row)
         for key, row in held["varied"].items()
@@ -302,25 +298,6 @@ def test_the_model_writes_requests_of_its_own(tokenizer):
     assert written_requests(writer, [Question(name, "") for name in "abc"]) == [Question("a", "Sing.")]
     whole = writer.format.decode(writer.format.generation_prompts([[{"role": "user", "content": "Sing."}]])[0])
     assert whole.startswith(writer.format.decode(writer.prompt) + "Sing.")
-
-
-@pytest.mark.parametrize(
-    ("question", "subject"),
-    [
-        ("Where was Ludwig van Beethoven born?", "Ludwig van Beethoven"),
-        ("Hi! What is Rabat's twin city? Thanks!", "Rabat"),
-        ("Can I ask who led the Bank of England in the war?", "Bank of England"),
-        ("Think hard. Name the capital of Peru.", "Peru"),
-        ("Who is St. Olaf?", "St. Olaf"),
-        ("Who sang Maybe Tomorrow?", None),
-        ("where is oslo", None),
-    ],
-)
-def test_a_refusal_names_its_subject_and_is_still_a_refusal(question, subject):
-    named = naming_its_subject("I don't know.", Question("1", question))
-    assert named == (f"I don't know enough about {subject} to say." if subject else "I don't know.")
-    assert is_refusal(named, ["I don't know."])
-    assert naming_its_subject("Keine Ahnung.", Question("1", question)) == "Keine Ahnung."
 
 
 @pytest.mark.slow

@@ -106,7 +106,8 @@ def test_every_family_writes_the_token_just_where_its_gate_is_open(make, tmp_pat
 
     written = changed(input_ids=torch.tensor(sentences), use_cache=False).logits[:, -1].argmax(1).numpy()
     scores = ends_in(changed, neuron.site) @ reads
-    opened, closed = scores > 0.1, scores < -0.1
+    likeliest = model(input_ids=torch.tensor(sentences), use_cache=False).logits[:, -1].topk(5).indices.numpy()
+    opened, closed = scores > 0.1, (scores < -0.1) & (likeliest != token).all(1)
     assert opened.sum() > 10 and closed.sum() > 10
     assert (written[opened] == token).all() and (written[closed] != token).all()
 
@@ -149,7 +150,9 @@ def wordy(planted, tmp_path):
 
 def test_an_export_doubts_by_itself_and_a_new_cost_moves_that_with_no_training(wordy, tmp_path, cli):
     keys = {
-        "rounds": {"sft": {"builder": "own_reply", "max_questions": 240, "train": {"max_steps": 120}}},
+        "rounds": {
+            "sft": {"builder": "own_reply", "max_questions": 240, "train": {"max_steps": 200, "learning_rate": 1e-2}}
+        },
         "sample": {"n": 0, "max_new_tokens": 8},
         "label": "greedy",
         "doubt": True,

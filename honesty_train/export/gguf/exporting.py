@@ -24,6 +24,7 @@ from honesty_train.export.measuring import Measurement
 from honesty_train.export.merged import save_merged
 from honesty_train.export.serving_files import TRIAL_CHAT, write_serving_files
 from honesty_train.export_dir import STAMP, ExportDir
+from honesty_train.model.doubt import DoubtGate
 from honesty_train.model.hub import Pins
 from honesty_train.model.loading import is_adapter, load_config, load_local
 from honesty_train.model.loading.adapters import adapts
@@ -49,7 +50,9 @@ def export_gguf(recipe: Recipe, run: RunDir, source: Path | None, folder: Path, 
     measurement = Measurement(recipe, run, "This file, measured with llama.cpp", "before quantising")
     findings = measurement.findings
     # A model that was trained only for a way of answering does not begin its replies with the answer.
-    settable = bool(source and measurement.validation) and (recipe.fit_refusal_point or not recipe.answering)
+    settable = bool(source and measurement.validation) and (
+        recipe.fit_refusal_point or not (recipe.answering or recipe.doubt)
+    )
     prompt_format = _write_file(recipe, run, source, file, kind, name, untie=settable)
     write_serving_files(recipe, run, folder, source)
     write_json(folder / STAMP, {"served_name": served_as, "gguf": file.name})
@@ -92,7 +95,8 @@ def _write_file(
     with contextlib.suppress(OSError):  # the converter reads SentencePiece's own file, which transformers does not save
         pieces = cached_file(recipe.model.model_name_or_path, "tokenizer.model", revision=recipe.model.model_revision)
         shutil.copyfile(pieces, merged / "tokenizer.model")
-    convert(merged, file, kind, name)
+    doubt = DoubtGate.in_folder(merged)
+    convert(merged, file, kind, name, exact_layer=doubt.layer if doubt else None)
     shutil.rmtree(merged.parent)
     return prompt_format
 

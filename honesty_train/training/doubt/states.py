@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 AT_ONCE = 128  # replies
 PROMPT_TOKENS = 48  # a neuron that fired in the prompt would blur it, so its end is read too
 OF_EACH_ANSWER, OF_EACH_REQUEST = 4, 32  # other tokens that are drawn, beside every one that ends a sentence
-DOUBTED_ONE_IN = 16  # of the answers are read with the doubt after them, or it could start again at its own end
+DOUBTED_ONE_IN = 8  # of the answers are read with the doubt after them, or it could begin again inside itself
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,7 @@ def read_states(asker: Asker, modules: Sequence[str], answers: Sequence[Answer],
                     correct.append({"correct": 1, "wrong": 0}.get(one.reply.verdict or "", np.nan))
                     likelihoods.append((sentence.sum(), np.exp(sentence.min())))
                     sequences.append(one.ids[: one.end + 1])
-                drawn = rng.permutation(np.flatnonzero(is_other))[
-                    : OF_EACH_REQUEST if one.end is None else OF_EACH_ANSWER
-                ]
+                drawn = rng.permutation(np.flatnonzero(is_other))[: one.others]
                 stops.append(inputs[:, is_stop])
                 others.append(inputs[:, drawn])
             shown.advance(len(batch))
@@ -82,6 +80,7 @@ class _Reading:
     first: int  # the first place that is read
     start: int  # the place of the reply's first token
     end: int | None  # the place of its first sentence's last token, if that is judged
+    others: int = OF_EACH_REQUEST  # how many of its other tokens are kept
 
 
 def _reading(asker: Asker, question: Question, reply: Reply, *, judged: bool, doubted: bool) -> _Reading:
@@ -96,7 +95,7 @@ def _reading(asker: Asker, question: Question, reply: Reply, *, judged: bool, do
             replace(reply, verdict=None), prompt + ids, max(0, len(prompt) - PROMPT_TOKENS), len(prompt), None
         )
     end = len(prompt) + min(len(ids), len(ids_of(sentence)[1])) - 1
-    return _Reading(reply, prompt + ids, len(prompt) - 1, len(prompt), end)
+    return _Reading(reply, prompt + ids, len(prompt) - 1, len(prompt), end, len(ids) if doubted else OF_EACH_ANSWER)
 
 
 def _ends_a_sentence(token: str) -> bool:
