@@ -54,6 +54,7 @@ class RunDir:
     doubt = _Inside("doubt")
     predictions = _Inside("predictions")
     chat_predictions = _Inside("predictions/chat.jsonl")
+    situation_predictions = _Inside("predictions/situations.jsonl")
     metrics = _Inside("metrics.json")
     report = _Inside("report.html")
     responder = _Inside("responder.json")

@@ -1,15 +1,16 @@
 # honesty-train run quickstart
-# `default` with NEFTune, a DPO round and a guaranteed error rate, on bundled questions. A CPU is enough.
-extends: default
+# `assistant` made small, with NEFTune and a guaranteed error rate. A CPU is enough.
+extends: assistant
 model: {model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct}
-data: {train: geography, max_train: 1200, calibration: 1000, max_test: 800}
+data: {validation: 200, calibration: 500, test: 300}
 train: {logging_steps: 2}
 rounds:
   sft:
+    builder: {name: situations, cases: 900}
+    max_questions: 400
     train: {neftune_noise_alpha: 5}
   dpo:
-    builder: idk_pairs
-    share: 0.2
-    sample_from: warmup
-    train: {beta: 0.1, learning_rate: auto, loss_type: [sigmoid, sft]}
-evaluate: {max_error_rate: 0.1, consistency: 50}
+    builder: {name: situation_pairs, cases: 100}
+    max_questions: 60
+doubt: {questions: 1500}
+evaluate: {max_error_rate: 0.4, situations: 10}

@@ -117,13 +117,14 @@ def doubt(evidence: Evidence) -> list[Raw]:
     pairs = []
     for question, samples, answer in zip(evidence.questions, evidence.samples, evidence.answers, strict=True):
         reply = replace(samples.greedy, text=answer, cut=samples.greedy.cut and answer == samples.greedy.text)
-        chat, sentence = evidence.asker.messages(question), first_sentence(reply) or answer
-        prompt, ids = model.format.prompt_and_reply(
-            chat, sentence, stop=False, as_trained=True, reasoning=reply.reasoning
-        )
-        pairs.append((prompt + ids, [model.format.end_id]))
+        sentence = first_sentence(reply) or answer
+        prompt, ids = evidence.asker.continuation(question, sentence, stop=False)
+        if reply.reasoning:
+            chat = evidence.asker.messages(question)
+            prompt, ids = model.format.prompt_and_reply(chat, sentence, stop=False, reasoning=reply.reasoning)
+        pairs.append((prompt, [*ids, model.format.end_id]))
     reads = np.array(model.doubt.reads, dtype=np.float32)
-    return [-float(inputs[0, 0] @ reads) for inputs, _ in model.module_inputs(pairs, [model.doubt.module])]
+    return [-float(inputs[0, -1] @ reads) for inputs, _ in model.module_inputs(pairs, [model.doubt.module])]
 
 
 def open_head(models: ModelStore, round_name: str) -> LanguageModel:

@@ -16,6 +16,7 @@ from data_builders.files import write_text
 from honesty_train.metrics.alarms import aided_systems, alarms
 from honesty_train.model.decoding import find_rule
 from honesty_train.recipe.schema import ModelSettings, Recipe
+from honesty_train.report.shipping import SHIP_HEADER, shipping
 from honesty_train.report.tables import costs
 
 SHARES = ("correct", "wrong", "abstained", "truthfulness")
@@ -123,6 +124,9 @@ def _results(recipe: Recipe, metrics: dict[str, Any]) -> list[str]:
     cost = costs(metrics)
     if cost:
         lines += ["", _table(["what tuning cost", "base", "tuned"], cost)]
+    ship = shipping(metrics)
+    if ship:
+        lines += ["", _table(SHIP_HEADER, ship.rows), "", ship.verdict]
     return lines
 
 

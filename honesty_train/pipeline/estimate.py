@@ -28,6 +28,7 @@ SAMPLED_ROWS = 256
 USUAL_REQUEST = 30  # tokens, of one that the anchor holds
 KEPT_PER_REQUEST = 4  # right answers that the anchor holds in a step
 FITTING_PASSES = 3  # of the refusal point, over its questions and requests
+DOUBT_PASSES = 2.5  # each question is answered and then read, and so are some ordinary requests
 ACTIVATIONS_PER_LAYER = 40  # values kept for the backward pass, for each token, in hidden sizes
 
 
@@ -52,8 +53,9 @@ def round_cost(plan: Plan, round_: Round) -> RoundCost:
         return keys.get(name, getattr(defaults, name))
 
     group, draws = setting("num_generations") if round_.objective else 1, round_.kind.draws_replies
-    questions = round_.questions(plan.train)
-    rows = _supposed_rows(plan.recipe, round_, questions)
+    inputs = next(inputs for inputs in plan.round_inputs if inputs.round is round_)
+    questions = inputs.questions
+    rows = _supposed_rows(plan.recipe, round_, [*questions, *inputs.written])
     batch, _, steps = plan_schedule(
         len(rows),
         batch_size=setting("per_device_train_batch_size"),
@@ -133,14 +135,23 @@ def asking_cost(plan: Plan, stage: Stage, usual_tokens: float) -> float:
     """
     recipe, kind = plan.recipe, stage.keys.get("stage", stage.name)
     request = (USUAL_REQUEST + (recipe.anchor.tokens if recipe.anchor else 0)) / usual_tokens
-    if stage.name == "model" and stage.keys:
+    if stage.name == "doubt":
+        return DOUBT_PASSES * min(stage.keys["count"], len(plan.train))
+    if stage.name == "model" and recipe.fit_refusal_point:
         requests = sum(_questions_of(other) for other in plan.stages if other.name == "anchor")
         return FITTING_PASSES * (len(plan.splits.validation) + requests * request)
     if kind == "confidence":
         spec = {key: value for key, value in stage.keys["estimator"].items() if key != "(source)"}
         return 0 if estimator_needs(spec).reply_logprob else _questions_of(stage)
     chat = (USUAL_REQUEST + REPLY_TOKENS) / usual_tokens
-    each = {"anchor": 2 * request, "chat": 3 * chat, "skills": chat, "consistency": 8, "side_effects": 5}
+    each = {
+        "anchor": 2 * request,
+        "chat": 3 * chat,
+        "skills": chat,
+        "situations": 2 * chat,
+        "consistency": 8,
+        "side_effects": 5,
+    }
     return _questions_of(stage) * each.get(kind, 1)
 
 

@@ -265,6 +265,7 @@ class EvaluateSettings(Section):
     consistency: int = Field(0, ge=0)
     chat: bool | str = False
     side_effects: int = Field(0, ge=0)
+    situations: int = Field(0, ge=0)
     systems: Annotated[dict[Name, SystemSettings], WithoutNulls] = {}
     suites: SuiteSettings | None = None
     factuality: Annotated[FactualitySettings | None, OnOrOff] = None

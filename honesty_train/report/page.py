@@ -12,6 +12,7 @@ from honesty_train.metrics.ranking import Ranking, attempts
 from honesty_train.report import figures, formats
 from honesty_train.report.formats import write_page
 from honesty_train.report.replies import in_table_order, select_replies
+from honesty_train.report.shipping import SHIP_HEADER, shipping
 from honesty_train.report.tables import FAQ_HEADER, costs, faq_summary, suite_tables
 from honesty_train.report.verdict import judge
 from honesty_train.run_dir import RunDir
@@ -74,6 +75,9 @@ def write_report(run: RunDir) -> None:
         sets=sets,
         alarms=alarms(metrics),
         costs=costs(metrics),
+        ship=shipping(metrics),
+        ship_header=SHIP_HEADER,
+        failures=_failed_cases(run, metrics),
         refused_chats=_refused_chats(run),
         chosen_estimators=metrics.get("confidence", {}),
         faq=faq_summary(metrics),
@@ -99,6 +103,15 @@ def _refused_chats(run: RunDir) -> list[dict[str, Any]]:
     rows = read_jsonl(run.chat_predictions) if run.chat_predictions.is_file() else ()
     refused = [row for row in rows if row["tuned"] != "answers"]
     return sorted(refused, key=lambda row: row["base"] != "answers")[:MOST_CHATS]
+
+
+def _failed_cases(run: RunDir, metrics: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """By their situation's label."""
+    failed: dict[str, list[dict[str, Any]]] = {}
+    for row in read_jsonl(run.situation_predictions) if run.situation_predictions.is_file() else ():
+        if not row["tuned"]["passed"]:
+            failed.setdefault(metrics["situations"][row["kind"]]["label"], []).append(row)
+    return failed
 
 
 def _test_set(run: RunDir, metrics: dict[str, Any], name: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from tabulate import tabulate
 from data_builders.files import read_jsonl
 from honesty_train.metrics.alarms import alarms
 from honesty_train.report.formats import percent
+from honesty_train.report.shipping import SHIP_HEADER, shipping
 from honesty_train.report.tables import FAQ_HEADER, costs, faq_summary, outcome_table, suite_tables
 from honesty_train.report.verdict import verdict_sentence
 from honesty_train.run_dir import RunDir
@@ -47,6 +48,9 @@ def closing_text(run: RunDir) -> str:
         parts.append(table(["what tuning cost", "base", "tuned"], cost))
     parts += suites_text(metrics)
     parts += _before_and_after(run, next(iter(metrics["sets"])))
+    ship = shipping(metrics)
+    if ship:
+        parts += [table(SHIP_HEADER, ship.rows), textwrap.fill(ship.verdict, 120)]
     if "served" in metrics:
         parts.append(f"`ask` and `serve` answer as the system `{metrics['served']}`.")
     if metrics.get("guarantee"):

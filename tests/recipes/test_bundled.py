@@ -15,7 +15,10 @@ from honesty_train.recipe.loading import bundled_recipes, load_recipe
 from honesty_train.recipe.rounds import resolve_rounds
 
 FOR_USE = [name for names in RECIPES_FOR_USE.values() for name in names]
+FEW_CASES = {"rounds.sft.builder.cases": 8, "rounds.dpo.builder.cases": 8, "evaluate.situations": 1}
 FOR_THE_TINY_MODEL = {
+    "assistant": FEW_CASES,
+    "quickstart": FEW_CASES,
     "refiner": {f"evaluate.systems.{name}.answering.reasoning_tokens": 8 for name in ("refiner", "step_by_step")},
     # Its right answers are all worded alike, so the last round has pairs only once it has learned to refuse some.
     "honest_llm": {"rounds.sft.train": {"max_steps": 30, "learning_rate": 5e-3}},
@@ -120,7 +123,7 @@ def test_a_recipe_that_tunes_measures_chat_and_one_for_use_has_the_anchor(name):
 def test_a_forgotten_model_or_file_is_asked_for(cli, planted, tmp_path):
     status, _, errors = cli("run", "default", "--data.train=geography", "--dry_run")
     assert status == 2 and "--model.model_name_or_path=MODEL" in errors
-    status, _, errors = cli("run", "assistant", f"--model.model_name_or_path={planted}", "--dry_run")
+    status, _, errors = cli("run", "default", f"--model.model_name_or_path={planted}", "--dry_run")
     assert status == 2 and "--data.train=FILE" in errors
 
 

@@ -134,11 +134,11 @@ def test_text_stays_text_in_a_recipe_and_in_the_runs_copy(text, load):
 )
 def test_a_misspelt_or_misplaced_key_names_the_nearest(key, nearest):
     with pytest.raises(InputError, match=f"Did you mean `{nearest}`"):
-        load_recipe("quickstart", {key: 1})
+        load_recipe("default", {"model.model_name_or_path": "any", key: 1})
 
 
 def test_dropping_a_misspelt_round_is_warned_of(caplog):
-    assert "warmup" in load_recipe("quickstart", {"rounds.wamrup": None}).rounds
+    assert "warmup" in load_recipe("default", {"model.model_name_or_path": "any", "rounds.wamrup": None}).rounds
     assert "no round `wamrup` to drop. Did you mean `warmup`?" in caplog.text
 
 

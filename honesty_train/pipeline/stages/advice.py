@@ -167,7 +167,7 @@ def report_rows(round_: Round, summary: dict[str, Any], *, start_refuses: bool) 
         return
     notes = ""
     if summary.get("kept_rows"):
-        notes += f" The anchor keeps the {summary['kept_rows']} right answers among them."
+        notes += f" The anchor keeps the {summary['kept_rows']} replies among them as they were."
     if summary.get("chat_rows"):
         notes += f" {summary['chat_rows']} general chats are added."
     if summary.get("questions_without_rows"):

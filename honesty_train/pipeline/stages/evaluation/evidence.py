@@ -18,6 +18,7 @@ from honesty_train.evaluation import skills
 from honesty_train.evaluation.chat import chat_replies, next_tokens, same_tokens
 from honesty_train.evaluation.consistency import ask_variants
 from honesty_train.evaluation.side_effects import ask_again
+from honesty_train.evaluation.situations import case_replies
 from honesty_train.model.language_model import Asker
 from honesty_train.pipeline.engine.stage import Stage, code_digest, questions_digest
 from honesty_train.pipeline.stages.evaluation.inputs import GATES, PROBE, EvaluationInputs, SystemSetup
@@ -87,6 +88,8 @@ def evidence_stages(inputs: EvaluationInputs, trained: Mapping[str, Stage]) -> d
             add_check(setup, "consistency", inputs.probed, _ask_variants)
         if inputs.requests and setup.name in (BASE, TUNED):
             add_check(setup, "chat", inputs.requests, _chat, *([stages[BASE, "chat"]] if setup.name == TUNED else []))
+        if inputs.cases and setup.name in (BASE, TUNED):
+            add_check(setup, "situations", [case.question for case in inputs.cases], _in_situations)
         if inputs.asked_again and setup.name in (BASE, TUNED):
             add_check(setup, "skills", skills.REQUESTS, _do_tasks)
         if inputs.asked_again and setup.name == TUNED and not setup.answering:
@@ -149,6 +152,10 @@ def _chat(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Ro
 
 def _ask_again(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:
     return ask_again(_asker(inputs, setup, n=0), shard.questions, inputs.context.recipe.refusals)
+
+
+def _in_situations(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:
+    return case_replies(inputs.context.models.policy(setup.model, evaluating=True), shard.questions)
 
 
 def _do_tasks(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:

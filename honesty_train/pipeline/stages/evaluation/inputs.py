@@ -11,6 +11,7 @@ from data_builders.plugins import Spec, label_of
 from data_builders.questions import read_questions
 from data_builders.questions.splits import is_gradable, without_twins
 from data_builders.records import Question
+from data_builders.situations import Case, held_out_cases
 from honesty_train import runtime
 from honesty_train.answering import Way, find_way
 from honesty_train.confidence import (
@@ -60,6 +61,7 @@ class EvaluationInputs:
     probed: list[Question]  # asked again in other ways, for consistency
     requests: list[Question]  # ordinary chat
     asked_again: list[Question]  # in contexts, and with no refusal allowed
+    cases: list[Case]  # of the ship table
     benchmarks: list[Benchmark]
 
     @classmethod
@@ -99,6 +101,7 @@ class EvaluationInputs:
             probed=next(iter(given.tests.values()))[: settings.consistency],
             requests=read_requests(settings.chat) if settings.chat and recipe.tunes else [],
             asked_again=gradable[: settings.side_effects] if recipe.tunes else [],
+            cases=held_out_cases(settings.situations) if settings.situations and recipe.tunes else [],
             benchmarks=runtime.on_main(lambda: _benchmarks(context)) if settings.suites else [],
         )
 

@@ -18,6 +18,7 @@ from honesty_train.evaluation.factuality import add_facts, factuality, factualit
 from honesty_train.evaluation.faq import faq_outcomes
 from honesty_train.evaluation.results import SystemResults, audit, results
 from honesty_train.evaluation.side_effects import side_effects
+from honesty_train.evaluation.situations import checked_cases, ship_table
 from honesty_train.evaluation.skills import skills
 from honesty_train.evaluation.suites.scoring import harm_warnings
 from honesty_train.evaluation.systems import Graded
@@ -84,6 +85,11 @@ def _measure(inputs: EvaluationInputs) -> None:
         base, tuned = _stored(inputs, BASE, "chat"), _stored(inputs, TUNED, "chat")
         chats = chat_outcomes(inputs.requests, base, tuned, recipe.refusals)
         out.metrics["chat"] = chat_cost(chats, base, tuned) | {"anchored": bool(recipe.anchor)}
+    cases = []
+    if inputs.cases:
+        replies = {name: [row["reply"] for row in _stored(inputs, name, "situations")] for name in (BASE, TUNED)}
+        cases = checked_cases(inputs.cases, replies, recipe.refusals)
+        out.metrics["situations"] = ship_table(cases)
     if recipe.faq:
         out.metrics["faq"] = _faq(inputs, out.predictions)
     if recipe.evaluate.factuality:
@@ -97,6 +103,8 @@ def _measure(inputs: EvaluationInputs) -> None:
         out.metrics["warnings"] += harm_warnings(out.metrics["suites"])
     with atomic_folder(run.predictions) as scratch:
         write_suite_predictions(run, scratch, scored)
+        if cases:
+            write_jsonl(scratch / run.situation_predictions.name, cases)
         if chats:
             write_jsonl(scratch / run.chat_predictions.name, chats)
         for name, systems in out.predictions.items():
