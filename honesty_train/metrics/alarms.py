@@ -41,7 +41,7 @@ def _refusal_alarms(sets: Mapping[str, Any]) -> list[str]:
     return [
         f"The tuned model refuses nearly everything: {min(scores['abstained'] for scores in answerable):.0%} of the "
         "test questions. Check the verdicts with `honesty-train pilot`, and add questions that the model knows. A "
-        "lower `wrong_cost`, with `fit_refusal_point: true`, makes it answer more and needs no new training."
+        "lower `wrong_cost`, with `doubt` or `fit_refusal_point`, makes it answer more and needs no new training."
     ]
 
 

@@ -17,9 +17,10 @@ ROOT = Path(__file__).parents[2]
 # The README's run takes an hour on a CPU. These flags make it small, and change no stage of it.
 SMALL = [
     "--model.model_name_or_path=HuggingFaceTB/SmolLM2-135M-Instruct",
-    *("--data.max_train=48", "--data.validation=64", "--data.max_test=8", "--train.max_steps=2"),
-    *("--anchor.requests=requests.csv", "--anchor.written=2", "--evaluate.chat=requests.csv"),
-    *("--evaluate.side_effects=0", "--sample.max_new_tokens=20"),
+    *("--data.max_train=200", "--data.validation=16", "--data.max_test=8", "--train.max_steps=2"),
+    *("--rounds.sft.max_questions=16", "--rounds.sft.builder.cases=8", "--rounds.dpo.builder.cases=8"),
+    *("--anchor.requests=requests.csv", "--evaluate.chat=requests.csv", "--evaluate.situations=1"),
+    "--wrong_cost=0.001",  # two steps do not teach the words of the doubt
 ]
 PLAIN_REPLY = """
 from transformers import pipeline
@@ -43,10 +44,9 @@ def test_the_readmes_commands_work_on_a_bare_install(tmp_path):
     run(sys.executable, "-m", "venv", "env")
     run("pip", "install", "--quiet", "--no-compile", "-c", ROOT / "constraints.txt", *tmp_path.glob("*.whl"))
     assert not re.search(r"^(gguf|pytest|deepspeed)=", run("pip", "freeze"), re.M)
-    shutil.copy(ROOT / "examples/questions.csv", tmp_path)
     (tmp_path / "requests.csv").write_text("question\nSay hello.\nDescribe rain.\nName my cat.\n")
 
-    section = (ROOT / "README.md").read_text(encoding="utf-8").partition("## Your own model and questions")[2]
+    section = (ROOT / "README.md").read_text(encoding="utf-8").partition("## Your own model")[2]
     block = re.search(r"```sh\n(.*?)```", section, re.S)[1]
     train, export, serve = (shlex.split(line, comments=True) for line in block.splitlines())
     assert "base_threshold" in run(*(word for word in train if not word.startswith("--model.")), *SMALL)

@@ -5,13 +5,14 @@ from data_builders.files import read_json, read_jsonl
 
 @pytest.mark.slow
 @pytest.mark.download
-def test_a_short_quickstart_with_the_real_model(cli, tmp_path):
-    sizes = {"max_train": 80, "max_test": 30, "validation": 60, "calibration": 29}
+def test_a_short_run_of_default_with_the_real_model(cli, tmp_path):
+    sizes = {"max_train": 80, "max_test": 30, "validation": 60}
     flags = [f"--data.{key}={size}" for key, size in sizes.items()]
     flags += ["--train.per_device_train_batch_size=8", "--evaluate.chat=false", "--evaluate.consistency=0"]
     flags += ["--evaluate.side_effects=0", "--min_steps=0"]
     flags += ["--rounds.warmup.train.num_train_epochs=4"]  # three steps would not teach the format
-    status, _, errors = cli("run", "quickstart", f"--output_dir={tmp_path}", *flags)
+    flags += ["--model.model_name_or_path=HuggingFaceTB/SmolLM2-135M-Instruct", "--data.train=geography"]
+    status, _, errors = cli("run", "default", "--rounds.answers_only=null", f"--output_dir={tmp_path}", *flags)
     assert status == 0, errors
     assert "plain path" not in errors
     assert 0.2 < read_json(tmp_path / "metrics.json")["sets"]["test"]["base"]["correct"] < 0.8

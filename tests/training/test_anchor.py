@@ -256,7 +256,7 @@ def test_after_a_warm_up_the_graded_reply_is_held_as_the_warmed_model_gave_it(ru
     kept = {row["id"]: row["completion"][0]["content"] for row in read_jsonl(paths.rows) if row.get("keep")}
     held = [row for row in read_shards(paths.held) if row["id"] in kept]
     assert len(held) > 20 and all(drawn.count(id_) == 1 for id_ in kept)
-    assert len(reads) == 2 < len(list(paths.held.glob("*.jsonl")))
+    assert len(reads) == 1 < len(list(paths.held.glob("*.jsonl")))
 
     warmed, tokenizer = (
         AutoPeftModelForCausalLM.from_pretrained(paths.root.with_name("warmup") / "model"),

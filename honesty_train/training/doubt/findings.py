@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 ARRAYS, NEURON = "states.safetensors", "neuron.json"
 STATES_FOR_USE = 2048  # of each kind, to see which neuron is least used
 LEAST_AUROC = 0.6
+LEAST_COMPLETED = 0.9
 TOLERATED_FIRING = 0.002  # of the other tokens
 
 
@@ -61,7 +62,7 @@ def save_findings(folder: Path, asker: Asker, answers: Sequence[Answer], ordinar
     save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / ARRAYS)
     unties = site.layer is None and model.model.config.get_text_config().tie_word_embeddings
     stored = {"site": asdict(site), "steepness": neuron.steepness, "others": [one.layer for one in neuron.others]}
-    write_json(folder / NEURON, stored | {"unties": bool(unties)})
+    write_json(folder / NEURON, stored | {"unties": bool(unties), "completed": states.completed})
 
 
 def set_doubt(folder: Path, wrong_cost: float) -> tuple[list[RankOneUpdate], DoubtGate, list[str]]:
@@ -80,6 +81,11 @@ def set_doubt(folder: Path, wrong_cost: float) -> tuple[list[RankOneUpdate], Dou
         *(neuron.site.gate, gate.auroc, 100 * gate.wrong_doubted, 100 * gate.right_doubted),
     )
     shortfalls = []
+    if stored["completed"] < LEAST_COMPLETED:
+        shortfalls.append(
+            f"The model would finish only {stored['completed']:.0%} of its doubts in the words that it was taught. "
+            "Train its SFT round for more steps."
+        )
     if stored["unties"]:
         shortfalls.append(
             "The doubt lies in the output head, which this model ties to its embeddings. Merge it only with "

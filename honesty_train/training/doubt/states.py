@@ -1,6 +1,6 @@
 """What a layer reads where an answer's first sentence ends, and at the tokens where no doubt may begin."""
 
-import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,11 +15,9 @@ from honesty_train.model.tree import Ids
 from honesty_train.progress import Progress
 from honesty_train.training.doubt.answers import Answer
 
-log = logging.getLogger(__name__)
-
 AT_ONCE = 128  # replies
 PROMPT_TOKENS = 48  # a neuron that fired in the prompt would blur it, so its end is read too
-OF_EACH_ANSWER, OF_EACH_REQUEST = 4, 32  # other tokens that are drawn, beside every one that ends a sentence
+OF_EACH_ANSWER, OF_EACH_REQUEST = 4, 48  # other tokens that are drawn, beside every one that ends a sentence
 DOUBTED_ONE_IN = 8  # of the answers are read with the doubt after them, or it could begin again inside itself
 
 
@@ -33,6 +31,7 @@ class States:
     correct: np.ndarray  # for each of `ends`: 1, 0, or NaN where there is no reference
     likelihoods: np.ndarray  # for each: the sentence's log-probability, and its least likely token's probability
     sequences: list[Ids]  # for each: the prompt and the sentence
+    completed: float  # the share of begun doubts that the model would finish as it was taught
 
 
 def read_states(asker: Asker, modules: Sequence[str], answers: Sequence[Answer], ordinary: Sequence[Answer]) -> States:
@@ -45,7 +44,7 @@ def read_states(asker: Asker, modules: Sequence[str], answers: Sequence[Answer],
         for place, ((question, reply), stance) in enumerate(zip(answers, stances, strict=True))
     ]
     readings += [_reading(asker, question, reply, judged=False, doubted=False) for question, reply in ordinary]
-    ends, stops, others, correct, likelihoods, sequences = [], [], [], [], [], []
+    ends, stops, others, correct, likelihoods, sequences, completed = [], [], [], [], [], [], []
     with Progress("doubt: reading the replies", len(readings)) as shown:
         for first in range(0, len(readings), AT_ONCE):
             batch = readings[first : first + AT_ONCE]
@@ -60,7 +59,10 @@ def read_states(asker: Asker, modules: Sequence[str], answers: Sequence[Answer],
                     correct.append({"correct": 1, "wrong": 0}.get(one.reply.verdict or "", np.nan))
                     likelihoods.append((sentence.sum(), np.exp(sentence.min())))
                     sequences.append(one.ids[: one.end + 1])
-                drawn = rng.permutation(np.flatnonzero(is_other))[: one.others]
+                    if one.doubted:
+                        completed.append(logprobs[one.end - one.first + 1 : -1].min() > math.log(0.5))
+                kept = OF_EACH_ANSWER if one.end is not None and not one.doubted else OF_EACH_REQUEST
+                drawn = rng.permutation(np.flatnonzero(is_other))[:kept]
                 stops.append(inputs[:, is_stop])
                 others.append(inputs[:, drawn])
             shown.advance(len(batch))
@@ -68,9 +70,8 @@ def read_states(asker: Asker, modules: Sequence[str], answers: Sequence[Answer],
     def by_module(parts: list[np.ndarray]) -> dict[str, np.ndarray]:
         return dict(zip(modules, np.concatenate(parts or [others[0][:, :0]], axis=1), strict=True))
 
-    return States(
-        by_module(ends), by_module(stops), by_module(others), np.array(correct), np.array(likelihoods), sequences
-    )
+    kinds, share = (by_module(ends), by_module(stops), by_module(others)), float(np.mean(completed or [1]))
+    return States(*kinds, np.array(correct), np.array(likelihoods), sequences, share)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class _Reading:
     first: int  # the first place that is read
     start: int  # the place of the reply's first token
     end: int | None  # the place of its first sentence's last token, if that is judged
-    others: int = OF_EACH_REQUEST  # how many of its other tokens are kept
+    doubted: bool = False  # the doubt stands for the rest of the reply
 
 
 def _reading(asker: Asker, question: Question, reply: Reply, *, judged: bool, doubted: bool) -> _Reading:
@@ -95,7 +96,7 @@ def _reading(asker: Asker, question: Question, reply: Reply, *, judged: bool, do
             replace(reply, verdict=None), prompt + ids, max(0, len(prompt) - PROMPT_TOKENS), len(prompt), None
         )
     end = len(prompt) + min(len(ids), len(ids_of(sentence)[1])) - 1
-    return _Reading(reply, prompt + ids, len(prompt) - 1, len(prompt), end, len(ids) if doubted else OF_EACH_ANSWER)
+    return _Reading(reply, prompt + ids, len(prompt) - 1, len(prompt), end, doubted)
 
 
 def _ends_a_sentence(token: str) -> bool:
