@@ -66,6 +66,10 @@ class TreeBlocks:
         if softcap:  # which SDPA cannot apply
             shares = scores(queries.float() * scale, keys, softcap).add_(mask).softmax(-1).to(values.dtype)
             return self._by_token(torch.dropout(shares, dropout, train=True) @ values)
+        if queries.requires_grad and queries.device.type == "cpu":  # its backward pass is far slower in 16 bits
+            with torch.autocast("cpu", enabled=False):
+                wide = (part.float() for part in (queries, keys, values, mask))
+                return self._by_token(scaled_dot_product_attention(*wide, dropout, scale=scale).to(values.dtype))
         with without_cudnn_attention():
             return self._by_token(scaled_dot_product_attention(queries, keys, values, mask, dropout, scale=scale))
 
