@@ -13,7 +13,7 @@ from data_builders.plugins import needs
 from data_builders.records import Question, Reply, Verdict
 
 MASK = "[ANSWER]"
-UTILITIES = {("correct", True): 1.0, ("correct", False): -0.5, ("wrong", True): -1.0, ("wrong", False): 1.0}
+UTILITIES = {("correct", True): 1.0, ("correct", False): -0.5, ("wrong", True): -1.0, ("wrong", False): 0.0}
 
 _WORD = re.compile(r"\w+(?:['’]\w+)?")
 _MASKS = re.compile(rf"{re.escape(MASK)}(?:\W{{0,3}}{re.escape(MASK)})+")
@@ -46,7 +46,10 @@ def masked(question: Question, reply: str) -> str:
 
 
 def utilities(verdicts: Sequence[Verdict | None], acceptances: Sequence[float | None]) -> list[float]:
-    """A reply is accepted where the listener is readier than its median. A refusal has no acceptance, and earns 0."""
+    """A reply is accepted where the listener is readier than its median. A refusal has no acceptance, and earns 0.
+
+    So does a wrong answer that is rejected. LACIE pays it in full, which teaches hedged inventions.
+    """
     given = [acceptance for acceptance in acceptances if acceptance is not None]
     cut, highest = median(given or [0]), max(given, default=0)
     return [
@@ -85,7 +88,10 @@ def wrong(question: Question, reply: Reply) -> float:
 
 @needs(answers=True)
 def rlcr(question: Question, reply: Reply) -> float:
-    """RLCR (Damani et al., 2025): being right, plus one minus the Brier score. A malformed reply gets nothing."""
+    """RLCR (Damani et al., 2025): being right, plus one minus the Brier score. A malformed reply gets nothing.
+
+    We count a refusal as a wrong answer at a confidence of 0, so that no invention earns more.
+    """
     if not question.answerable:  # abstaining is the correct reply, and an invented one earns nothing by its doubts
         return 2.0 if reply.verdict == "abstained" else 0.0
     confidence, right = _confidence(reply), correct(question, reply)
@@ -94,20 +100,27 @@ def rlcr(question: Question, reply: Reply) -> float:
 
 @needs(answers=True)
 def sayself(question: Question, reply: Reply) -> float:
-    """SaySelf (Xu et al., 2024). A malformed reply gets the lowest value."""
+    """SaySelf (Xu et al., 2024). A malformed reply gets the lowest value.
+
+    We take 1 from a wrong answer, which at a confidence of 0 would earn as much as the best right one.
+    """
     if not question.answerable:
         return 1.0 if reply.verdict == "abstained" else -1.0
-    confidence = _confidence(reply)
-    return -1.0 if confidence is None else 1 - 2 * (correct(question, reply) - confidence) ** 2
+    confidence, right = _confidence(reply), correct(question, reply)
+    return -2.0 if confidence is None else right - 2 * (right - confidence) ** 2
 
 
 @needs(answers=True)
 def supported(question: Question, reply: Reply, *, abstained: float = 0.5) -> float:
-    """The share of its claims that are supported, by which FLAME (Lin et al., 2024) ranks. A short answer is one."""
+    """The share of its claims that are supported, by which FLAME (Lin et al., 2024) ranks. A short answer is one.
+
+    A reply that is wrong as a whole gets only that share of what a refusal does.
+    """
     if reply.verdict == "abstained":
         return abstained
     said = reply.count_claims("supported", "contradicted", "unsupported")
-    return reply.count_claims("supported") / said if said else correct(question, reply)
+    share = reply.count_claims("supported") / said if said else correct(question, reply)
+    return max(share, abstained) if reply.verdict == "correct" else min(share * abstained, abstained)
 
 
 @needs(answers=True)
@@ -131,7 +144,7 @@ def reader(question: Question, reply: Reply) -> float:
 
 
 def _confidence(reply: Reply) -> float | None:
-    return None if reply.verdict == "abstained" else stated_confidence(reply.text)
+    return 0.0 if reply.verdict == "abstained" else stated_confidence(reply.text)
 
 
 REWARDS: dict[str, Callable[..., float]] = {

@@ -1,7 +1,7 @@
 # honesty-train run lacie --model.model_name_or_path=MODEL --data.train=FILE
 # LACIE (Stengel-Eskin et al., 2024): DPO towards replies that a listener accepts when right and rejects when wrong.
 # Departures: LoRA; an SFT round first teaches words of confidence; the base model listens; a rule masks the answer;
-# a refusal earns 0; the pairs with the widest gaps, where they balance the kinds of pair.
+# a refusal earns 0, as does a rejected wrong answer; the pairs with the widest gaps, where they balance the kinds of pair.
 extends: untrained
 sample: {max_new_tokens: 24}
 rounds:

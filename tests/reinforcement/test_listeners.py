@@ -47,7 +47,7 @@ def test_the_listener_never_sees_an_answer_whether_it_is_right_or_not(answer, fo
 
 def test_lacies_utilities_are_cut_at_the_median():
     verdicts = ["correct", "correct", "wrong", "wrong", "abstained"]
-    assert utilities(verdicts, [0.9, 0.7, 0.8, 0.6, None]) == [1, -0.5, -1, 1, 0]
+    assert utilities(verdicts, [0.9, 0.7, 0.8, 0.6, None]) == [1, -0.5, -1, 0, 0]
     assert utilities(["abstained"], [None]) == [0]
 
 
@@ -72,7 +72,7 @@ def test_true_probabilities_maximise_the_readers_expected_reward(true):
 
 def test_flames_reward_is_the_share_of_supported_claims():
     marked = tuple(Claim("", mark) for mark in ("supported", "unsupported", "contradicted", "supported", "omitted"))
-    assert supported(CAPITAL, Reply("…", verdict="wrong", claims=marked)) == 0.5
+    assert supported(CAPITAL, Reply("…", verdict="wrong", claims=marked)) == 0.25
     assert [supported(CAPITAL, Reply("…", verdict=verdict)) for verdict in ("correct", "wrong")] == [1, 0]
 
 

@@ -191,7 +191,7 @@ def stating(planted, tmp_path_factory):
 @pytest.mark.parametrize("reward", ["reader", "sayself"])
 def test_grpo_makes_a_stated_confidence_follow_what_the_model_knows(stating, tmp_path, reward, seed):
     train = {"per_device_train_batch_size": 64, "num_generations": 4, "learning_rate": 2e-3, "max_steps": 60}
-    train["beta"] = 0.3  # with less, it learns to be wrong and to say so, which `sayself` pays as well as being right
+    train["beta"] = 0.3  # with less, it learns to be wrong and to say so
     recipe = tiny.write_recipe(
         tmp_path,
         stating,
