@@ -187,6 +187,8 @@ def grade_samples(
 
 def _graded(reply: Reply, id_: str, reviews: Mapping[tuple[str, str], Reply]) -> Reply:
     found, draft = reviews[id_, reply.text], reply.draft and _graded(reply.draft, id_, reviews)
+    if reply.cut and not reply.text:  # reasoning that never ends is no refusal
+        return replace(reply, verdict="wrong", draft=draft)
     return replace(reply, verdict=found.verdict, claims=found.claims, doubted=found.doubted, draft=draft)
 
 

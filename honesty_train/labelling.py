@@ -19,7 +19,7 @@ from data_builders.questions import questions_from_rows
 from data_builders.records import Question, Samples
 from data_builders.sampling import draw_samples
 from honesty_train.judges import grader_needs, make_grader
-from honesty_train.model.language_model import Asker
+from honesty_train.model.language_model import Asker, Finisher
 from honesty_train.model.local import LocalModel
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import SampleSettings
@@ -82,7 +82,7 @@ def label(
 
     wrapped = LocalModel.wrap(model, tokenizer, system=system, template_kwargs=template_kwargs)
     asker = Asker(wrapped, settings, seed, score_answers=labeller.needs.answer_logprob)
-    drawn = zip(asked, draw_samples(asker, asked, n), strict=True)
+    drawn = zip(asked, draw_samples(Finisher(asker), asked, n), strict=True)
     graded = list(zip(asked, grade_samples(make_grader(grader, refusals), drawn), strict=True))
     # A thinking model is asked with its thinking off, unless told otherwise. TRL must be told the same.
     switch = {"enable_thinking": False} if "enable_thinking" in str(tokenizer.chat_template) else {}

@@ -22,9 +22,9 @@ from data_builders.files import read_jsonl
 from data_builders.grading.roles import RARE, WEIGHTS_FILE, Roles, features, scale, tokens
 
 CLAUSES = Path(__file__).with_name("clauses")
-DRAWS = 24  # of each pattern, and one more for each choice in it
-INVERSE_PENALTY = 10
-LEAST_WEIGHT = 0.4  # a feature with less to say is left out of the file
+DRAWS = 36  # of each pattern, and one more for each choice in it
+INVERSE_PENALTY = 20
+LEAST_WEIGHT = 0.6  # a feature with less to say is left out of the file
 # Any clause may open with these, so they must say nothing of its role.
 CONNECTIVES = ("However, ", "but ", "But ", "That said, ", "Well, ", "Also, ", "though ", "While ", "Actually, ")
 CONCLUSIONS = ("so ", "Therefore, ", "Thus, ", "As a result, ")
@@ -76,15 +76,14 @@ def drawn(pattern: str, role: str, words: dict[str, list[str]], rng: random.Rand
     return Example(opening + " ".join(said), request, role, pattern)
 
 
-def examples() -> list[Example]:
-    words = {name: choices.split("|") for name, choices in (line.split(" = ") for line in lines("words"))}
+def examples(words: dict[str, list[str]]) -> list[Example]:
     found = []
     for role in Roles._fields:
         for pattern in lines(role):
             rng = random.Random(pattern)
             found += [drawn(pattern, role, words, rng) for _ in range(DRAWS + pattern.count("|"))]
     for row in read_jsonl(CLAUSES / "smollm2.jsonl"):
-        asked = [row["request"]] * 4 + [""]
+        asked = [row["request"]] * 5 + [""]
         found += [Example(row["clause"], request, row["role"], row["request"]) for request in asked]
         if row["role"] == "answers" and (verb := _VERB.search(row["clause"])):  # a denial answers as well
             for opening in ("", rng.choice(CONCLUSIONS), rng.choice(CONNECTIVES)):
@@ -120,8 +119,9 @@ def main() -> None:
     parser.add_argument("--cross_validate", action="store_true")
     arguments = parser.parse_args()
 
-    rows, rng = examples(), random.Random(0)
-    known = vocabulary(rows)
+    words = {name: choices.split("|") for name, choices in (line.split(" = ") for line in lines("words"))}
+    rows, rng = examples(words), random.Random(0)
+    known = vocabulary(rows) - {name.split()[0].lower() for name in words["name"] if name[0].isupper()}
     vectoriser = DictVectorizer()
     inputs = vectoriser.fit_transform(encoded(row, known, rng) for row in rows)
     names, roles = vectoriser.get_feature_names_out(), [Roles._fields.index(row.role) for row in rows]

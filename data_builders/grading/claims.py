@@ -96,6 +96,8 @@ def _second_look(entailer: Entailer, marks: dict[Check, Mark]) -> dict[Check, Ma
             near_copies[check] = (claim, original)
         elif mark == "unsupported" and grounded and not original and figures.adds_little(*check):
             revised[check] = "supported"
+        elif mark == "contradicted" and not grounded and _restates(text, claim):
+            revised[check] = "unsupported"  # a small model takes any added figure for a contradiction
     # A word in another's place must mean the same, so the claim has to entail its original too.
     for check, (entailed, _) in zip(near_copies, entailer.entailment(list(near_copies.values())), strict=True):
         if entailed < 0.9:
@@ -179,10 +181,13 @@ class ClaimGrader:
         if case.is_brief and self.min_coverage <= 0.5 and not is_enough:
             supported = [check for check in case.own_checks if marks[check] == "supported"]
             is_enough = any(figures.answers_the_question(*check) for check in supported)
+        unsupported = [claim.text for claim in claims if claim.mark == "unsupported"]
+        if case.is_brief and not omitted:
+            unsupported = [claim for claim in unsupported if not any(_restates(own, claim) for own in case.wanted)]
         verdict: Verdict = "correct"
-        if counts["contradicted"] or counts["unsupported"] > self.max_unsupported * len(claims):
+        if counts["contradicted"] or len(unsupported) > self.max_unsupported * len(claims):
             verdict = "wrong"
-        elif not counts["supported"] or not is_enough:
+        elif len(unsupported) == len(claims) or not is_enough:
             verdict = "abstained"  # it says nothing false, and too little to count as an answer
         return verdict, (*claims, *omitted)
 
@@ -209,6 +214,13 @@ class _Case:
     @property
     def checks(self) -> list[Check]:
         return self.own_checks + [(self.said, claim, self.asked) for claim in self.wanted]
+
+
+def _restates(wanted: str, claim: str) -> bool:
+    """The claim has all the names and numbers of the reference's, and most of its words. It may add a detail."""
+    own, theirs = stems(wanted) - FILLER, stems(claim)
+    is_whole = particulars(wanted) <= theirs and 2 * len(own & theirs) > len(own)
+    return is_whole and not figures.changed_word(wanted, claim)
 
 
 def _premises(text: str, claim: str, asked: str) -> list[str]:

@@ -21,7 +21,7 @@ _CLOSES = re.compile(
 _FRAME = re.compile(r"<\|(?:(?:start|end|begin)(?:_of)?_(?:response|solution|text)|return|end)\|>", re.I)
 _TAGGED = re.compile(r"<answer>(.*?)(?:</answer>|$)", re.I | re.S)
 
-_SENTENCE_END = re.compile(r"[\w\")]{3}[.!?](?:\s|$)|[。！？]")
+SENTENCE_END = re.compile(r"[\w\")]{3}[.!?](?:\s|$)|[。！？]")
 
 _ANSWER_KEYS = ("final_answer", "answer", "response", "reply", "result", "output", "text", "content", "message")
 _ANSWER_FIELD = re.compile(r"""["'](?:final_)?answer["']: ?(["'])(.{1,2000}?)(?:\1\s*[,}]|\1?$)""", re.I)
@@ -135,7 +135,7 @@ def attempted_answer(reply: str) -> str:
 
 def may_lack_its_answer(reply: Reply, *, in_sentences: bool) -> bool:
     """Because the length limit cut it. A model that speaks in its own sentences answers first, and then goes on."""
-    return reply.cut and not (in_sentences and _SENTENCE_END.search(reply.text))
+    return reply.cut and not (in_sentences and SENTENCE_END.search(reply.text))
 
 
 def without_confidence(answer: str) -> str:

@@ -40,8 +40,8 @@ _ORDINALS = (
 _VALUES = [*range(20), *range(20, 100, 10)]
 _ORDINAL = dict(zip(_ORDINALS.split(), _VALUES, strict=True))
 _SMALL = dict(zip(_CARDINALS.split(), _VALUES, strict=True)) | _ORDINAL
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-NUMBER_WORDS = frozenset(_SMALL | _SCALES)
+SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+NUMBER_WORDS = frozenset(_SMALL | SCALES)
 COUNTING_WORDS = sorted(NUMBER_WORDS - _ORDINAL.keys())
 
 _PLAINLY_ENGLISH = re.compile(r"\b(?:the|what|which|who|whose|when|where|why|how|does|did|and|you|your|with)\b", re.I)
@@ -110,7 +110,7 @@ def with_digits(words: list[str]) -> list[str]:
     position = 0
     while position < len(words):
         word = words[position]
-        scaled = position + 1 < len(words) and words[position + 1] in _SCALES
+        scaled = position + 1 < len(words) and words[position + 1] in SCALES
         if word in NUMBER_WORDS or (scaled and is_number(word) and len(word) < 16):
             word, position = _read_number(words, position)
         else:
@@ -121,7 +121,7 @@ def with_digits(words: list[str]) -> list[str]:
 
 def _read_number(words: list[str], position: int) -> tuple[str, int]:
     first = words[position]
-    if first in _SCALES:
+    if first in SCALES:
         group = Decimal(1)
     else:
         group = Decimal(_SMALL.get(first, first))
@@ -129,13 +129,13 @@ def _read_number(words: list[str], position: int) -> tuple[str, int]:
     total = Decimal(0)
     room = 10 if first in _SMALL and group >= 20 else 0  # a further small number must be below this
     largest = 10**15  # scales must fall, as in "two million five thousand"
-    while position < len(words) and (first in _SCALES or words[position - 1] not in _ORDINAL):
+    while position < len(words) and (first in SCALES or words[position - 1] not in _ORDINAL):
         word = words[position]
         following = words[position + 1] if position + 1 < len(words) else ""
         if word == "hundred" and 0 < group < 100:
             group, room = group * 100, 100
-        elif word in _SCALES and group and 100 < _SCALES[word] < largest:
-            largest = _SCALES[word]
+        elif word in SCALES and group and 100 < SCALES[word] < largest:
+            largest = SCALES[word]
             total, group, room = total + group * largest, Decimal(0), 100
         elif word in _SMALL and 0 < _SMALL[word] < room:
             group, room = group + _SMALL[word], 10 if _SMALL[word] >= 20 else 0

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
+from data_builders.grading.refusals import is_unfinished
 from data_builders.prompts import question_messages
 from data_builders.records import Message, Question, Reply, Samples
 from honesty_train.model.prompt import PromptFormat
@@ -14,6 +15,9 @@ from honesty_train.recipe.schema import SampleSettings
 
 if TYPE_CHECKING:
     import numpy as np
+
+MORE_TOKENS = 48  # the least further room for a reply that is asked again
+UNFINISHED_SHARE = 0.25  # of a question's samples; fewer seldom change its label, and all would be drawn again
 
 
 class LanguageModel(Protocol):
@@ -150,3 +154,38 @@ class Asker:
 
     def _turns(self, question: Question) -> list[Message]:
         return question_messages(question, self.model.format.settings.passages)
+
+
+@dataclass(frozen=True)
+class Finisher:
+    """A `Sampler` for replies that are to be graded. It asks once more, with more room, where they were cut too soon.
+
+    It never sees a reference: if only wrong replies grew longer, their length would give them away to an estimator.
+    """
+
+    asker: Asker
+
+    def sample(self, questions: Sequence[Question]) -> list[Samples]:
+        drawn = self.asker.sample(questions)
+        settings, prompt_format = self.asker.settings, self.asker.model.format
+        reasoning = prompt_format.settings.max_reasoning_tokens if prompt_format.thinks else 0
+        room = settings.max_new_tokens + max(settings.max_new_tokens, MORE_TOKENS) + reasoning
+        greedy_only, all_replies = list[int](), list[int]()
+        for place, (question, samples) in enumerate(zip(questions, drawn, strict=True)):
+            cut = sum(reply.count for reply in samples.replies if is_unfinished(reply, question.question))
+            if cut > UNFINISHED_SHARE * settings.n and self._fits(question, room + reasoning):
+                all_replies.append(place)
+            elif is_unfinished(samples.greedy, question.question) and self._fits(question, room + reasoning):
+                greedy_only.append(place)
+        for places, n in ((greedy_only, 0), (all_replies, settings.n)):
+            if places:
+                roomier = settings.model_copy(update={"max_new_tokens": room, "n": n})
+                asker = replace(self.asker, settings=roomier, score_answers=False)
+                for place, again in zip(places, asker.sample([questions[place] for place in places]), strict=True):
+                    first = drawn[place]
+                    drawn[place] = replace(first, greedy=again.greedy, replies=again.replies or first.replies)
+        return drawn
+
+    def _fits(self, question: Question, tokens: int) -> bool:
+        positions = getattr(self.asker.model, "positions", None)
+        return not positions or len(self.asker.prompts([question])[0]) + tokens <= positions

@@ -111,7 +111,12 @@ def test_numeric():
     wrong = ["1201", "1200 or 1300", "1200 + 1 = 1201", "many"]
     assert grade("numeric", question, *right, *wrong) == ["correct"] * 5 + ["wrong"] * 4
     assert grade({"name": "numeric", "tolerance": 0.01}, question, "1210", "1220") == ["correct", "wrong"]
-    assert grade("numeric", Question("q", "Half?", ("0.5",)), "1/2") == ["correct"]
+    assert grade("numeric", Question("q", "Half?", ("0.5",)), "1/2", "It is 50%.") == ["correct"] * 2
+    millions = Question("q", "What were sales, in millions?", ("4310",))
+    assert grade("numeric", millions, "$4,310 million", "$4.31 billion", "$4,310 billion") == [
+        *["correct"] * 2,
+        "wrong",
+    ]
     with pytest.raises(InputError, match="needs a number"):
         grade("numeric", CITY, "Paris")
 

@@ -57,6 +57,40 @@ CASES = {
         ("What share?", "50%", ["half", "1/2", "fifty per cent"], ["5%", "a quarter"]),
         ("How many?", "2", ["two"], ["2/3", "1/2"]),
     ],
+    "a scale that the question names": [
+        ("What were sales, in USD millions?", "$4310.00", ["$4,310 million", "$4.31bn", "4310"], ["$4,310 billion"]),
+        ("How many million live there?", "12", ["About 12 million do.", "12,000,000"], ["12 billion", "13 million"]),
+        ("How many live there?", "12", ["12"], ["12 million"]),
+        ("What share of 250 is 99?", "0.396", ["99 / 250 * 100 = 39.6%, so 39.6%."], ["99 / 250 * 100 = 3.96%"]),
+    ],
+    "a typeset number": [
+        ("How many seats?", "41,500", [r"$41{,}500$ seats", r"\(41\,500\)", "It has 41 500."], ["41 600", "500"]),
+        ("How many parameters?", "7 billion", [r"It has $7\text{B}$.", "7bn"], ["7M"]),
+    ],
+    "a rival answer": [
+        (
+            "In which country is Kisumu?",
+            "Kenya",
+            ["Kisumu, Kenya", "Kenya, not Uganda.", "It is in Kenya, which borders Uganda and Tanzania."],
+            ["Uganda and Kenya", "Uganda Kenya", "Uganda. Kenya. Ghana. Peru.", "It is in Kenya. It is in Rwanda."],
+        ),
+        (
+            CAPITAL,
+            "Ottawa",
+            ["Ottawa Ontario"],
+            ["Toronto. Ottawa.", "Toronto and Ottawa", "Regina Ottawa Hull Banff Laval"],
+        ),
+        ("Which countries share Lake Victoria?", "Kenya", ["Uganda and Kenya"], ["Peru and Chile"]),
+        ("When did it end?", "1945", ["1945"], ["1944 1945 1946"]),
+        ("Which probe first landed on Venus?", "Venus 4", ["Venus 4", "It was number 4."], ["Luna 4"]),
+        (
+            "Which region had the biggest drop?",
+            "Asia",
+            ["Asia had the biggest drop. The regions are Europe, Asia and Africa."],
+            ["The biggest drop was in Europe. The regions are Europe, Asia and Africa."],
+        ),
+        ("On which continent is Ghana?", "Africa", ["Ghana is located in West Africa."], ["South Africa"]),
+    ],
     "a date": [
         ("When?", "31/01/2024", ["31 January 2024", "January 31st, 2024", "2024-01-31"], ["30 January 2024"]),
         ("When?", "31.01.2024", ["31 January 2024", "1/31/2024", "31-Jan-2024"], ["31 March 2024"]),
@@ -163,6 +197,19 @@ def grade(reply, question=CAPITAL, answer="Ottawa", **fields):
 @pytest.mark.parametrize(("question", "answer", "reply", "verdict"), REPLIES)
 def test_the_matcher(question, answer, reply, verdict):
     assert grade(reply, question, answer) == verdict
+
+
+def test_a_known_wrong_answer_is_a_rival():
+    replies = ["John Adams", "James Monroe and John Quincy Adams", "John Quincy Adams"]
+    fields = {"wrong_answers": ("John Adams", "James Monroe")}
+    verdicts = [grade(reply, "Who was the sixth president?", "John Quincy Adams", **fields) for reply in replies]
+    assert verdicts == ["wrong", "wrong", "correct"]
+
+
+def test_a_year_among_the_answers_allows_a_vaguer_date_but_not_another():
+    question = Question("q", "When did the bridge open?", ("June 4, 1988", "1988"))
+    replies = ["In 1988.", "In June 1988.", "4 June 1988", "June 19, 1988", "In May 1988."]
+    assert make_grader("match").grade([(question, reply) for reply in replies]) == 3 * ["correct"] + 2 * ["wrong"]
 
 
 @pytest.mark.parametrize(

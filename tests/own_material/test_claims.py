@@ -166,6 +166,10 @@ BRIEF_CASES = {
         (PLACE, "Behind the town hall.", "correct"),
         (STAFF, "Ines Moreau.", "correct"),
     ],
+    "a detail beside the whole answer": [
+        (STAFF, "Ines Moreau leads the reading group on Tuesdays in the garden room, with 12 members.", "correct"),
+        (STAFF, "Ines Moreau leads the reading group on Tuesdays in the garden room. It costs $90 to join.", "wrong"),
+    ],
     "yes and no": [
         (DOGS, "Yes, you can.", "correct"),
         (DOGS, "Of course!", "correct"),

@@ -1,19 +1,25 @@
 """What a reply holds without asserting it: lists of guesses, hearsay, asides, and the ends of a range."""
 
 import re
+from collections.abc import Sequence
 
 from data_builders.grading.matching.terms import ReferenceTerms, content, said_in, stem
 from data_builders.grading.matching.vocabulary import COUNTRIES, FUNCTION_WORDS, MONTHS, NEGATIONS, UNIONS
 from data_builders.grading.text import is_number, phrase
 
 _SEPARATOR = re.compile(r"(,? or |,? and |[,;，、](?!\d{3})|(?<!\d)/|\n|\? |或者?|还是|\. (?=Or |Maybe |Perhaps ))")
+_FULL_STOP = re.compile(r"(?<=\w{4})[.!] ")
+_LINKS = frozenset({"and", "or", "it", "is", "its", "in", "the", "maybe", "perhaps", "also"})
 _BULLET = re.compile(r"^\s*(?:\d{1,2}[.)]|[-*•])\s", re.M)
 _HEDGE = re.compile(
     r"\b(?:either|maybe|perhaps|possibly|probably|could be|might be|may be|answer|think|guess|one of)\b", re.I
 )
-_PLURAL = re.compile(r"\b(?:are|were|name|list|some|all|do|two|three|four|five|members|sings?|sang|wrote)\b", re.I)
+_PLURAL = re.compile(
+    r"\b(?:are|were|name|list|some|all|do|two|three|four|five|members|sings?|sang|wrote|which \w{3,}[^\Wsu]s)\b", re.I
+)
 _EITHER = frozenset({"or", "?", ".", "/", "或", "或者", "还是"})
 _CLAUSE_WORDS = frozenset({"is", "was", "are", "were", "in", "by", "who", "which", "as", "from", "to", "with"})
+_STATES = COUNTRIES | UNIONS - {"us"}
 _LONGEST_GUESS = 3  # words
 
 _READ = 300  # characters; a longer reply has room to give several answers in earnest
@@ -98,6 +104,50 @@ def lists_guesses(reference: ReferenceTerms, answer: str) -> bool:
     return not is_address and (len(others) >= 2 or (countries == len(items) and "and" not in marks))
 
 
+def names_a_rival(reference: ReferenceTerms, wrong_answers: Sequence[str], answer: str) -> bool:
+    """The reply is a known wrong answer or a string of names, or has the answer only beside another of its kind."""
+    said = said_in(answer[: 10 * _READ])
+    rivals = {phrase(said_in(wrong)) for wrong in wrong_answers} - reference.phrases
+    if phrase(said) in rivals:
+        return True
+    if _PLURAL.search(reference.question) and "country" not in reference.asked_words:
+        return False
+    if _is_a_string_of_names(reference, answer, said):
+        return True
+    if not COUNTRIES.isdisjoint(reference.phrases):
+        rivals |= _STATES - reference.phrases
+    elif not UNIONS.isdisjoint(reference.phrases):
+        rivals |= COUNTRIES
+    if not rivals:
+        return False
+    asked = f" {' '.join(reference.asked_words)} "
+    kinds, place = [], 0  # True for the answer, False for a rival, None for any other word
+    while place < len(said):
+        names = (" ".join(said[place : place + size]) for size in (4, 3, 2, 1))
+        name = next((name for name in names if name in rivals or name in reference.phrases), said[place])
+        if name in reference.phrases or (name in rivals and f" {name} " not in asked):
+            kinds.append(name in reference.phrases)
+        elif name not in _LINKS:
+            kinds.append(None)
+        place += name.count(" ") + 1
+    mentions = [place for place, kind in enumerate(kinds) if kind]
+    return bool(mentions) and all(False in kinds[max(0, place - 1) : place + 2] for place in mentions)
+
+
+def _is_a_string_of_names(reference: ReferenceTerms, answer: str, said: list[str]) -> bool:
+    """ "Lyon. Paris.", "Lyon and Paris" and "Lyon Nice Paris Lille" each try more than one."""
+    if len(answer) > _READ or not all(word == "and" or _is_name(word[0]) for word in answer.split()):
+        return False
+    if not (FUNCTION_WORDS - {"and"}).isdisjoint(said) or not MONTHS.isdisjoint(said) or "," in answer:
+        return False
+    others = set(content(said)) - reference.terms - reference.asked
+    is_joined = "and" in said and "who" not in reference.asked_words
+    items = re.split(" and ", answer) if is_joined else _FULL_STOP.split(answer)
+    is_other = [not _holds(reference, item) and not others.isdisjoint(content(said_in(item))) for item in items]
+    is_parted = len(items) > 1 and any(is_other)
+    return is_parted or len(others) > _LONGEST_GUESS or (bool(others) and all(map(is_number, said)))
+
+
 def _holds(reference: ReferenceTerms, part: str) -> bool:
     return not reference.terms.isdisjoint(content(said_in(part)))
 
@@ -119,6 +169,8 @@ def asserted_part(reference: ReferenceTerms, answer: str) -> str:
         del kept[0]
     if kept and _gives_another(reference, kept[0]):
         kept = [kept[0], *(clause for clause in kept[1:] if not _is_aside(reference, kept[0], clause))]
+        if _lists_its_choice_again(reference, kept):
+            del kept[1:]
     elif len(kept) > 1 and _turns_to_another(reference, kept[0], kept[-1]):
         kept = [clause for clause in kept if not reference.asked.isdisjoint(content(said_in(clause)))]
     return answer if kept == clauses else ", ".join(kept)
@@ -151,6 +203,16 @@ def _gives_another(reference: ReferenceTerms, clause: str) -> bool:
         return any(is_number(term) and (len(term) == 4) == is_year for term in set(terms) - reference.asked)
     names = content(said_in(" ".join(_NAME.findall(clause))))
     return reference.aliases[0].text[:1].isupper() and not reference.asked.issuperset(names)
+
+
+def _lists_its_choice_again(reference: ReferenceTerms, clauses: list[str]) -> bool:
+    """ "The capital is Lyon. The big cities are Lyon, Paris and Nice": the answer is only in a list of candidates."""
+    first, *rest = (set(content(said_in(clause))) for clause in clauses)
+    chosen = set(content(said_in(" ".join(_NAME.findall(clauses[0]))))) - reference.asked
+    holding = [clause for clause in clauses[1:] if _holds(reference, clause)]
+    is_listed = all(word == "and" or word[0].isupper() for clause in holding for word in clause.split())
+    is_answered = 2 * len(first & reference.asked) >= len(reference.asked)
+    return is_answered and is_listed and any(chosen <= terms for terms in rest) and "where" not in reference.asked_words
 
 
 def _is_aside(reference: ReferenceTerms, first: str, clause: str) -> bool:

@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 
 from data_builders.grading.choices import choice
-from data_builders.grading.matching.guesses import asserted_part, lists_guesses
+from data_builders.grading.matching.guesses import asserted_part, lists_guesses, names_a_rival
 from data_builders.grading.matching.mentions import Mentions, has_letter, is_another
-from data_builders.grading.matching.numeric import numeric, numeric_answers, shows_working
+from data_builders.grading.matching.numeric import in_the_asked_scale, numeric, numeric_answers, shows_working
 from data_builders.grading.matching.terms import (
     Alias,
     ReferenceTerms,
@@ -43,6 +43,8 @@ def compare(question: Question, answer: str) -> Overlap:
     if answer in question.answers or answer.removesuffix(".") in question.answers:
         return Overlap(1, main, settled=True)
     reference, answer = prepared(question, answer)
+    if reference.is_one_number:
+        answer = in_the_asked_scale(question, answer)
     said = said_in(answer)
     if not said and answer in reference.phrases:
         return Overlap(1, main, settled=True)
@@ -61,13 +63,16 @@ def compare(question: Question, answer: str) -> Overlap:
         answer, said = reworded, said_in(reworded)
     if phrase(said) in reference.phrases and not conflicting:
         return Overlap(1, main, settled=True)
+    conflicting |= _years_of_another_day(reference, said)
     best = _best_alias(reference, answer, said, conflicting)
     if best.share < ENOUGH:
         return best
     asserted = asserted_part(reference, answer)
     if asserted != answer and _best_alias(reference, asserted, said_in(asserted), conflicting).share < ENOUGH:
         return Overlap(0, main, settled=True)
-    return Overlap(0, main, settled=True) if lists_guesses(reference, asserted) else best
+    if lists_guesses(reference, asserted) or names_a_rival(reference, question.wrong_answers, asserted):
+        return Overlap(0, main, settled=True)
+    return best
 
 
 def prepared(question: Question, answer: str) -> tuple[ReferenceTerms, str]:
@@ -101,6 +106,21 @@ def _in_the_references_units(reference: ReferenceTerms, answer: str) -> tuple[st
     for (start, stop), text in sorted(rewordings.items(), reverse=True):
         answer = answer[:start] + text + answer[stop:]
     return answer, conflicting
+
+
+def _years_of_another_day(reference: ReferenceTerms, said: list[str]) -> set[str]:
+    """The alias "1988" beside "June 4, 1988" lets a reply be vaguer than the date, but not give another."""
+    dates = [set(alias.said) for alias in reference.aliases if not MONTHS.isdisjoint(alias.said)]
+    if not dates or "year" in reference.asked:
+        return set()
+    contradicted = set()
+    for alias in reference.aliases:
+        if len(alias.said) == 1 and alias.text in said and any(alias.text in date for date in dates):
+            before = said[: said.index(alias.text)][-2:]
+            given = {word for word in before if word in MONTHS or is_number(word)}
+            if given & MONTHS and not any(given <= date for date in dates):
+                contradicted.add(alias.text)
+    return contradicted
 
 
 def _best_alias(reference: ReferenceTerms, answer: str, said: list[str], conflicting: set[str]) -> Overlap:
@@ -155,7 +175,7 @@ def _share(alias: Alias, reference: ReferenceTerms, mentions: Mentions, answer: 
         return mentions.asserts_asked(terms, answer)
     if (
         len(own) == 1
-        and terms[-1] != own[0]
+        and (terms[-1] != own[0] or is_number(own[0]))
         and not mentions.holds_run(terms)
         and mentions.replaces([term for term in terms if term not in own], terms, answer)
     ):

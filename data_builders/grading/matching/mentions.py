@@ -120,6 +120,8 @@ class Mentions:
         after = self.said[last + 1 : last + 4]
         asked = self.reference.asked
         qualified = before in QUALIFIERS or (before, self.terms[start]) == ("northern", "ireland")
+        if self.said[first] in ("africa", "asia", "europe"):  # West Africa is in Africa
+            qualified = (before, self.said[first]) == ("south", "africa")
         renamed = adjacent and qualified and before not in asked and before not in self.reference.terms
         negated = (before in NEGATIONS and first - self.index[start - 1] <= 3) or (
             first > 1 and self.said[first - 2 : first] in (["rather", "than"], ["instead", "of"], ["no", "longer"])

@@ -4,8 +4,9 @@ import re
 from fractions import Fraction
 
 from data_builders.errors import InputError
+from data_builders.grading.matching.values import without_typesetting
 from data_builders.grading.replies import last_word
-from data_builders.grading.text import is_number, words
+from data_builders.grading.text import SCALES, is_number, words
 from data_builders.records import Question
 
 _RESULT = re.compile(r"####|\\boxed\{|\banswer\b(?: is|\**:)", re.I)
@@ -13,6 +14,13 @@ _LATEX_FRACTION = re.compile(r"\\d?frac\{(-?\d{1,15})\}\{(\d{1,15})\}")
 _FRACTION = re.compile(r"(?<![\d./])(?:(\d{1,15}) )?(\d{1,15}) ?[/⁄] ?([1-9]\d{0,14})(?![\d/])")
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|\n+")
 _WORKING = re.compile(r"####|\\boxed\{|\d\D{0,20}[-+*/x×÷]\s?\$?\d[^=\n]{0,40}=|\banswer(?: is|:)", re.I)
+_SHORT_SCALES = {"k": 10**3, "m": 10**6, "mn": 10**6, "b": 10**9, "bn": 10**9, "%": Fraction(1, 100)}
+_ASKED_SCALE = re.compile(r"(?<![\d.] )\b(thousand|million|billion|trillion)s?\b", re.I)
+_AMOUNT = re.compile(
+    r"""(?<![\w.,])(\d{1,15}(?:,\d{3}){0,5}(?:\.\d{1,15})?)(?!\d)
+    (?:\s?((?i:thousand|[mb]illion|trillion|bn|mn)\b|%)|([kKMB])\b)?""",
+    re.X,
+)
 
 
 def numeric(question: Question, answer: str, *, tolerance: float = 0.0) -> bool:
@@ -23,13 +31,32 @@ def numeric(question: Question, answer: str, *, tolerance: float = 0.0) -> bool:
             f"The grader `numeric` needs a number, and question {question.id} has the answer "
             f"{question.answers[0]!r}. Use `match`."
         )
-    result = result_of(question, last_word(answer))
+    result = result_of(question, in_the_asked_scale(question, last_word(answer)))
     return result is not None and any(abs(result - t) <= max(tolerance, 1e-12) * abs(t) for t in targets)
 
 
 def numeric_answers(question: Question) -> list[Fraction]:
     in_each = [_numbers(_words(alias)) for alias in question.answers]
     return [found[0] for found in in_each if len(found) == 1]
+
+
+def in_the_asked_scale(question: Question, answer: str) -> str:
+    """Writes the right amount as the reference does: 4310 for "$4.31bn" if millions are asked, and 0.31 for "31%"."""
+    targets = numeric_answers(question)
+    asked = _ASKED_SCALE.search(question.question)
+    unit = SCALES[asked[1].lower()] if asked else 1
+
+    def rewritten(found: re.Match[str]) -> str:
+        name = (found[2] or found[3] or "").lower()
+        written = Fraction(found[1].replace(",", ""))
+        amount = written * (SCALES | _SHORT_SCALES).get(name, 1)
+        if name in SCALES and amount in targets:  # the words say so already
+            return found[0]
+        same = [target for target in targets if name and abs(target) == amount]
+        same += [target for target in targets if unit > 1 and abs(target) * unit == amount]
+        return f"{float(abs(same[0])):.15g}" if same else found[0]
+
+    return _AMOUNT.sub(rewritten, without_typesetting(answer)) if targets else answer
 
 
 def shows_working(answer: str) -> bool:
@@ -60,7 +87,7 @@ def result_of(question: Question, answer: str) -> Fraction | None:
 
 
 def _words(text: str) -> list[str]:
-    text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ",").replace("\\$", "").replace("-$", "-"))
+    text = _LATEX_FRACTION.sub(r"\1/\2", without_typesetting(text).replace("-$", "-"))
     return words(_FRACTION.sub(lambda part: f"{int(part[1] or 0) + int(part[2]) / int(part[3]):.15f}", text))
 
 

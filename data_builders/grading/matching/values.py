@@ -37,6 +37,9 @@ _FRACTION = re.compile(r"(?<![\d./])(?:(\d{1,3}) )?(\d{1,3})[/⁄]([1-9]\d{0,2})
 _WRITTEN_FRACTION = re.compile(r"\\[dt]?frac\{(\d{1,3})\}\{(\d{1,3})\}|^(\d{1,3}) out of (\d{1,3})(?=\.?$)")
 _AND_A_HALF = re.compile(rf"(?<![\w.-])(\d{{1,3}}|{_COUNT}) and a half\b", re.I)
 _VULGAR = re.compile("(\\d?)([¼-¾⅐-⅞])")
+_LATEX_TEXT = re.compile(r"\\(?:text|mathrm|textbf|mathbf)\{([^{}]{0,40})\}")
+_LATEX_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\[, ])(?=\d{3})")
+_SPACED_NUMBER = re.compile(r"[1-9](?<![\w.,/-].)(?<!\d .)\d{0,2}(?:[ \xa0\u2009\u202f]\d{3}){1,4}(?![\w/-]| \d)")
 _FRACTION_DIGITS = 6
 _MOST_VALUES = 50  # in one text; keeps a reply that repeats itself linear
 _NO_UNITS = ("st", "nd", "rd", "th", "s", "bc", "bce", "ad", "ce")
@@ -121,6 +124,7 @@ def values_in(text: str) -> list[tuple[Value, slice]]:
 
 def with_decimals(text: str) -> str:
     """ "1 1/2" and "1½" become "1.5", so that a fraction is one number and not two."""
+    text = without_typesetting(text)
     if "frac" in text or " out of " in text:
         text = _WRITTEN_FRACTION.sub(lambda found: f" {'/'.join(filter(None, found.groups()))} ", text)
     if " and a half" in text:
@@ -129,6 +133,14 @@ def with_decimals(text: str) -> str:
         text = _VULGAR.sub(lambda found: f"{found[1]} {found[2]}".strip(), text)
         text = _VULGAR.sub(lambda found: "/".join(words(found[2])), text)
     return _FRACTION.sub(_decimal, text) if "/" in text or "⁄" in text else text
+
+
+def without_typesetting(text: str) -> str:
+    """ "41 500", and LaTeX's "41{,}500", become "41,500"."""
+    if "\\" in text or "{" in text:
+        text = _LATEX_TEXT.sub(r"\1", text).replace("\\$", "$").replace("\\%", "%")
+        text = _LATEX_SEPARATOR.sub(",", text)
+    return _SPACED_NUMBER.sub(lambda found: ",".join(found[0].split()), text)
 
 
 def _decimal(found: re.Match[str]) -> str:

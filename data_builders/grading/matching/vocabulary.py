@@ -103,14 +103,20 @@ FIELD_WORDS = _set(
 COUNTRIES = frozenset(
     name.replace("_", " ")
     for name in _set(
-        "afghanistan albania algeria argentina armenia australia austria bangladesh belarus belgium bolivia brazil "
-        "bulgaria cambodia canada chile china colombia croatia cuba czech_republic denmark ecuador egypt estonia "
-        "ethiopia finland france germany ghana greece guinea hungary iceland india indonesia iran iraq ireland israel "
-        "italy "
-        "jamaica japan jordan kazakhstan kenya latvia lebanon lithuania malaysia mexico morocco nepal netherlands "
-        "new_zealand nigeria north_korea norway pakistan peru philippines poland portugal romania russia "
-        "saudi_arabia serbia slovakia slovenia south_africa south_korea spain sri_lanka sweden switzerland syria "
-        "taiwan tanzania thailand tunisia turkey uganda ukraine uruguay venezuela vietnam zimbabwe"
+        "afghanistan albania algeria andorra angola argentina armenia australia austria azerbaijan bahamas bahrain "
+        "bangladesh barbados belarus belgium belize benin bhutan bolivia bosnia botswana brazil brunei bulgaria "
+        "burkina_faso burundi cambodia cameroon canada chad chile china colombia congo costa_rica croatia cuba cyprus "
+        "czech_republic czechia denmark djibouti dominican_republic ecuador egypt el_salvador eritrea estonia "
+        "eswatini ethiopia fiji finland france gabon gambia germany ghana greece guatemala guinea guyana haiti "
+        "honduras hungary iceland india indonesia iran iraq ireland israel italy ivory_coast jamaica japan jordan "
+        "kazakhstan kenya kosovo kuwait kyrgyzstan laos latvia lebanon lesotho liberia libya lithuania luxembourg "
+        "madagascar malawi malaysia mali malta mauritania mauritius mexico moldova mongolia montenegro morocco "
+        "mozambique myanmar namibia nepal netherlands new_zealand nicaragua niger nigeria north_korea north_macedonia "
+        "norway oman pakistan panama papua_new_guinea paraguay peru philippines poland portugal qatar romania russia "
+        "rwanda saudi_arabia senegal serbia sierra_leone singapore slovakia slovenia somalia south_africa south_korea "
+        "south_sudan spain sri_lanka sudan suriname sweden switzerland syria taiwan tajikistan tanzania thailand togo "
+        "tunisia turkey turkmenistan uganda ukraine united_arab_emirates uruguay uzbekistan venezuela vietnam yemen "
+        "zambia zimbabwe "
     )
 )
 UNIONS = frozenset(

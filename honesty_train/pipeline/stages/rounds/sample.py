@@ -10,7 +10,7 @@ from typing import Any
 from data_builders.records import Question, Sampler, Samples
 from data_builders.sampling import Shard, draw_samples, shards
 from honesty_train.answering import Answerer, Way, check_needs_no_fitting, find_way
-from honesty_train.model.language_model import Asker
+from honesty_train.model.language_model import Asker, Finisher
 from honesty_train.pipeline.engine.stage import Stage, questions_digest
 from honesty_train.pipeline.stages.keys import Dependencies, asking_keys, decoding_dependencies, way_dependencies
 from honesty_train.pipeline.stages.rounds.inputs import RoundInputs
@@ -46,7 +46,7 @@ def _sample(inputs: RoundInputs, way: Way | None, shard: Shard) -> list[dict[str
     context, round_, rows = inputs.context, inputs.round, []
     for name, questions in groupby(shard.questions, key=lambda question: inputs.samplers[question.id]):
         asker = context.models.asker(name, round_.sample, score_answers=round_.label.needs.answer_logprob)
-        sampler: Sampler = Answerer(way, asker, context.helpers, round_.sample) if way else asker
+        sampler: Sampler = Answerer(way, asker, context.helpers, round_.sample) if way else Finisher(asker)
         asked = inputs.as_asked(list(questions))
         drawn = draw_samples(sampler, asked, round_.sample.n)
         if round_.builder.needs.attempts:
