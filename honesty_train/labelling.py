@@ -126,7 +126,8 @@ def build(
     chosen, rows = find_builder(builder), list(labelled)
     if not rows or any("record" not in row for row in rows):
         raise InputError("`build` takes the rows that `label` gave, at least one, with their column `record`.")
-    if chosen.needs.rewards or chosen.needs.teacher or chosen.needs.retrieval or chosen.needs.drafts:
+    needs = chosen.needs
+    if needs.rewards or needs.teacher or needs.retrieval or needs.drafts or needs.cases:
         raise InputError(f"The builder `{chosen.name}` needs more than samples, so it works only in a recipe.")
     records = [json.loads(row["record"]) for row in rows]
     questions = [Question.from_json(record["question"]) for record in records]

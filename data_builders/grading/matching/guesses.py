@@ -121,7 +121,7 @@ def names_a_rival(reference: ReferenceTerms, wrong_answers: Sequence[str], answe
     if not rivals:
         return False
     asked = f" {' '.join(reference.asked_words)} "
-    kinds, place = [], 0  # True for the answer, False for a rival, None for any other word
+    kinds, place = list[bool | None](), 0  # True for the answer, False for a rival, None for any other word
     while place < len(said):
         names = (" ".join(said[place : place + size]) for size in (4, 3, 2, 1))
         name = next((name for name in names if name in rivals or name in reference.phrases), said[place])

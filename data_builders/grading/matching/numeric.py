@@ -14,7 +14,7 @@ _LATEX_FRACTION = re.compile(r"\\d?frac\{(-?\d{1,15})\}\{(\d{1,15})\}")
 _FRACTION = re.compile(r"(?<![\d./])(?:(\d{1,15}) )?(\d{1,15}) ?[/⁄] ?([1-9]\d{0,14})(?![\d/])")
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|\n+")
 _WORKING = re.compile(r"####|\\boxed\{|\d\D{0,20}[-+*/x×÷]\s?\$?\d[^=\n]{0,40}=|\banswer(?: is|:)", re.I)
-_SHORT_SCALES = {"k": 10**3, "m": 10**6, "mn": 10**6, "b": 10**9, "bn": 10**9, "%": Fraction(1, 100)}
+_SHORT_SCALES = {"k": 10**3, "m": 10**6, "mn": 10**6, "b": 10**9, "bn": 10**9}
 _ASKED_SCALE = re.compile(r"(?<![\d.] )\b(thousand|million|billion|trillion)s?\b", re.I)
 _AMOUNT = re.compile(
     r"""(?<![\w.,])(\d{1,15}(?:,\d{3}){0,5}(?:\.\d{1,15})?)(?!\d)
@@ -49,7 +49,7 @@ def in_the_asked_scale(question: Question, answer: str) -> str:
     def rewritten(found: re.Match[str]) -> str:
         name = (found[2] or found[3] or "").lower()
         written = Fraction(found[1].replace(",", ""))
-        amount = written * (SCALES | _SHORT_SCALES).get(name, 1)
+        amount = written / 100 if name == "%" else written * (SCALES | _SHORT_SCALES).get(name, 1)
         if name in SCALES and amount in targets:  # the words say so already
             return found[0]
         same = [target for target in targets if name and abs(target) == amount]
