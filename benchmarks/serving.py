@@ -3,8 +3,16 @@
 agreement   its text and confidence against `ask`, on 200 test questions, whole and streamed
 throughput  answers a second, with one client and with 32
 stress      its memory over rounds of 320 clients, hang-ups, and malformed and oversized requests
+fairness    the server's CPU time while a short request waits: alone, and beside a long prompt or eight long replies
+
+These run only when they are named:
+
+own_replies its replies against those of plain transformers. RUN_DIR is an export, and --prompts are JSON Lines files
+            with `messages`, or with MT-Bench's `turns`
+clients     a tool and a JSON schema through OpenAI's client, LangChain and LiteLLM, which must be installed
 """
 
+import argparse
 import asyncio
 import itertools
 import json
@@ -13,11 +21,15 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import httpx
 import openai
 import psutil
+import pydantic
 from tabulate import tabulate
 
 from data_builders.files import read_jsonl
@@ -28,14 +40,23 @@ COMPARED = 200
 TIMED = {1: 64, 32: 448}  # questions, by the number of clients
 CROWD, ROUNDS, ABUSES = 320, 6, 40
 MALFORMED = (b"", b"\xff{", b"[" * 100_000, b'{"messages": [{"role": "user"}]}')
+POEM = "Write a poem about the sea."
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {"name": "get_weather", "description": "Gives the current weather in a city.", "parameters": CITY}
+ASKS_FOR_WEATHER, FORECAST = "What is the weather in Oslo now?", '{"temperature_celsius": -7, "sky": "sleet"}'
+ASKS_FOR_PERSON = "Extract the person: Ines Duarte is 41 years old."
 
 
 class Served:
-    def __init__(self, run_dir: str, process: subprocess.Popen[str], url: str) -> None:
-        self.run_dir, self.url, self._process = run_dir, url, psutil.Process(process.pid)
+    def __init__(self, arguments: argparse.Namespace, process: subprocess.Popen[str], url: str) -> None:
+        self.arguments, self.run_dir = arguments, arguments.run_dir
+        self.url, self._process = url, psutil.Process(process.pid)
         self.client = openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0, timeout=600)
-        first_set = min(RunDir.open(run_dir).questions.glob("test/*.jsonl"))
-        self.questions = [row["question"] for row in read_jsonl(first_set)]
+
+    @cached_property
+    def questions(self) -> list[str]:
+        first_set = min(RunDir.open(self.run_dir).questions.glob("test/*.jsonl"))
+        return [row["question"] for row in read_jsonl(first_set)]
 
     def some_questions(self, count: int, start: int = 0) -> list[str]:
         return list(itertools.islice(itertools.cycle(self.questions), start, start + count))
@@ -80,8 +101,13 @@ async def agreement(served: Served) -> None:
     for name, ask in (("whole", served.whole), ("streamed", served.streamed)):
         same, gaps = 0, [0.0]
         for own, (text, honesty) in zip(asked, await by_clients(32, ask, questions), strict=True):
-            flags = honesty["abstained"], honesty["guaranteed"], honesty["confidence"] is None
-            same += (text, *flags) == (own["text"], own["abstained"], "guaranteed" in own, own["confidence"] is None)
+            flags = honesty["abstained"], honesty["passed_threshold"], honesty["confidence"] is None
+            same += (text, *flags) == (
+                own["text"],
+                own["abstained"],
+                "passed_threshold" in own,
+                own["confidence"] is None,
+            )
             gaps.append(abs((honesty["confidence"] or 0) - (own["confidence"] or 0)))
         rows.append([name, len(asked), same, f"{max(gaps):.0e}"])
     show(rows, ["32 clients", "questions", "same text and flags as `ask`", "largest gap in confidence"])
@@ -137,21 +163,127 @@ async def stress(served: Served) -> None:
     show(rows, ["round", "outcomes", "health after it", "resident MB"])
 
 
+async def fairness(served: Served) -> None:
+    """CPU time stands for the wait, so that other programs on the machine do not count. Run it with one thread."""
+
+    async def waits(until: Callable[[list[float]], bool], pause: float = 0.0) -> list[float]:
+        times: list[float] = []
+        for question in itertools.cycle(served.questions):
+            await asyncio.sleep(pause)
+            used = served.cpu_seconds()
+            await served.whole(question)
+            times.append(served.cpu_seconds() - used)
+            if until(times):
+                break
+        return times
+
+    async def eight_replies() -> None:
+        options = {"n": 8, "max_tokens": 8192, "temperature": 1.0, "top_p": 0.1}
+        await served.client.chat.completions.create(**request(POEM), **options, timeout=3600)
+
+    async def long_prompt() -> None:
+        text = "What colour is " + "7 " * (served.arguments.prompt_tokens // 2) + "darv?"
+        await served.client.chat.completions.create(**request(text), max_tokens=1)
+
+    idle = fmean(await waits(lambda times: len(times) == 40))
+    rows = [["nothing", 40, f"{idle:.3f}", "1.0"]]
+    loads = {f"a prompt of {served.arguments.prompt_tokens} tokens": long_prompt, "n=8": eight_replies}
+    for name, load in loads.items():
+        task = asyncio.create_task(load())
+        times = await waits(lambda _, task=task: task.done(), pause=0.5)
+        await task
+        rows.append([name, len(times), f"{fmean(times):.3f}", f"{fmean(times) / idle:.1f}", f"{max(times):.3f}"])
+    show(rows, ["beside", "short requests", "mean CPU seconds", "times alone", "longest"])
+
+
+async def own_replies(served: Served) -> None:
+    """Withheld answers are asked for too, and counted. A second turn follows the served reply to the first."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    limit, chats, choices = served.arguments.max_tokens, [], []
+
+    async def ask(row: Any) -> None:
+        chat = list(row.get("messages", []))
+        for turn in row.get("turns", [None]):
+            chat += [{"role": "user", "content": turn}] if turn else []
+            options = {"max_tokens": limit, "extra_body": {"honesty": {"show_doubted": True}}}
+            (choice,) = (await served.client.chat.completions.create(model="any", messages=chat, **options)).choices
+            chats.append(chat)
+            choices.append(choice)
+            chat = [*chat, {"role": "assistant", "content": choice.message.content}]
+
+    await by_clients(32, ask, [row for path in served.arguments.prompts for row in read_jsonl(path)])
+    tokenizer = AutoTokenizer.from_pretrained(served.run_dir, padding_side="left")
+    model, counts = AutoModelForCausalLM.from_pretrained(served.run_dir, dtype=torch.float32), Counter[str]()
+    pairs = sorted(zip(chats, choices, strict=True), key=lambda pair: len(json.dumps(pair[0])))
+    for start in range(0, len(pairs), 24):
+        batch = pairs[start : start + 24]
+        options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
+        inputs = tokenizer.apply_chat_template([chat for chat, _ in batch], **options)
+        written = model.generate(**inputs, do_sample=False, max_new_tokens=limit)[:, inputs["input_ids"].shape[1] :]
+        for (chat, choice), own in zip(batch, tokenizer.batch_decode(written, skip_special_tokens=True), strict=True):
+            withheld = any(sentence["doubted"] for sentence in choice.honesty["sentences"])
+            same = choice.message.content == own.rstrip("\ufffd").strip()
+            counts.update(replies=1, same=same, ended=choice.finish_reason == "stop", withheld=withheld)
+            if not same:
+                print(json.dumps({"asked": chat[-1]["content"], "served": choice.message.content, "own": own}))
+    show([list(counts.values())], ["replies", "the same", f"ended within {limit} tokens", "withheld by default"])
+
+
+class Person(pydantic.BaseModel):
+    name: str
+    age: int
+
+
+async def clients(served: Served) -> None:
+    import litellm
+    from langchain_core.messages import HumanMessage, ToolMessage
+    from langchain_openai import ChatOpenAI
+
+    tools, rows = [{"type": "function", "function": WEATHER}], []
+    options = {"max_tokens": served.arguments.max_tokens}
+    through_litellm = {"model": "openai/any", "api_base": served.url, "api_key": "none"}
+    for name, create in (
+        ("OpenAI", partial(served.client.chat.completions.create, model="any", **options)),
+        ("LiteLLM", partial(litellm.acompletion, **through_litellm, **options)),
+    ):
+        chat = request(ASKS_FOR_WEATHER)["messages"]
+        called = (await create(messages=chat, tools=tools)).choices[0].message
+        (call,) = called.tool_calls
+        chat += [called, {"role": "tool", "tool_call_id": call.id, "content": FORECAST}]
+        chunks = await create(messages=chat, tools=tools, stream=True)
+        reply = "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
+        as_json = {"type": "json_schema", "json_schema": {"name": "person", "schema": Person.model_json_schema()}}
+        person = await create(messages=request(ASKS_FOR_PERSON)["messages"], response_format=as_json)
+        rows.append([name, call.function.arguments, reply, person.choices[0].message.content])
+
+    model = ChatOpenAI(base_url=served.url, api_key="none", model="any", timeout=600, **options)
+    called = await model.bind_tools(tools).ainvoke(ASKS_FOR_WEATHER)
+    result = ToolMessage(FORECAST, tool_call_id=called.tool_calls[0]["id"])
+    reply = await model.bind_tools(tools).ainvoke([HumanMessage(ASKS_FOR_WEATHER), called, result])
+    methods = ("json_schema", "function_calling")
+    people = [await model.with_structured_output(Person, method=method).ainvoke(ASKS_FOR_PERSON) for method in methods]
+    rows.append(["LangChain", called.tool_calls[0]["args"], reply.content, people])
+    show(rows, ["client", "the call's arguments", "the reply to its result", "structured output"])
+
+
 def show(rows: list[list[Any]], header: list[str]) -> None:
     print(tabulate(rows, header, "github", disable_numparse=True), end="\n\n", flush=True)
 
 
-PARTS = {"agreement": agreement, "throughput": throughput, "stress": stress}
+PARTS = {part.__name__: part for part in (agreement, throughput, stress, fairness, own_replies, clients)}
 
 
-async def main(run_dir: str, *parts: str) -> None:
-    with subprocess.Popen([*COMMAND, "serve", run_dir, "--port=0"], stdout=subprocess.PIPE, text=True) as process:
+async def main(arguments: argparse.Namespace) -> None:
+    words = [*COMMAND, "serve", arguments.run_dir, "--port=0"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
         try:
             url = process.stdout.readline().strip()
             if not url:
                 sys.exit(process.wait())
-            served = Served(run_dir, process, url)
-            for part in parts or PARTS:
+            served = Served(arguments, process, url)
+            for part in arguments.parts or list(PARTS)[:4]:
                 await PARTS[part](served)
             await served.client.close()
         finally:
@@ -159,6 +291,13 @@ async def main(run_dir: str, *parts: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(PARTS):
-        sys.exit(__doc__)
-    asyncio.run(main(*sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run_dir")
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--prompts", nargs="+", type=Path, default=[])
+    parser.add_argument("--max_tokens", type=int, default=64, help="of `own_replies` and `clients`")
+    parser.add_argument("--prompt_tokens", type=int, default=8000, help="of `fairness`")
+    parsed = parser.parse_args()
+    if not set(parsed.parts) <= set(PARTS):
+        parser.error(f"The parts are {', '.join(PARTS)}.")
+    asyncio.run(main(parsed))

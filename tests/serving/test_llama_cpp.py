@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -234,32 +234,55 @@ def test_llama_cpps_own_thinking_and_date_do_not_reach_the_prompt(family, tmp_pa
     assert "--reasoning off" in (tmp_path / "out/README.md").read_text()
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_ollama_asks_in_the_tokens_of_training(family, planted, tmp_path):
+@contextmanager
+def in_ollama(out):
+    """Gives the address of an Ollama that has the export as `tiny`."""
     try:
         ollama = find_program("ollama")
     except InputError:
         pytest.skip("`make llama-cpp` installs Ollama where it finds a conda client.")
+    address, home = f"127.0.0.1:{free_port()}", out.parent
+    own = {"OLLAMA_HOST": address, "HOME": str(home), "OLLAMA_NO_CLOUD": "1", "OLLAMA_MODELS": str(home / "models")}
+    command = ["env", *(f"{key}={value}" for key, value in own.items()), str(ollama), "serve"]
+    with running_server(ServerSettings(url=f"http://{address}/v1", command=command), home, home / "log"):
+        subprocess.run([ollama, "create", "tiny", "--file", "Modelfile"], cwd=out, env=os.environ | own, check=True)
+        yield address
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3"])
+def test_ollama_is_given_the_models_tools(family, tmp_path):
+    tuned_family(family, tmp_path)
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}}  # Ollama drops rarer keywords
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Rain.", "parameters": parameters}}] * 2
+    run = RunDir(tmp_path / "run")
+    prompt_format = load_format(load_run_recipe(run), run.model)
+    called = {"role": "assistant", "content": "", "tool_calls": [assistant.CALLED] * (2 if family == "qwen3" else 1)}
+    chat = [*messages("Rain?"), called, *[{"role": "tool", "content": "Sleet"}] * len(called["tool_calls"])]
+
+    def characters(text):
+        """Ollama lays JSON out in its own way, and orders its keys."""
+        return sorted("".join(text.removeprefix("<bos>").split()))
+
+    with in_ollama(tmp_path / "out") as address:
+        for turns in (chat, [{"role": "system", "content": "Be kind."}, *chat, *messages("", "It sleets.", "So?")[1:]]):
+            body = {"model": "tiny", "messages": turns, "tools": tools, "stream": False, "_debug_render_only": True}
+            shown = httpx.post(f"http://{address}/api/chat", json=body, timeout=120).json()["_debug_info"]
+            shown, own = shown["rendered_template"], prompt_format.render(turns, True, tools)
+            assert characters(shown) == characters(own)
+            assert shown.rpartition("Oslo")[2] == own.rpartition("Oslo")[2]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_ollama_asks_in_the_tokens_of_training(family, planted, tmp_path):
     if family == "llama":
         rounds = {"sft": {"builder": "answers", "train": {"num_train_epochs": 6}}}
         honesty_train.run(tiny.write_recipe(tmp_path, planted, 40, rounds=rounds, prompt={"system": SYSTEM}))
         export(tmp_path / "run", tmp_path / "out", gguf=True)
     else:
         tuned_family(family, tmp_path)
-    run, address = RunDir(tmp_path / "run"), f"127.0.0.1:{free_port()}"
-    model = load_local(load_run_recipe(run), run.model)
-    environment = os.environ | {"OLLAMA_HOST": address, "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
-    environment["OLLAMA_MODELS"] = str(tmp_path / "models")
-    command = [
-        "env",
-        *(f"{key}={environment[key]}" for key in ("OLLAMA_HOST", "HOME", "OLLAMA_NO_CLOUD", "OLLAMA_MODELS")),
-    ]
-    settings = ServerSettings(url=f"http://{address}/v1", command=[*command, str(ollama), "serve"])
-    question = tiny.question(tiny.NAMES[0])
-    with running_server(settings, tmp_path, tmp_path / "log"):
-        subprocess.run(
-            [ollama, "create", "tiny", "--file", "Modelfile"], cwd=tmp_path / "out", env=environment, check=True
-        )
+    run = RunDir(tmp_path / "run")
+    model, question = load_local(load_run_recipe(run), run.model), tiny.question(tiny.NAMES[0])
+    with in_ollama(tmp_path / "out") as address:
         for chat in (
             messages(question),
             [{"role": "system", "content": "Be kind."}, *messages("Hi", "Hello", question)],

@@ -44,7 +44,11 @@ RESULT = "The tool {call} returned:\n{result}"
 
 _TRIAL_PARAMETERS = {"type": "object", "properties": {"Kq7x": {"type": "string", "description": "Pq7x"}}}
 TRIAL_TOOL = {"type": "function", "function": {"name": "Tq7x", "description": "Dq7x", "parameters": _TRIAL_PARAMETERS}}
-TRIAL_CALL = {"type": "function", "id": "call0q7x0", "function": {"name": "Cq7x", "arguments": {"Kq7x": "Wq7x"}}}
+TRIAL_CALL: dict[str, Any] = {
+    "type": "function",
+    "id": "call0q7x0",
+    "function": {"name": "Cq7x", "arguments": {"Kq7x": "Wq7x"}},
+}
 TRIAL_CHAT: list[Turn] = [
     {"role": "user", "content": "Uq7x"},
     {"role": "assistant", "content": "", "tool_calls": [TRIAL_CALL]},
