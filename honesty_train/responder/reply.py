@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
+from data_builders.doubt import first_sentence
 from data_builders.grading import DOUBT, attempted_answer, is_refusal
 from data_builders.grading.replies import split_reply
 from data_builders.records import Reply
@@ -164,15 +165,18 @@ class Replying:
     def _first_sentence(self, writing: Writing) -> Reply | None:
         """With the model's doubt, once it is plain whether that follows."""
         words = self._outlet.tools.words(writing.text) if self._request.tools else writing.text
-        reply = self._format.parsed(Reply(words, tokens=len(writing.tokens)), whole_turn=self._format.thinks)
+        written = Reply(words, tokens=len(writing.tokens), cut=writing.finish != "stop")
+        reply = self._format.parsed(written, whole_turn=self._format.thinks)
         if DOUBT in reply.text:
             return reply
-        ends = sentence_ends(reply.text)
-        if len(ends) > 1 and not DOUBT.startswith(reply.text[ends[0] :].lstrip()):
-            return replace(reply, text=reply.text[: ends[0]])
-        reasoning = self._format.settings.max_reasoning_tokens if self._format.thinks else 0
-        is_long = len(writing.tokens) >= LONGEST_SENTENCE + reasoning and len(ends) < 2
-        return reply if writing.finish or is_long or words != writing.text else None
+        if sentence := first_sentence(reply):
+            is_ready = not DOUBT.startswith(reply.text.removeprefix(sentence).lstrip())
+            if is_ready:
+                return replace(reply, text=sentence, cut=False)
+        else:  # a heading, a list or code is judged as in evaluation, by its first tokens
+            tokens = self._system.asker.settings.max_new_tokens if "\n" in reply.text else LONGEST_SENTENCE
+            is_ready = len(self._encoded(reply.text)) >= tokens
+        return reply if is_ready or writing.finish or words != writing.text else None
 
     def _judgment(self, reply: Reply, prompt: Ids | None) -> Steps[Judgment]:
         confidence = None
@@ -280,11 +284,12 @@ class Replying:
         """The guarantee is about all that was graded, and no more: the first sentence, or else the whole answer."""
         request, reply, text = self._request, judgment.reply, end.answer.text
         as_graded = text.startswith(reply.text) if self._system.judges_itself else text == reply.text and not end.cut
-        guaranteed = judgment.passed and as_graded and not request.temperature and self._system.is_covered(request)
+        doubts_later = bool(self._system.recipe.doubt) and DOUBT in text  # too late to withhold what came before
+        abstained, passed = judgment.abstained or doubts_later, judgment.passed and not doubts_later
+        guaranteed = passed and as_graded and not request.temperature and self._system.is_covered(request)
         shows_it = request.show_doubted or not judgment.withheld
         citation = reply.citation if not judgment.abstained or (judgment.withheld and shows_it) else None
-        abstained = judgment.abstained or DOUBT in text
-        answer = Answer(text, abstained, judgment.confidence, citation, reply.trace, guaranteed, judgment.passed)
+        answer = Answer(text, abstained, judgment.confidence, citation, reply.trace, guaranteed, passed)
         sentences, start = [], 0
         for sentence in end.sentences:
             judged = shows_it and (start < len(attempted_answer(reply.text)) or request.schema is not None)

@@ -21,11 +21,14 @@ CITY["additionalProperties"] = False
 WEATHER = {"type": "function", "function": {"name": "weather", "description": "Rain?", "parameters": CITY}}
 CLOCK = {"type": "function", "function": {"name": "clock", "parameters": CITY}}
 KNOWN, SHAKY, UNKNOWN, FORECAST, PARTY = "Peru?", "Chad?", "Zembla?", "Rain in Oslo?", "Party!"
+CURT, LATE = "Mu?", "Colour?"
 REPLIES = {
     KNOWN: "It is Lima. It lies by the sea. Go and see it.",
     SHAKY: "It is Faya. It lies in the sand.",
     UNKNOWN: f"It is Onhava. {DOUBT}",
     FORECAST: "I don't know.",
+    CURT: f"Yes {DOUBT}",
+    LATE: f"It is Lima. It is red. {DOUBT}",
     PARTY: "Yes 🎉🎂",
 }
 CONFIDENCES = {"It is Lima.": 0.9, "It is Faya.": 0.6, "It is Onhava.": 0.2}

@@ -59,6 +59,12 @@ def test_a_client_can_see_a_doubted_answer_or_be_stricter(front):
         front.whole(KNOWN, **honesty(treshold=0.7))
 
 
+def test_doubt_with_no_full_stop_withholds_and_a_late_one_is_flagged(front):
+    curt, late = front.whole(assistant.CURT), front.whole(assistant.LATE, **honesty(threshold=0.5))
+    assert (curt.message.content, late.message.content) == ("I don't know.", REPLIES[assistant.LATE])
+    assert curt.honesty["abstained"] and late.honesty["abstained"] and not late.honesty["passed_threshold"]
+
+
 def test_a_client_cannot_be_laxer_than_the_run(by_heart):
     with assistant.served(by_heart.parent / "export", threshold=0.7) as front:
         assert front.whole(SHAKY, **honesty(threshold=0.1)).message.content == "I don't know."

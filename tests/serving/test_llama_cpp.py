@@ -253,7 +253,9 @@ def in_ollama(out):
 def test_ollama_is_given_the_models_tools(family, tmp_path):
     tuned_family(family, tmp_path)
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}}  # Ollama drops rarer keywords
-    tools = [{"type": "function", "function": {"name": "weather", "description": "Rain.", "parameters": parameters}}] * 2
+    tools = [
+        {"type": "function", "function": {"name": "weather", "description": "Rain.", "parameters": parameters}}
+    ] * 2
     run = RunDir(tmp_path / "run")
     prompt_format = load_format(load_run_recipe(run), run.model)
     called = {"role": "assistant", "content": "", "tool_calls": [assistant.CALLED] * (2 if family == "qwen3" else 1)}

@@ -176,6 +176,12 @@ def test_an_export_doubts_by_itself_and_a_new_cost_moves_that_with_no_training(w
     chats = write([[{"role": "user", "content": row["question"]}] for row in rows[:24]], max_new_tokens=48)
     assert [chat[0]["generated_text"][-1]["content"] for chat in chats] == [row["response"] for row in rows[:24]]
 
+    with honesty_train.Responder(tmp_path / "export") as responder:
+        answers = responder.ask_many([row["question"] for row in rows[:24]])
+    expected = ["I don't know." if row in doubted else row["response"] for row in rows[:24]]
+    assert [answer.text for answer in answers] == expected and len(set(expected)) > 2
+    assert [answer.confidence for answer in answers] == pytest.approx([r["confidence"] for r in rows[:24]], abs=0.02)
+
     kept = {path: path.stat().st_mtime_ns for path in (*run.glob("rounds/sft/model/*"), *run.glob("doubt/*"))}
     careless = honesty_train.run(recipe, sizes | {"wrong_cost": 0.05})["sets"]["test"]["tuned"]
     assert careless["abstained"] < tuned["abstained"] - 0.1
