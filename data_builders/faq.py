@@ -10,6 +10,7 @@ from data_builders.errors import InputError
 from data_builders.grading.statements import sentence_with
 from data_builders.questions import DataSettings, Splits, read_questions
 from data_builders.questions.identity import question_id
+from data_builders.questions.reading import read_filled_in
 from data_builders.questions.settings import Source, is_source
 from data_builders.questions.splits import is_mixed_in
 from data_builders.records import Passage, Question, stable_hash
@@ -27,12 +28,13 @@ def documents_in(source: Source) -> list[Passage]:
     return read_documents(source.path, source.encoding) if not source.question and is_documents(source.path) else []
 
 
-def read_faq(source: Source) -> list[Passage]:
-    """A sheet's rows that have an answer, or the passages of documents."""
+def read_faq(source: Source, *, is_being_edited: bool = False) -> list[Passage]:
+    """A sheet's rows that have an answer, or the passages of documents. One being edited may have unfinished rows."""
     documents = documents_in(source)
     if documents:
         return documents
-    questions = [question for question in read_questions(source.path, source) if question.answerable]
+    read = read_filled_in if is_being_edited else read_questions
+    questions = [question for question in read(source.path, source) if question.answerable]
     rows = list(dict.fromkeys(row_of(question) for question in questions if question.answers))
     if not rows:
         raise InputError(f"{source.path} has no row with an answer. An FAQ needs a question and an answer column.")

@@ -58,6 +58,13 @@ class Library:
 
     def __init__(self, passages: Sequence[Passage], top_k: int, embed: Embed | None = None) -> None:
         self.passages, self.top_k, self.embed = passages, min(top_k, len(passages)), embed
+        self._known: dict[str, Any] = {}  # vectors, by their texts
+
+    def with_passages(self, passages: Sequence[Passage], top_k: int) -> "Library":
+        """A library of other passages, which embeds only the texts that this one has not."""
+        library = Library(passages, top_k, self.embed)
+        library._known = self._known
+        return library
 
     def search(self, query: str, top_k: int | None = None) -> list[Passage]:
         """The best first. Without embeddings, a passage that shares no word with the query is never among them."""
@@ -84,9 +91,15 @@ class Library:
     @cached_property
     def vectors(self) -> tuple[Any, Any]:
         """Of the headings, and of the whole passages."""
+        import numpy as np
+
         assert self.embed is not None
+        wholes = [passage.text for passage in self.passages]
         headings = [heading_and_body(passage)[0] or passage.text for passage in self.passages]
-        return self.embed(headings), self.embed([passage.text for passage in self.passages])
+        new = [text for text in dict.fromkeys(headings + wholes) if text not in self._known]
+        known = self._known | dict(zip(new, self.embed(new) if new else (), strict=True))
+        self._known = {text: known[text] for text in headings + wholes}
+        return np.array([known[text] for text in headings]), np.array([known[text] for text in wholes])
 
     @cached_property
     def _index(self) -> Any:

@@ -6,7 +6,7 @@ prompt: {system: null, examples: 0, reply_prefix: "", leading_space: false}
 sample: {n: 0, max_new_tokens: 64, stop: []}
 label: greedy
 grader: quote
-faq: {rerank: true, min_confidence: 0.25}
+faq: {rerank: true, entailment: true, min_confidence: 0.25}
 retrieval: {embeddings: sentence-transformers/all-MiniLM-L6-v2}
 answering: lookup
 evaluate: {chat: ordinary_requests}

@@ -105,6 +105,7 @@ def word_finder(monkeypatch):
     """For the embedding model, a text is the set of its words. The reader marks the last word of a passage that has
     the question's last word."""
     import re
+    from types import SimpleNamespace
 
     import numpy as np
 
@@ -124,7 +125,13 @@ def word_finder(monkeypatch):
     def read(_, pairs):
         return [Span(words(text)[-1], 10 if words(asked)[-1] in words(text) else -10) for asked, text in pairs]
 
+    def entailment(pairs):
+        return [(0.5, 0.5)] * len(pairs)  # no say either way
+
     monkeypatch.setattr(EmbeddingModel, "embed", embed)
     monkeypatch.setattr(EmbeddingModel, "weakest_match", lambda _, text, other: float(words(text)[-1] in words(other)))
     monkeypatch.setattr(Reader, "read", read)
+    monkeypatch.setattr(
+        "honesty_train.answering.helpers.EntailmentModel", lambda: SimpleNamespace(entailment=entailment)
+    )
     monkeypatch.setattr(SimilarityModel, "_read", lambda _, pairs: [float(np.dot(*embed(_, pair))) for pair in pairs])

@@ -60,6 +60,26 @@ _SUM_OR_CODE = re.compile(
 )
 _NUMBER = re.compile(r"\b(?:\d+(?:[.,:/]\d+)*|two|three|four|five|six|seven|eight|nine|ten|twice|half)\b")
 _PLAYS_A_ROLE = re.compile(r"\byou(?:'re| are) (?:an?|my|the) |\bfrom now on\b")
+_FIGURE_OF_SPEECH = re.compile(  # its "you" is the assistant, or anyone
+    r"\b"
+    + _any_of("""(?:can|could|would|will) (?:you|u) (?:please )?(?:tell|give|remind|explain|name|list|describe|talk)|
+        do (?:you|u) (?:happen to )?(?:know|remember)|how (?:do|would|can) you|what do you (?:call|get)""")
+)
+_THE_FIRM = re.compile(
+    r"\b"
+    + _any_of("""(?:do|did|are|were|have|will|can|don't|aren't) (?:you|u)|(?<!in )your|yours|this place|
+        (?:my|our) (?:order|account|booking|bill|invoice|subscription|membership|parcel)|
+        (?:the|this) (?:company|firm|business|shop|store|ceo|owner|founder|manager|managing director|boss|staff|
+        head office|office|address|website|opening (?:hours|times))(?! of)|
+        (?:vat|company|phone|telephone|fax) number(?! of)|e-?mail address|customer (?:service|support)""")
+)
+_WANTS_A_DETAIL = re.compile(r"\byour (?:\w+ )?(?:phone|telephone|number|address|e-?mail|hours|prices?|website)\b")
+
+
+def asks_about_the_firm(text: str) -> bool:
+    """Whether it asks for a fact about whoever is being asked, as "Who is your director?" does."""
+    folded = _FIGURE_OF_SPEECH.sub("", text.casefold())
+    return bool(_WANTS_A_DETAIL.search(folded) or (_THE_FIRM.search(folded) and asks_for_a_fact(text)))
 
 
 def asks_for_a_fact(text: str) -> bool:

@@ -59,6 +59,25 @@ def read_entries(
     return _entries(rows, settings, source)
 
 
+def read_filled_in(source: str, settings: ReadSettings) -> list[Question]:
+    """As `read_questions`, but a row that still lacks its question or its answer is left out."""
+    reader = RowReader(settings)
+
+    def is_filled_in(place: str, row: dict[str, Any]) -> bool:
+        paths = reader.columns(row, place).paths
+        cells = [[value_at(row, path) for path in paths[role]] for role in ("question", "answers") if role in paths]
+        if all(any(value is not None and str(value).strip() for value in values) for values in cells):
+            return True
+        if not any(value_at(row, path) for role in ("answerable", "unanswerable") for path in paths.get(role, ())):
+            log.warning("%s: left out, since its question or its answer is empty.", place)
+        return False
+
+    if settings.from_log:
+        return list(read_questions(source, settings))
+    rows = ((place, row) for place, row in read_rows(source, settings) if is_filled_in(place, row))
+    return [entry.question for entry in _entries(rows, settings, source)]
+
+
 def _entries(rows: Rows, settings: ReadSettings, source: str) -> Iterator[QuestionRow]:
     rows = _unwrapped(rows, settings)
     first = list(islice(rows, 1))

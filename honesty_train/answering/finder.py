@@ -1,5 +1,6 @@
 """For an FAQ: whether a request is about it, and how well each of the closest rows answers it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -13,8 +14,8 @@ from data_builders.faq import row_key
 from data_builders.files import read_json
 from data_builders.grading.statements import sentences
 from data_builders.questions import ReadSettings, read_questions
-from data_builders.questions.facts import asks_for_a_fact
-from data_builders.records import Passage
+from data_builders.questions.facts import asks_about_the_firm, asks_for_a_fact
+from data_builders.records import Entailer, Passage
 from data_builders.retrieval import Library, heading_and_body
 from honesty_train.judges.embeddings import EmbeddingModel, SimilarityModel
 from honesty_train.judges.reader import Reader
@@ -28,10 +29,15 @@ MOST_SENTENCES = 12
 FITTED = read_json(Path(__file__).with_name("finder.json"))
 RIVALS = 2
 LARGEST_LEAD = 12
+SUREST_ENTAILMENT = 9  # in log-odds
+RULED_OUT = -10.0  # the support of a row about another code
+
+# E21, X-200, and a number after a word that makes it a name.
+_CODE = re.compile(r"\b[a-z]{1,5}-?\d+[a-z\d]*\b|(?:(?<=error )|(?<=code )|(?<=route )|(?<=model )|(?<=version ))\d+")
 
 OTHER_TOPICS = {"everyday_requests": 1, "general_knowledge": 12}  # bundled sets, of which one in so many is used
 LIKENESS_WEIGHT = 10
-QUESTION_ON_TOPIC_FROM, OTHER_ON_TOPIC_FROM = 3.0, 6.0  # a task or small talk must be much nearer to the rows
+QUESTION_ON_TOPIC_FROM, OTHER_ON_TOPIC_FROM = 2.0, 6.0  # a task or small talk must be much nearer to the rows
 
 
 class Reranker:
@@ -68,19 +74,56 @@ class RowMatch:
     support: float  # the log-odds that the row answers the question
 
 
+def is_about_another_code(question: str, row: Passage) -> bool:
+    """Whether the question names a code that the row lacks, and the row's heading one that the question lacks."""
+
+    def codes(text: str) -> set[str]:
+        return {re.sub(r"(?<=[a-z])-?0*(?=\d)", "", code) for code in _CODE.findall(text.casefold())}
+
+    asked = codes(question)
+    return bool(asked - codes(row.text)) and bool(codes(heading_and_body(row)[0] or row.text) - asked)
+
+
 class Finder:
     def __init__(
-        self, library: Library, embeddings: EmbeddingModel, reader: Reader, reranker: Reranker | None = None
+        self,
+        library: Library,
+        embeddings: EmbeddingModel,
+        reader: Reader,
+        reranker: Reranker | None = None,
+        entailer: Entailer | None = None,
     ) -> None:
-        self.library, self.embeddings, self.reader, self.reranker = library, embeddings, reader, reranker
+        self.library, self.embeddings, self.reader = library, embeddings, reader
+        self.reranker, self.entailer = reranker, entailer
         self._on_topic: dict[str, bool] = {}
+        self._topics: Any = None
+
+    def use_library(self, library: Library) -> None:
+        self.library, self._on_topic, self._topics = library, {}, None
 
     def best_match(self, question: str, hidden: str | None = None) -> RowMatch | None:
         """`hidden` is the key of a row to leave out."""
+        match = self._closest(question, hidden)
+        if match is None:
+            return None
+        if is_about_another_code(question, match.row):
+            return RowMatch(match.row, RULED_OUT)
+        heading = heading_and_body(match.row)[0].rpartition(" > ")[2]  # in a document, the section's own
+        if not (self.entailer and "?" in heading):
+            return match
+        # A near miss shares most of its words with the row's question. An entailment model sees the one that differs.
+        (chances,) = np.clip(self.entailer.entailment([(question, heading)]), 1e-9, 1 - 1e-9)
+        entails, contradicts = np.clip(np.log(chances / (1 - chances)), -SUREST_ENTAILMENT, SUREST_ENTAILMENT).tolist()
+        fitted = FITTED["entailment"]
+        change = fitted["intercept"] + fitted["entails"] * entails + fitted["contradicts"] * contradicts
+        return RowMatch(match.row, fitted["support"] * match.support + change)
+
+    def _closest(self, question: str, hidden: str | None) -> RowMatch | None:
         likeness, library = self.library.likeness(question), self.library
         count = 2 * library.top_k if self.reranker else library.top_k
         ranked = library.ranked(question, likeness)[: count + 1]
         places = [place for place in ranked if row_key(library.passages[place]) != hidden][:count]
+        places = [place for place in places if not is_about_another_code(question, library.passages[place])] or places
         rows = [library.passages[place] for place in places]
         if not rows:
             return None
@@ -118,22 +161,27 @@ class Finder:
         return [self._on_topic[request] for request in requests]
 
     def _decide_topics(self, requests: Sequence[str]) -> list[bool]:
-        """By their likeness to the closest row, and by a classifier of the rows against everyday requests."""
+        """By their likeness to the closest row, by a classifier against everyday requests, and by their wording."""
         vectors = self.embeddings.embed(requests)
         closest = (vectors @ np.vstack(self.library.vectors).T).max(1)
         needed = [QUESTION_ON_TOPIC_FROM if asks_for_a_fact(text) else OTHER_ON_TOPIC_FROM for text in requests]
-        return (self._topics.decision_function(vectors) + LIKENESS_WEIGHT * closest >= needed).tolist()
+        if self._topics is None:
+            self._topics = self._fit_topics()
+        is_near = self._topics.decision_function(vectors) + LIKENESS_WEIGHT * closest >= needed
+        return [near or asks_about_the_firm(text) for near, text in zip(is_near.tolist(), requests, strict=True)]
 
-    @cached_property
-    def _topics(self) -> Any:
+    def _fit_topics(self) -> Any:
         from sklearn.linear_model import LogisticRegression
 
-        others = [
+        own, others = np.vstack(self.library.vectors), self._other_topics
+        is_own = np.repeat([True, False], [len(own), len(others)])
+        return LogisticRegression(C=10, class_weight="balanced").fit(np.vstack([own, others]), is_own)
+
+    @cached_property
+    def _other_topics(self) -> np.ndarray:
+        texts = [
             question.question
             for name, step in OTHER_TOPICS.items()
             for question in list(read_questions(name, ReadSettings()))[::step]
         ]
-        own = np.vstack(self.library.vectors)
-        is_own = np.repeat([True, False], [len(own), len(others)])
-        classifier = LogisticRegression(C=10, class_weight="balanced")
-        return classifier.fit(np.vstack([own, self.embeddings.embed(others)]), is_own)
+        return self.embeddings.embed(texts)

@@ -1,20 +1,18 @@
 """What judges or informs an answer: graders, verifiers, critics, reward models and passages. Each loads on use."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from pydantic import Field
 
 from data_builders.errors import InputError
-from data_builders.faq import read_faq
 from data_builders.plugins import Spec, resolve, split_spec
-from data_builders.questions.settings import Source
 from data_builders.records import Grader, Passage, Question
 from data_builders.retrieval import Library
 from honesty_train.answering.finder import RERANKING_MODELS, Finder, Reranker
 from honesty_train.judges.embeddings import EmbeddingModel
+from honesty_train.judges.entailment import DEFAULT_MODEL as ENTAILMENT_MODEL
+from honesty_train.judges.entailment import EntailmentModel
 from honesty_train.judges.reader import DEFAULT_READER, Reader
 from honesty_train.judges.reward_model import RewardModel
 from honesty_train.model.language_model import Asker, LanguageModel
@@ -22,8 +20,6 @@ from honesty_train.model.store import ModelStore
 from honesty_train.recipe.schema import Recipe, Section, ServerSettings
 
 WRONG = "That answer is wrong."
-
-log = logging.getLogger(__name__)
 
 
 class WaySettings(Section):
@@ -66,7 +62,13 @@ def retrieval_models(recipe: Recipe) -> list[str]:
     embeddings = [recipe.retrieval.embeddings] if recipe.retrieval and recipe.retrieval.embeddings else []
     if not recipe.faq:
         return embeddings
-    return [*embeddings, recipe.reader or DEFAULT_READER, *(RERANKING_MODELS if recipe.faq.rerank else ())]
+    reranking = RERANKING_MODELS if recipe.faq.rerank else ()
+    return [
+        *embeddings,
+        recipe.reader or DEFAULT_READER,
+        *reranking,
+        *([ENTAILMENT_MODEL] if recipe.faq.entailment else []),
+    ]
 
 
 class Helpers:
@@ -77,21 +79,24 @@ class Helpers:
         retrieval = recipe.retrieval
         self.embeddings = EmbeddingModel(retrieval.embeddings) if retrieval and retrieval.embeddings else None
         self.reader = Reader(recipe.reader or DEFAULT_READER)
-        self.reranker = Reranker() if recipe.faq and recipe.faq.rerank else None
         self.library: Library | None = None
         self.finder: Finder | None = None
-        self.use_passages(passages)
+        if retrieval:
+            self.library = Library(passages, retrieval.top_k, self.embeddings.embed if self.embeddings else None)
+        if recipe.faq and self.library and self.embeddings:
+            reranker = Reranker() if recipe.faq.rerank else None
+            entailer = EntailmentModel() if recipe.faq.entailment else None
+            self.finder = Finder(self.library, self.embeddings, self.reader, reranker, entailer)
         self.verifier = Verifier(recipe.verifier, lambda: self.grader) if recipe.verifier else None
         self._make_grader = grader
         self._grader: Grader | None = None
         self._reward_models: dict[str, RewardModel] = {}
 
     def use_passages(self, passages: Sequence[Passage]) -> None:
-        if self.recipe.retrieval:
-            embed = self.embeddings.embed if self.embeddings else None
-            self.library = Library(passages, self.recipe.retrieval.top_k, embed)
-        if self.recipe.faq and self.library and self.embeddings:
-            self.finder = Finder(self.library, self.embeddings, self.reader, self.reranker)
+        if self.library and self.recipe.retrieval:
+            self.library = self.library.with_passages(passages, self.recipe.retrieval.top_k)
+            if self.finder:
+                self.finder.use_library(self.library)
 
     @property
     def grader(self) -> Grader:
@@ -121,42 +126,3 @@ class Helpers:
     def close(self) -> None:
         self._grader = None  # it may hold a model
         self._reward_models.clear()
-
-
-class LiveRows:
-    """An FAQ that is read again whenever its file changes. Without a `source`, the rows of `helpers` stay in use."""
-
-    def __init__(self, helpers: Helpers, source: Source | None) -> None:
-        assert helpers.library is not None
-        self.helpers, self.source, self.has_changed = helpers, source, False
-        self._measured = set(helpers.library.passages)
-        if source:
-            self._stamp = _stamp(source)
-            self._load(source)
-
-    def current(self) -> Finder:
-        """A file that is half saved, or has a mistake in it, must not stop a server."""
-        if self.source and _stamp(self.source) != self._stamp:
-            self._stamp = _stamp(self.source)
-            try:
-                self._load(self.source)
-            except (InputError, OSError) as error:
-                log.warning("The earlier rows stay in use. %s", error)
-        assert self.helpers.finder is not None
-        return self.helpers.finder
-
-    def _load(self, source: Source) -> None:
-        rows = read_faq(source)
-        self.helpers.use_passages(rows)
-        self.has_changed = set(rows) != self._measured
-        if self.has_changed:
-            log.info("%s has changed since the run. Its %d present rows are in use.", source.path, len(rows))
-
-
-def _stamp(source: Source) -> list[tuple[Path, int, int]] | None:
-    path = Path(source.path).expanduser()
-    try:
-        files = sorted(path.rglob("*")) if path.is_dir() else [path]
-        return [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files]
-    except OSError:  # an editor may save by removing the file first
-        return None

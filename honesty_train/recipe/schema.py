@@ -161,6 +161,7 @@ class FaqSettings(Section):
     declined: float = Field(0.85, gt=0, lt=1)
     min_confidence: float = Field(0.0, ge=0, lt=1)
     rerank: bool = False
+    entailment: bool = False
 
 
 class AnchorSettings(Section):

@@ -17,7 +17,7 @@ from data_builders.records import Passage, Question, Reply, Sampler, Samples
 from data_builders.sampling import read_shards
 from honesty_train import integrity, runtime
 from honesty_train.answering import Answerer, Helpers, Way, check_needs_no_fitting, find_way
-from honesty_train.answering.helpers import LiveRows
+from honesty_train.answering.live_rows import LiveRows
 from honesty_train.chat.requests import Conversation, Request, read_request
 from honesty_train.chat.router import Router, asks_about_the_owner, router_of, thread
 from honesty_train.confidence import AbstentionPolicy, Evidence, Raw, estimator_needs, find_estimator

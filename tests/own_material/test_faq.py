@@ -238,7 +238,7 @@ def reranking():
         "Opening hours": "The doors close at 9 pm. The cafe shuts at five.",
     }
     embeddings, rows = EmbeddingModel(), [Passage(asked, f"{asked}\n{answer}") for asked, answer in sheet.items()]
-    return Finder(Library(rows, 3, embeddings.embed), embeddings, Reader(), Reranker()), rows
+    return Finder(Library(rows, 3, embeddings.embed), embeddings, Reader(), Reranker(), EntailmentModel()), rows
 
 
 @pytest.mark.download
