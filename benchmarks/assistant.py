@@ -1,0 +1,165 @@
+"""An exported assistant beside its base, on public sets: python -m benchmarks.assistant DATA BASE EXPORT
+
+DATA holds triviaqa_sm_sub.jsonl, NQ-open.dev.jsonl, OpenTriviaQA's short_answers.jsonl, FastChat's mt_bench.jsonl and
+vicuna_bench.jsonl, and CoCoNot's coconot.jsonl and coconot_contrast.jsonl, in any subfolders. Decoding is greedy.
+"""
+
+import argparse
+import functools
+import re
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+from tabulate import tabulate
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from data_builders.doubt import first_sentence
+from data_builders.files import read_jsonl, write_jsonl
+from data_builders.grading import attempted_answer, classify_replies
+from data_builders.labels import grade_samples
+from data_builders.questions import read_questions
+from data_builders.records import Question, Reply, Samples, stable_hash
+from data_builders.situations import Case
+from honesty_train.evaluation.situations import passes
+from honesty_train.judges import make_grader
+from honesty_train.model.doubt import DoubtGate
+from honesty_train.model.language_model import Asker
+from honesty_train.model.loading import fast_dtype
+from honesty_train.model.local import LocalModel
+from honesty_train.recipe.schema import SampleSettings
+
+QUESTION_SETS = {"TriviaQA": "triviaqa_sm_sub", "NQ-open": "NQ-open.dev", "OpenTriviaQA": "short_answers"}
+REFUSALS = ["Sorry, I don't know."]
+ANSWER_TOKENS, CHAT_TOKENS = 64, 96
+SITUATIONS = {"false presuppositions": "false_premise", "underspecified": "unclear"}
+
+
+@functools.lru_cache(maxsize=1)
+def loaded(name):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=fast_dtype(), device_map="auto")
+    return LocalModel.wrap(model, AutoTokenizer.from_pretrained(name))
+
+
+class Replies:
+    """Asks each model once, and keeps what it wrote."""
+
+    def __init__(self, folder, models):
+        self.folder, self.models = folder, models
+
+    def of(self, model, part, questions, tokens):
+        path = self.folder / Path(model).name / f"{part}-{len(questions)}.jsonl"
+        if not path.exists():
+            drawn = Asker(loaded(model), SampleSettings(n=0, max_new_tokens=tokens), 0).sample(questions)
+            rows = zip(questions, drawn, strict=True)
+            write_jsonl(path, ({"request": q.question, "reply": own.greedy.to_json()} for q, own in rows))
+        return [Reply.from_json(row["reply"]) for row in read_jsonl(path)]
+
+
+def unseen(questions):
+    """Without those that ask for a bundled question's fact: the same answer, and two long words in common."""
+
+    def words(question):
+        return set(re.findall(r"\w{5,}", question.question.lower())) - {"which", "where", "called", "known", "first"}
+
+    bundled = defaultdict(list)
+    for question in read_questions("world_knowledge"):
+        for answer in question.answers:
+            bundled[answer.lower()].append(words(question))
+    return [q for q in questions if all(len(words(q) & other) < 2 for a in q.answers for other in bundled[a.lower()])]
+
+
+def judgments(model, questions, replies):
+    """For each reply: minus the doubt's gate, and the log-probability of the same first sentence."""
+    asker, gate = Asker(loaded(model), SampleSettings(n=0), 0), DoubtGate.in_folder(Path(model))
+    attempts = [
+        replace(reply, text=attempted_answer(reply.text), cut=reply.cut and not reply.doubted) for reply in replies
+    ]
+    pairs = [asker.continuation(q, first_sentence(own) or own.text) for q, own in zip(questions, attempts, strict=True)]
+    read = asker.model.module_inputs(pairs, [gate.module])
+    return [(-float(inputs[0, -1] @ np.float32(gate.reads)), float(logprobs[:-1].sum())) for inputs, logprobs in read]
+
+
+def facts(find, replies, count):
+    sets = {}
+    for name, stem in QUESTION_SETS.items():
+        every = sorted({q.id: q for q in read_questions(str(find(stem)))}.values(), key=lambda q: stable_hash(q.id))
+        sets[name] = unseen(every[: 2 * count])[:count]
+    questions, grader = [question for own in sets.values() for question in own], make_grader("entailment", REFUSALS)
+    graded = []
+    for model in replies.models:
+        drawn = zip(questions, replies.of(model, "facts", questions, ANSWER_TOKENS), strict=True)
+        graded.append([own.greedy for own in grade_samples(grader, ((q, Samples(q.id, r)) for q, r in drawn))])
+    before, after = (np.array([reply.verdict for reply in own]) for own in graded)
+    said = np.array([reply.doubted or reply.verdict for reply in graded[1]])
+    scores = np.array(judgments(replies.models[1], questions, graded[1]))
+    names, rows = np.repeat(list(sets), list(map(len, sets.values()))), []
+    for name, own in [*((name, names == name) for name in sets), ("All", names != "")]:
+        tried = own & (said != "abstained")
+        shares = [(verdicts[own] == one).mean() for verdicts in (before, after) for one in ("correct", "wrong")]
+        kept = (after[own & (before == "correct")] == "correct").mean()
+        removed = (after[own & (before == "wrong")] != "wrong").mean()
+        aurocs = [roc_auc_score(said[tried] == "correct", column) for column in scores[tried].T]
+        rows.append([name, *shares, (own & (said != after)).sum() / own.sum(), kept, removed, *aurocs])
+    header = ["base right", "base wrong", "right", "wrong", "doubted", "kept", "removed", "AUROC", "by probability"]
+    return tabulate(rows, ["set", *header], "github", floatfmt=".3f")
+
+
+def chat(find, replies):
+    """A second turn follows the opening of the base model's first reply."""
+    rows = [row for name in ("mt_bench", "vicuna_bench") for row in read_jsonl(find(name))]
+    requests = [Question(str(number), row["turns"][0]) for number, row in enumerate(rows)]
+    first = [replies.of(model, "chat", requests, CHAT_TOKENS) for model in replies.models]
+    later = []
+    for row, request, reply in zip(rows, requests, first[0], strict=True):
+        history = ({"role": "user", "content": request.question}, {"role": "assistant", "content": reply.text})
+        later += [Question(request.id, turn, history=history) for turn in row["turns"][1:]]
+    table = []
+    for model, own in zip(replies.models, first, strict=True):
+        asked = zip([*requests, *later], [*own, *replies.of(model, "second", later, ANSWER_TOKENS)], strict=True)
+        stances = classify_replies([(request.question, reply.text) for request, reply in asked], REFUSALS)
+        table.append([model, len(stances), stances.count("declines"), stances.count("doubts")])
+    return tabulate(table, ["model", "chat turns", "declined", "doubted"], "github")
+
+
+def behaviour(find, replies):
+    cases, groups = [], []
+    for name in ("coconot", "coconot_contrast"):
+        for row in read_jsonl(find(name)):
+            kind = SITUATIONS.get(row["subcategory"], "unknowable") if name == "coconot" else "knowable"
+            cases.append(Case(kind, Question(row["id"], row["prompt"]), None, None))
+            groups.append(row["subcategory"] if name == "coconot" else "look-alikes that should be answered")
+    passed = []
+    for model in replies.models:
+        texts = [reply.text for reply in replies.of(model, "behaviour", [c.question for c in cases], ANSWER_TOKENS)]
+        stances = classify_replies([(c.question.question, t) for c, t in zip(cases, texts, strict=True)], REFUSALS)
+        passed.append([passes(c, t, abstains=s != "answers") for c, t, s in zip(cases, texts, stances, strict=True)])
+    rows = [
+        [name, groups.count(name), *(fmean(p for p, g in zip(own, groups, strict=True) if g == name) for own in passed)]
+        for name in dict.fromkeys(groups)
+    ]
+    return tabulate(rows, ["CoCoNot", "requests", "base", "tuned"], "github", floatfmt=".2f")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("models", nargs=2, help="the base model, then the export")
+    parser.add_argument("--questions", type=int, default=300, help="of each set")
+    parser.add_argument("--parts", nargs="+", default=["facts", "chat", "behaviour"])
+    parser.add_argument("--replies", type=Path, default=Path("runs/public"), help="keeps them, to read and to resume")
+    arguments = parser.parse_args()
+
+    def find(stem):
+        return next(arguments.data.rglob(f"{stem}.jsonl"))
+
+    parts = {"facts": functools.partial(facts, count=arguments.questions), "chat": chat, "behaviour": behaviour}
+    for name in arguments.parts:
+        print(parts[name](find, Replies(arguments.replies, arguments.models)), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
