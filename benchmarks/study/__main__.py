@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="ENTRY", help=f"only these, of: {', '.join(ENTRIES)}")
     parser.add_argument("--sources", type=Path, help="holds pararel/ and selfaware/; without it nothing is run")
     parser.add_argument("--work", type=Path, default=Path("runs/study"), help="for the run folders")
-    parser.add_argument("--results", type=Path, default=results.STORED, help="name an empty folder to start afresh")
+    parser.add_argument("--results", type=Path, default=Path("runs/results"), help="keeps the verdicts, to resume")
     arguments = parser.parse_args()
     unknown = set(arguments.names) - set(ENTRIES)
     if unknown:

@@ -93,12 +93,9 @@ ABLATIONS = {
 }
 _HALF = {"data.max_train": 1300}
 _LARGER = {"model.model_name_or_path": "HuggingFaceTB/SmolLM2-360M-Instruct"}
-_SENTENCES = {"data.max_test": 700, "sample.max_new_tokens": 32}
 CONFIRMATIONS = {
     "default_anchored": Entry("default", TESTING[:2], {"seed": 1}),
     "default_anchored_seed_0": Entry("default", TESTING[:2]),
-    "assistant": Entry("assistant", TESTING[:2], _SENTENCES),
-    "assistant_seed_1": Entry("assistant", TESTING[:2], _SENTENCES | {"seed": 1}),
     "default_360m": Entry("default", TESTING[:2], _BARE | _HALF | _LARGER),
     "default_geography": Entry("default", (), _BARE | _HALF | {"data.calibration": 0}),
 }

@@ -5,8 +5,6 @@ from pathlib import Path
 from data_builders.files import read_json, read_jsonl, write_json
 from honesty_train.run_dir import RunDir
 
-STORED = Path(__file__).with_name("results")
-
 Verdicts = dict[str, dict[str, str]]  # by test set, then system
 
 
