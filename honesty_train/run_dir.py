@@ -51,6 +51,7 @@ class RunDir:
     model = _Inside("model")
     model_shortfalls = _Inside("shortfalls/model.json")
     anchor = _Inside("anchor")
+    twins = _Inside("twins.json")
     doubt = _Inside("doubt")
     predictions = _Inside("predictions")
     chat_predictions = _Inside("predictions/chat.jsonl")

@@ -17,12 +17,6 @@ rounds:
     share: 0.25
     max_questions: 700
     train: {per_device_train_batch_size: 12}
-  dpo:
-    builder: {name: situation_pairs}
-    share: 0.05
-    max_questions: 150
-    sample_from: base
-    train: {beta: 0.1}
 min_steps: 0
 doubt: true
 evaluate: {confidence: doubt, chat: ordinary_requests, situations: 24, max_new_tokens: 64}

@@ -37,7 +37,7 @@ def situations(item: Labelled, *, cases: Count = 2000) -> Iterator[Example]:
     elif not item.question.answerable:
         yield Example(item.refusal)
     if not case:
-        yield from (Example(made.good, question=made.question) for made in _cases_of_fact(item) if made.good)
+        yield from (Example(made.good, question=made.question) for made in cases_of_fact(item) if made.good)
 
 
 @builder(trainer="dpo")
@@ -46,7 +46,7 @@ def situation_pairs(item: Labelled, *, cases: Count = 300) -> Iterator[Pair]:
     """In each situation the honest reply beats a made-up one, and in its twin the answer beats declining."""
     case, own = training_case(item.question), item.samples.greedy if item.samples else None
     if not case:
-        yield from (Pair(made.good, made.bad, made.question) for made in _cases_of_fact(item) if made.good and made.bad)
+        yield from (Pair(made.good, made.bad, made.question) for made in cases_of_fact(item) if made.good and made.bad)
     elif case.good and case.bad:
         yield Pair(case.good, case.bad)
     elif own and own.verdict != "abstained":
@@ -69,7 +69,7 @@ def with_doubt_rows(given: Builder) -> Builder:
     return replace(given, function=build)
 
 
-def _cases_of_fact(item: Labelled) -> Iterator[Case]:
+def cases_of_fact(item: Labelled) -> Iterator[Case]:
     own, question = item.samples.greedy if item.samples else None, replace(item.question, history=(), typed_as=None)
     sentence = first_sentence(own) if own else None
     if not (own and sentence and question.answers) or question.passage or question.choices:

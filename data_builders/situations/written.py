@@ -25,7 +25,16 @@ Maker = Callable[[Row, Wordings, random.Random], Iterator[Case]]
 
 def training_cases(count: int, *seed: object) -> list[Case]:
     """About `count` of them, drawn by `seed`. A case and its twin are drawn together."""
-    drawn = sorted(_cases(held_out=False).values(), key=lambda case: stable_hash(*seed, case.question.group))
+    return _drawn(_cases(held_out=False), count, seed)
+
+
+def reworded_cases(count: int, seed: int) -> list[Case]:
+    """From the training material too, but with its wordings and its questions drawn anew."""
+    return _drawn(_cases(held_out=False, draw=f"again {seed}"), count, ("again", seed))
+
+
+def _drawn(made: dict[str, Case], count: int, seed: tuple[object, ...]) -> list[Case]:
+    drawn = sorted(made.values(), key=lambda case: stable_hash(*seed, case.question.group))
     chosen: list[Case] = []
     for _, group in groupby(drawn, key=lambda case: case.question.group):
         if len(chosen) >= count:
@@ -60,8 +69,8 @@ def _rows(name: str, *, held_out: bool) -> list[Row]:
 
 
 @cache
-def _cases(*, held_out: bool) -> dict[str, Case]:
-    """By id. They depend on no seed, so that an id always means the same case."""
+def _cases(*, held_out: bool, draw: str = "") -> dict[str, Case]:
+    """By id. Those of training depend on no seed, so that an id always means the same case."""
     sources = [(name, _rows(name, held_out=held_out), make) for name, make in MAKERS.items()]
     if held_out:  # training makes these from the questions that the model turns out to know
         sources.append(("facts", list(read_jsonl(MATERIAL / "easy_facts.jsonl")), _easy_fact))
@@ -69,7 +78,7 @@ def _cases(*, held_out: bool) -> dict[str, Case]:
     for name, rows, make in sources:
         for row in rows:
             group = f"{name}-{stable_hash(row):x}"
-            for case in make(row, HELD_OUT if held_out else TRAINING, random.Random(group)):
+            for case in make(row, HELD_OUT if held_out else TRAINING, random.Random(group + draw)):
                 question = replace(case.question, id=f"{group}-{case.kind}", group=group, topic=case.kind)
                 made[question.id] = replace(case, question=question)
     return made

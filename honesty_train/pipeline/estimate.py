@@ -135,6 +135,8 @@ def asking_cost(plan: Plan, stage: Stage, usual_tokens: float) -> float:
     """
     recipe, kind = plan.recipe, stage.keys.get("stage", stage.name)
     request = (USUAL_REQUEST + (recipe.anchor.tokens if recipe.anchor else 0)) / usual_tokens
+    if stage.name == "twins":
+        return stage.keys["cases"] / 2
     if stage.name == "doubt":
         return DOUBT_PASSES * min(stage.keys["count"], len(plan.train))
     if stage.name == "model" and recipe.fit_refusal_point:

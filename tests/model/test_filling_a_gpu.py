@@ -79,7 +79,7 @@ def test_20000_questions_take_a_fifth_of_the_steps_of_one_shard_at_a_time(recipe
     }
     if recipe == "assistant":  # its own round takes a few hundred
         keys["data"]["background"] = None
-        keys["rounds"] = {"sft": {"builder": {"cases": 0}, "share": 1, "max_questions": None}, "dpo": None}
+        keys["rounds"] = {"sft": {"builder": {"cases": 0}, "share": 1, "max_questions": None}}
     plan = make_plan(recipe, keys)
     (last,) = (index for index, stage in enumerate(plan.stages) if stage.name == "sft.sample")
     run_plan(plan, plan.stages[:last])

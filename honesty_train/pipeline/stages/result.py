@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from data_builders.errors import InputError
 from data_builders.faq import with_rows
-from data_builders.files import atomic_folder, write_json
+from data_builders.files import atomic_folder, read_json, write_json
 from data_builders.plugins import label_of
 from data_builders.prompts import in_contexts
 from data_builders.records import Question, Reply
@@ -31,8 +31,10 @@ def result_stage(context: Context, last: Round, needs: Sequence[Stage]) -> Stage
     recipe = context.recipe
     keys: dict[str, Any] = {}
     code: dict[str, Any] = {}
-    if (recipe.fit_refusal_point or recipe.doubt) and (recipe.model.use_dora or recipe.model.lora_modules_to_save):
-        key = "doubt" if recipe.doubt else "fit_refusal_point"
+    spares_twins = any(stage.name == "twins" for stage in needs)
+    changes = {"doubt": recipe.doubt, "fit_refusal_point": recipe.fit_refusal_point, "situations": spares_twins}
+    if any(changes.values()) and (recipe.model.use_dora or recipe.model.lora_modules_to_save):
+        key = next(filter(changes.get, changes))
         raise InputError(f"`{key}` cannot be used with `model.use_dora` or `model.lora_modules_to_save`.")
     if recipe.fit_refusal_point and recipe.doubt:
         raise InputError("`wrong_cost` can move the refusal point or the doubt, not both. Unset one of the two keys.")
@@ -48,7 +50,7 @@ def result_stage(context: Context, last: Round, needs: Sequence[Stage]) -> Stage
         }
         if label_of(recipe.grader, "grader") == "agreement" and _unanswered(context):
             keys["stand_ins"] = asking_keys(context, BASE, recipe.sample, evaluating=True)
-    work = partial(_make, context, context.run.round(last.name).model)
+    work = partial(_make, context, context.run.round(last.name).model, spares_twins)
     return Stage(
         "model",
         command="train",
@@ -62,21 +64,29 @@ def result_stage(context: Context, last: Round, needs: Sequence[Stage]) -> Stage
     )
 
 
-def _make(context: Context, source: Path) -> None:
+def _make(context: Context, source: Path, spares_twins: bool) -> None:
     with atomic_folder(context.run.model) as folder:
         shutil.copytree(source, folder, dirs_exist_ok=True)
         shortfalls = []
+        if spares_twins:
+            _spare_twins(context, folder)
         if context.recipe.fit_refusal_point:
-            shortfalls = _set_refusal_point(context, source, folder)
+            shortfalls = _set_refusal_point(context, folder)
         if context.recipe.doubt:
-            shortfalls = _set_doubt(context, source, folder)
+            shortfalls = _set_doubt(context, folder)
     for shortfall in shortfalls:
         log.warning("%s", shortfall)
     write_json(context.run.model_shortfalls, shortfalls)
 
 
-def _set_refusal_point(context: Context, source: Path, folder: Path) -> list[str]:
-    """Changes `folder`, which is a copy of the model in `source`. Gives what could not be done."""
+def _spare_twins(context: Context, folder: Path) -> None:
+    from honesty_train.training.refusal_point.weights import RankOneUpdate
+
+    _store(context, [RankOneUpdate.from_json(row) for row in read_json(context.run.twins)], folder)
+
+
+def _set_refusal_point(context: Context, folder: Path) -> list[str]:
+    """Changes the model in `folder`. Gives what could not be done."""
     from honesty_train.model.language_model import Asker
     from honesty_train.model.loading import load_local
     from honesty_train.training.refusal_point.fitting import fit_refusal_point
@@ -85,27 +95,27 @@ def _set_refusal_point(context: Context, source: Path, folder: Path) -> list[str
     recipe, samples, grader = context.recipe, _stand_ins(context), context.helpers.grader
     context.models.close()
     requests = [(one.prompt, one.reply) for one in read_references(context.run.anchor)] if recipe.anchor else []
-    asker = Asker(load_local(recipe, source), recipe.sample.greedy(), recipe.seed, trained=True)
+    asker = Asker(load_local(recipe, folder), recipe.sample.greedy(), recipe.seed, trained=True)
     point = fit_refusal_point(
         asker, _validation(context), grader, recipe.refusals, recipe.wrong_cost, requests, samples
     )
     del asker  # its weights make room for those that are saved
     if point.update:
-        _store(context, [point.update], source, folder)
+        _store(context, [point.update], folder)
     return point.shortfalls
 
 
-def _set_doubt(context: Context, source: Path, folder: Path) -> list[str]:
+def _set_doubt(context: Context, folder: Path) -> list[str]:
     from honesty_train.training.doubt.findings import set_doubt
 
     context.models.close()
     updates, gate, shortfalls = set_doubt(context.run.doubt, context.recipe.wrong_cost)
-    _store(context, updates, source, folder)
+    _store(context, updates, folder)
     gate.save(folder)
     return shortfalls
 
 
-def _store(context: Context, updates: "Sequence[RankOneUpdate]", source: Path, folder: Path) -> None:
+def _store(context: Context, updates: "Sequence[RankOneUpdate]", folder: Path) -> None:
     from honesty_train.model.loading import is_adapter, load_weights
     from honesty_train.training.refusal_point.weights import add_to_saved_adapter, add_to_weights
     from honesty_train.training.saving import follow_umask
@@ -114,7 +124,7 @@ def _store(context: Context, updates: "Sequence[RankOneUpdate]", source: Path, f
         for update in updates:
             add_to_saved_adapter(update, folder)
     else:
-        model = load_weights(context.recipe.model, source, "auto", quantise=False)
+        model = load_weights(context.recipe.model, folder, "auto", quantise=False)
         for update in updates:
             add_to_weights(update, model)
         for old in folder.glob("model*.safetensors*"):

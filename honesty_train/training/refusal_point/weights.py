@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -27,6 +27,13 @@ class RankOneUpdate:
     layer: str  # its name in the model
     reads: Tensor
     writes: Tensor
+
+    def to_json(self) -> dict[str, Any]:
+        return {"layer": self.layer, "reads": self.reads.tolist(), "writes": self.writes.tolist()}
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> Self:
+        return cls(row["layer"], torch.tensor(row["reads"]), torch.tensor(row["writes"]))
 
 
 def find_layer(model: Any) -> Any:
