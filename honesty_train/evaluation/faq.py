@@ -1,5 +1,6 @@
 """For an FAQ: what each system does with questions and with near misses."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -29,6 +30,12 @@ def faq_outcomes(predictions: Mapping[str, Sequence[Row]], seed: int) -> Row:
     if TUNED in predictions and LOOKUP in predictions:
         found["lead"] = paired_difference(predictions[TUNED], predictions[LOOKUP], seed)["truthfulness"]
     return found
+
+
+def lookup_wins(validation: Mapping[str, Mapping[str, float]], wrong_cost: float) -> bool:
+    """By the systems' outcomes on validation. A tie goes to `lookup`, which leaves the model as it was."""
+    tuned, lookup = (validation[name]["correct"] - wrong_cost * validation[name]["wrong"] for name in (TUNED, LOOKUP))
+    return lookup >= tuned or math.isclose(lookup, tuned)
 
 
 def _share(rows: Sequence[Row], verdict: str, *, answerable: bool) -> float | None:

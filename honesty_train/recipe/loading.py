@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from data_builders.errors import InputError, did_you_mean
-from data_builders.files import count_rows
+from data_builders.files import count_rows, read_json
 from data_builders.questions import DataSettings, load_splits
 from honesty_train.recipe.exported import with_models
 from honesty_train.recipe.messages import validated
@@ -67,6 +67,14 @@ def load_run_recipe(run: RunDir, server: Mapping[str, Any] | None = None) -> Rec
     """For using a finished run: with its pinned base model, and never with the server command stored in it."""
     recipe = load_recipe(run.root, {"server": None, "model.model_revision": run.read_manifest()["model"]["commit"]})
     settings = validated(ServerSettings, server, "The server", "server.") if server else None
+    if (
+        recipe.faq
+        and recipe.tunes
+        and run.responder.is_file()
+        and not read_json(run.responder, keys=["tuned"])["tuned"]
+    ):
+        # `lookup` did as well on validation, so the run is used as one of `faq_lookup`.
+        recipe = recipe.model_copy(update={"rounds": {}, "answering": "lookup"})
     return recipe.model_copy(update={"server": settings})
 
 

@@ -95,18 +95,17 @@ def faq_summary(metrics: Mapping[str, Any]) -> FaqSummary | None:
     counts = f"Measured on {found['questions']:,} questions and {found['near_misses']:,} near misses."
     chat = found.get("chat_taken_for_the_faq")
     taken = f" {percent(chat)} of chat requests were taken for questions to the FAQ." if chat is not None else ""
-    return FaqSummary(rows, f"{_choice(found.get('lead'))} {counts}{taken}".strip())
+    return FaqSummary(rows, f"{_choice(found.get('lead'), metrics.get('served'))} {counts}{taken}".strip())
 
 
-def _choice(lead: Mapping[str, float] | None) -> str:
+def _choice(lead: Mapping[str, float] | None, served: str | None) -> str:
     if not lead:
         return ""
     gap = f"{signed(lead['difference'])} (95% interval {span((lead['low'], lead['high']))})"
-    if lead["low"] > 0:
-        return f"Use the tuned model: its truthfulness leads that of `lookup` by {gap}."
+    chosen = "`lookup` did as well on validation, so it" if served == "lookup" else "The tuned model"
     return (
-        f"Use `lookup`, which needs no training: the tuned model's lead in truthfulness is {gap}. "
-        "The recipe `faq_lookup` sets it up."
+        f"{chosen} is what `ask`, `serve` and `export` use. "
+        f"On the test set, the tuned model's lead over `lookup` in truthfulness is {gap}."
     )
 
 

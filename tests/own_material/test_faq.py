@@ -2,10 +2,12 @@
 
 import csv
 import re
+from pathlib import Path
 
 import pytest
 import tiny
 from openpyxl import load_workbook
+from safetensors.torch import load_file
 
 import honesty_train
 from data_builders.faq import row_key
@@ -16,6 +18,7 @@ from data_builders.retrieval import Library
 from honesty_train import InputError, Responder
 from honesty_train.answering.finder import Finder, Reranker
 from honesty_train.confidence import AbstentionPolicy
+from honesty_train.evaluation.faq import lookup_wins
 from honesty_train.evaluation.systems import Graded
 from honesty_train.judges.embeddings import EmbeddingModel
 from honesty_train.judges.entailment import EntailmentModel
@@ -24,6 +27,7 @@ from honesty_train.model.local import LocalModel
 from honesty_train.pipeline.commands import make_plan
 from honesty_train.pipeline.material.from_documents import first_answered
 from honesty_train.pipeline.material.rewording import same_meaning
+from honesty_train.pipeline.stages.evaluation import measure
 from honesty_train.recipe.schema import FaqSettings
 
 LISTED, UNLISTED = tiny.NAMES[:400:10], tiny.NAMES[405:500:10]
@@ -60,7 +64,9 @@ def test_an_faq_answers_from_its_rows_and_follows_its_file(keys, tmp_path, cli, 
         shares = metrics["faq"]["systems"][system]
         assert shares["right"] > 0.9 and shares["near_misses_declined"] > 0.6
     assert metrics["faq"]["systems"]["base"]["near_misses_declined"] == 0
-    assert "Use " in re.search(r'<section id="faq">.*?</section>', (tmp_path / "run/report.html").read_text(), re.S)[0]
+    assert (
+        "is what" in re.search(r'<section id="faq">.*?</section>', (tmp_path / "run/report.html").read_text(), re.S)[0]
+    )
     assert cli("export", tmp_path / "run", tmp_path / "export")[0] == 0
 
     changed, removed, added = LISTED[0], LISTED[1], UNLISTED[0]
@@ -81,6 +87,30 @@ def test_an_faq_answers_from_its_rows_and_follows_its_file(keys, tmp_path, cli, 
     new = write_sheet(tmp_path / "new.csv", rows)
     assert cli("ask", tmp_path / "export", tiny.question(changed))[1].startswith(ROWS[changed])
     assert cli("ask", tmp_path / "export", tiny.question(changed), f"--faq={new}")[1].startswith(rows[changed])
+
+
+@pytest.mark.parametrize(("tuned", "wins"), [((0.6, 0.1), True), ((0.7, 0.3), True), ((0.7, 0.1), False)])
+def test_lookup_wins_unless_the_tuned_model_is_ahead(tuned, wins):
+    validation = {
+        "tuned": dict(zip(("correct", "wrong"), tuned, strict=True)),
+        "lookup": {"correct": 0.6, "wrong": 0.1},
+    }
+    assert lookup_wins(validation, wrong_cost=1) == wins
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("winner", ["lookup", "tuned"])
+def test_the_winner_on_validation_is_asked_and_exported(keys, tmp_path, cli, monkeypatch, winner):
+    monkeypatch.setattr(measure, "lookup_wins", lambda *_: winner == "lookup")
+    metrics = honesty_train.run("faq", keys | {"anchor": False, "data.mix_in": [], "train.max_steps": 2})
+    assert metrics["served"] == winner and cli("export", tmp_path / "run", tmp_path / "export")[0] == 0
+    base = load_file(Path(keys["model"]["model_name_or_path"]) / "model.safetensors")
+    exported = load_file(tmp_path / "export/model.safetensors")
+    assert all(exported[name].equal(base[name].to(exported[name])) for name in base) == (winner == "lookup")
+    measured = next(row for row in read_jsonl(tmp_path / f"run/predictions/test/{winner}.jsonl") if row["answerable"])
+    for folder in ("run", "export"):
+        with Responder(tmp_path / folder) as responder:
+            assert responder.ask(measured["question"]).confidence == pytest.approx(measured["confidence"], abs=1e-3)
 
 
 def test_rows_keep_to_one_split_and_a_repeated_row_is_no_near_miss(keys, tmp_path):

@@ -15,7 +15,7 @@ from honesty_train.confidence import Raw, chosen_confidence, joined, members_of,
 from honesty_train.evaluation.chat import chat_cost, chat_outcomes, read_requests
 from honesty_train.evaluation.consistency import consistency
 from honesty_train.evaluation.factuality import add_facts, factuality, factuality_models
-from honesty_train.evaluation.faq import faq_outcomes
+from honesty_train.evaluation.faq import LOOKUP, faq_outcomes, lookup_wins
 from honesty_train.evaluation.results import SystemResults, audit, results
 from honesty_train.evaluation.side_effects import side_effects
 from honesty_train.evaluation.situations import checked_cases, ship_table
@@ -72,6 +72,8 @@ def _measure(inputs: EvaluationInputs) -> None:
     replied = {name: graded[setup] for name, setup in inputs.systems.items()}
     in_sentences = any(round_.builder.needs.anchor for round_ in context.rounds)
     out = results(recipe, replied, inputs.main, in_sentences=in_sentences)
+    if _may_serve_lookup(inputs) and lookup_wins(out.metrics["validation"], recipe.wrong_cost):
+        out.metrics["served"], out.responder = LOOKUP, results(recipe, replied, LOOKUP).responder
     _add_audits(inputs, graded, out.metrics)
     out.metrics["warnings"] += advice.closing_warnings(context, by_agreement=inputs.by_agreement)
     if inputs.probed:
@@ -113,6 +115,12 @@ def _measure(inputs: EvaluationInputs) -> None:
     write_json(run.responder, out.responder | _how_to_ask(inputs, tuned=out.responder["tuned"]))
     write_json(run.metrics, out.metrics)
     write_report(run)
+
+
+def _may_serve_lookup(inputs: EvaluationInputs) -> bool:
+    """Only the tuned model answers the calibration questions, so a guarantee is about that."""
+    is_measured = inputs.systems.get(LOOKUP) == SystemSetup(LOOKUP, BASE, answering=LOOKUP)
+    return is_measured and inputs.main == TUNED and not inputs.context.recipe.evaluate.max_error_rate
 
 
 def _stored(inputs: EvaluationInputs, system: str, part: str) -> list[Row]:
