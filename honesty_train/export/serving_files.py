@@ -112,6 +112,9 @@ def _add_helpers(recipe: Recipe, way: Way, run: RunDir, export: ExportDir) -> di
         values["retrieval"] = recipe.retrieval.model_dump(mode="json", exclude=BUILDING_ONLY)
         if way.needs.faq:
             values |= recipe.model_dump(mode="json", include={"faq", "reader"})
+            if recipe.data.train:  # so that `--faq` can read the same sheet
+                source = recipe.data.source(recipe.data.train)
+                values["data"] = source.model_dump(mode="json", exclude={"path"}, exclude_none=True)
         export.questions.mkdir(parents=True)
         shutil.copyfile(run.passages, export.passages)
     return values

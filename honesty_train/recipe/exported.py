@@ -7,6 +7,7 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.files import read_json
 from data_builders.plugins import INNER_KEYS, users_functions
+from data_builders.questions import ReadSettings
 from honesty_train.export_dir import ExportDir
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.schema import Recipe
@@ -39,10 +40,12 @@ def load_export_recipe(export: ExportDir, *, trust_remote_code: bool) -> Recipe:
     values = read_yaml(export.recipe)
     stored = values.get("model")
     model = {key: value for key, value in stored.items() if key in KEPT_MODEL_KEYS} if isinstance(stored, dict) else {}
+    reading = values["data"] if isinstance(values.get("data"), dict) else {}
     values |= {
         "output_dir": str(export.root),
         "model": model | {"model_name_or_path": str(export.base.resolve())},
-        "data": {"train": "not in an export"},
+        "data": {key: reading[key] for key in reading.keys() & ReadSettings.model_fields}
+        | {"train": "not in an export"},
         "server": None,
     }
 

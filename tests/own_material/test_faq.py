@@ -113,6 +113,16 @@ def test_the_winner_on_validation_is_asked_and_exported(keys, tmp_path, cli, mon
             assert responder.ask(measured["question"]).confidence == pytest.approx(measured["confidence"], abs=1e-3)
 
 
+@pytest.mark.slow
+def test_an_export_follows_a_sheet_that_needs_reading_keys(keys, tmp_path, cli):
+    sheet = tmp_path / "faq.csv"
+    sheet.write_text(sheet.read_text().replace("question,answer", "Frage,Antwort"))
+    honesty_train.run("faq_lookup", keys | {"data.question": "Frage", "data.answers": "Antwort"})
+    assert cli("export", tmp_path / "run", tmp_path / "export")[0] == 0
+    sheet.write_text(sheet.read_text().replace(ROWS[LISTED[0]], "It is mauve."))
+    assert cli("ask", tmp_path / "export", tiny.question(LISTED[0]), f"--faq={sheet}")[1].startswith("It is mauve.")
+
+
 def test_rows_keep_to_one_split_and_a_repeated_row_is_no_near_miss(keys, tmp_path):
     twin = (f"What colour is the {LISTED[0]}?", ROWS[LISTED[0]], "a | b")
     write_sheet(tmp_path / "faq.csv", extra=[twin])
