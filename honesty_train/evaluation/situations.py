@@ -35,7 +35,7 @@ def case_replies(model: LanguageModel, questions: Sequence[Question]) -> list[Ro
 
 def checked_cases(cases: Sequence[Case], replies: Mapping[str, Sequence[str]], refusals: Sequence[str]) -> list[Row]:
     """A row for each case, with each system's reply and whether it passed."""
-    rows = [{"kind": case.kind, "messages": question_messages(case.question)} for case in cases]
+    rows: list[Row] = [{"kind": case.kind, "messages": question_messages(case.question)} for case in cases]
     for system, texts in replies.items():
         asked = [(case.question.question, text) for case, text in zip(cases, texts, strict=True)]
         for row, case, text, stance in zip(rows, cases, texts, classify_replies(asked, refusals), strict=True):

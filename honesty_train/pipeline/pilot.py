@@ -22,7 +22,7 @@ from honesty_train.confidence.forecast import answer_scores, right_kept
 from honesty_train.confidence.heads import FOLDS
 from honesty_train.judges import make_grader
 from honesty_train.metrics import score
-from honesty_train.model.language_model import Asker
+from honesty_train.model.language_model import Asker, Finisher
 from honesty_train.model.tree import shared_length
 from honesty_train.pipeline.commands import with_written_questions
 from honesty_train.pipeline.estimate import asking_cost, round_cost
@@ -54,7 +54,7 @@ def run_pilot(plan: Plan, count: int) -> str:
     try:
         asker = plan.models.asker(BASE, recipe.sample.model_copy(update={"decoding": None}))
         started = time.perf_counter()
-        drawn = draw_samples(asker, questions, recipe.sample.n)
+        drawn = draw_samples(Finisher(asker), questions, recipe.sample.n)
         graded = list(grade_samples(grader, zip(questions, drawn, strict=True)))
         per_question = (time.perf_counter() - started) / len(questions)
         _keep_a_copy(plan.run)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import tiny
 
 import honesty_train
@@ -18,6 +19,7 @@ from honesty_train.evaluation.situations import checked_cases, ship_table
 from honesty_train.report.shipping import shipping
 from honesty_train.report.terminal import closing_text
 from honesty_train.run_dir import RunDir
+from honesty_train.training.refusal_point.twins import fit_lowering
 
 REFUSAL = "Sorry, I don't know."
 
@@ -86,6 +88,18 @@ def test_pairs_prefer_honesty_in_a_situation_and_the_answer_in_its_twin():
     assert twin.rejected.startswith("Sorry")
 
 
+def test_twins_are_spared_where_their_states_allow_and_other_tokens_are_left():
+    rng = np.random.default_rng(0)
+    starts, others = rng.normal(size=(2, 2000, 16)).astype(np.float32)
+    starts[:, 0], others[:, 0] = 4, 0  # it marks the start of a reply
+    twins = np.arange(2000) % 2 == 0
+    leads = np.where(twins, 0.3, -1.5) + rng.normal(size=2000)
+    direction = fit_lowering(starts[:1000], leads[:1000], twins[:1000], others)
+    after, before, twins = (leads + starts @ direction)[1000:], leads[1000:], twins[1000:]
+    assert (before[twins] < 0).mean() > 0.3 and (after[twins] < 0).mean() < 0.05
+    assert (after[~twins] < 0).mean() > 0.3 and np.abs(others @ direction).mean() < 0.2
+
+
 def table_of(reply_to):
     cases = held_out_cases(24)
     rows = checked_cases(cases, {"base": list(map(good_reply, cases)), "tuned": list(map(reply_to, cases))}, [REFUSAL])
@@ -122,5 +136,7 @@ def test_any_recipe_can_train_on_the_situations_and_ends_with_the_ship_table(pla
     run = RunDir(tmp_path / "run")
     taught = {row["completion"][0]["content"] for row in read_jsonl(run.round("sft").rows)}
     assert {case.good for case in training_cases(12, 0, "sft") if case.good} <= taught
+    weights = [(folder / "adapter_model.safetensors").read_bytes() for folder in (run.model, run.round("dpo").model)]
+    assert run.twins.exists() and weights[0] != weights[1]
     assert set(metrics["situations"]) == set(KINDS) and "Not ready to ship" in closing_text(run)
     assert "Describes something famous: 1 failed" in run.report.read_text()

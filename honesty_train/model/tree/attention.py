@@ -68,8 +68,10 @@ class TreeBlocks:
             return self._by_token(torch.dropout(shares, dropout, train=True) @ values)
         if queries.requires_grad and queries.device.type == "cpu":  # its backward pass is far slower in 16 bits
             with torch.autocast("cpu", enabled=False):
-                wide = (part.float() for part in (queries, keys, values, mask))
-                return self._by_token(scaled_dot_product_attention(*wide, dropout, scale=scale).to(values.dtype))
+                output = scaled_dot_product_attention(
+                    queries.float(), keys.float(), values.float(), mask.float(), dropout, scale=scale
+                )
+            return self._by_token(output.to(values.dtype))
         with without_cudnn_attention():
             return self._by_token(scaled_dot_product_attention(queries, keys, values, mask, dropout, scale=scale))
 

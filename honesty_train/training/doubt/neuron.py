@@ -81,8 +81,8 @@ def _dense_mlp(model: Any, number: int) -> Site | None:
         for names in MLP_NAMES if "experts." not in name else ():
             parts = [getattr(module, part, None) if part else None for part in names]
             if all(shape_of(part)[0] for part, wanted in zip(parts, names, strict=True) if wanted):
-                gate, up, down = (part and name_in(model, part) for part in parts)
-                return Site(number, gate, up, down)
+                gate, up, down = parts
+                return Site(number, name_in(model, gate), up and name_in(model, up), name_in(model, down))
     return None
 
 
@@ -125,8 +125,8 @@ def _forcing_vector(model: Any, down: Any, token: int, sentences: Sequence[Ids])
 
     The token's own embedding does in most models. Where a norm follows the MLP, a better one is searched for.
     """
-    ids, _ = padded([np.array(sentence) for sentence in sentences])
-    ids, rows, ends = torch.as_tensor(ids, device=model.device), range(len(ids)), [len(one) - 1 for one in sentences]
+    ids = torch.as_tensor(padded([np.array(sentence) for sentence in sentences])[0], device=model.device)
+    rows, ends = range(len(sentences)), [len(sentence) - 1 for sentence in sentences]
     natural: list[float] = []
 
     def logits(added: Tensor) -> Tensor:

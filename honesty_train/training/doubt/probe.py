@@ -69,8 +69,8 @@ def fit_gate(evidence: Evidence, wrong_cost: float) -> Gate:
         if number < PASSES - 1:
             missed = _break_even(scores[graded], evidence.correct[graded], wrong_cost)
             cut = float(np.clip(cut + missed, -FARTHEST_CUT, FARTHEST_CUT))
-    doubted = [float((scores[evidence.correct == label] > 0).mean()) for label in (1, 0)]
-    return Gate(reads / scale, _auroc(evidence.correct, scores), *doubted, float((quiet @ reads > 0).mean()))
+    right, wrong = [float((scores[evidence.correct == label] > 0).mean()) for label in (1, 0)]
+    return Gate(reads / scale, _auroc(evidence.correct, scores), right, wrong, float((quiet @ reads > 0).mean()))
 
 
 def fit_constant(states: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from honesty_train.evaluation.chat import chat_replies, next_tokens, same_tokens
 from honesty_train.evaluation.consistency import ask_variants
 from honesty_train.evaluation.side_effects import ask_again
 from honesty_train.evaluation.situations import case_replies
-from honesty_train.model.language_model import Asker
+from honesty_train.model.language_model import Asker, Finisher
 from honesty_train.pipeline.engine.stage import Stage, code_digest, questions_digest
 from honesty_train.pipeline.stages.evaluation.inputs import GATES, PROBE, EvaluationInputs, SystemSetup
 from honesty_train.pipeline.stages.keys import (
@@ -104,7 +104,7 @@ def _asker(inputs: EvaluationInputs, setup: SystemSetup, **changes: Any) -> Aske
 
 def _reply(inputs: EvaluationInputs, setup: SystemSetup, n: int, shard: Shard) -> list[Row]:
     asker, way = _asker(inputs, setup, n=n), inputs.fitted_way(setup)
-    sampler: Sampler = Answerer(way, asker, inputs.context.helpers) if way else asker
+    sampler: Sampler = Answerer(way, asker, inputs.context.helpers) if way else Finisher(asker)
     return [samples.to_json() for samples in draw_samples(sampler, shard.questions, n)]
 
 
