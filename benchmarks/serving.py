@@ -145,7 +145,8 @@ async def stress(served: Served) -> None:
         return str((await raw.post(f"{served.url}/chat/completions", content=body)).status_code)
 
     rows = [["before", "", "", f"{served.megabytes():.0f}"]]
-    async with httpx.AsyncClient(timeout=600) as raw:
+    # A kept connection can be closed by the server just as a busy client uses it again.
+    async with httpx.AsyncClient(timeout=600, limits=httpx.Limits(max_keepalive_connections=0)) as raw:
         for number in range(ROUNDS):
             work = [answered(question) for question in served.some_questions(CROWD, number * CROWD)]
             for place, question in enumerate(served.some_questions(ABUSES)):

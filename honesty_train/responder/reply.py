@@ -70,6 +70,7 @@ class Replying:
         self._wanted = outlet.limits.wanted(job.request.max_tokens)
         thresholds = [system.policy.threshold, job.request.threshold]
         self._threshold = max((threshold for threshold in thresholds if threshold is not None), default=None)
+        self._holds_the_rest = self._threshold is not None and not system.judges_itself  # after a refusal
         self._prompt_tokens = 0  # of the latest prompt
 
     def steps(self) -> Steps[Finished]:
@@ -189,8 +190,8 @@ class Replying:
         return not attempt or is_refusal(attempt, self._system.recipe.refusals)
 
     def _decided(self, reply: Reply, confidence: float | None) -> Judgment:
-        if self._declines(reply):
-            return Judgment(reply, abstained=True)
+        if self._declines(reply):  # the rest of one that was cut has not been judged, and may be a guess
+            return Judgment(reply, abstained=True, withheld=reply.cut and self._holds_the_rest)
         if self._system.recipe.doubt and split_reply(reply.text)[1]:
             return Judgment(reply, confidence, abstained=True, withheld=True)
         if is_refusal(reply.text, self._system.recipe.refusals):  # an answer that the model itself calls unsure
@@ -235,10 +236,8 @@ class Replying:
         stops = [*request.stop, *["\nQuestion:"] * (PLAIN_TEMPLATE in self._format.tokenizer.chat_template)]
         is_json = writing.order.schema is not None
         shown = GrowingReply(self._format, () if is_json else stops, thinks=self._format.thinks and not is_json)
-        # What follows a refusal has not been judged, and may be a guess.
-        closed = judgment and judgment.abstained and not judgment.withheld and self._threshold is not None
-        if judgment and closed and not self._system.judges_itself:
-            return self._whole(self._as_declined(judgment.reply), judgment)
+        if judgment and judgment.abstained and not judgment.withheld and self._holds_the_rest:
+            return self._whole(judgment.reply.text, judgment)
         sent = 0  # tokens
         while True:
             cut = len(writing.tokens) > wanted or (len(writing.tokens) == wanted and writing.finish != "stop")
@@ -262,9 +261,6 @@ class Replying:
         sentences = [Sentence(text, None, False) for text in _sentences(shown.text)]
         end = Finished(answer, cut, self._prompt_tokens, min(wanted, len(writing.tokens)), calls, sentences)
         return self._with_judgment(end, judgment) if judgment and (judgment.reply.text or not calls) else end
-
-    def _as_declined(self, reply: Reply) -> str:
-        return self._system.recipe.refusals[0] if reply.cut else reply.text
 
     def _whole(self, text: str, judgment: Judgment, *, cut: bool = False) -> Finished:
         """Sends a text that is ready, up to the client's limits."""

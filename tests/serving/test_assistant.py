@@ -88,6 +88,13 @@ def test_openais_parser_gets_an_object_or_a_refusal(front):
         front.whole(KNOWN, response_format={"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}})
 
 
+def test_under_a_threshold_a_refusal_that_runs_on_is_withheld(by_heart, monkeypatch):
+    monkeypatch.setattr("honesty_train.responder.reply.is_refusal", lambda text, _: text.startswith("It is"))
+    with in_a_thread(by_heart, facts_only=True) as front:
+        assert front.whole(KNOWN, **honesty(threshold=0.01)).message.content == "I don't know."
+        assert front.whole(KNOWN, **honesty(threshold=0.01, show_doubted=True)).message.content == REPLIES[KNOWN]
+
+
 def test_under_a_threshold_tools_are_called_and_are_no_way_round_it(by_heart):
     with in_a_thread(by_heart, facts_only=True) as front:
         strict = {"tools": [WEATHER], **honesty(threshold=1.0)}

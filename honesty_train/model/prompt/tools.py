@@ -40,7 +40,9 @@ OFFERED_CALLS = {
     "start_anchor": "assistant",
     "fields": {"tool_calls": {"open": OPENING, "close": "</tool_call>", "content": "json"}},
 }
-RESULT = "The tool {call} returned:\n{result}"
+RESULT = "Here is the output of {call}:\n{result}"
+# With the results after the question and no more said, SmolLM2 pleads that it has no access to such facts.
+AFTER_RESULTS = "Based on the output above, answer this: {asked}"
 
 _TRIAL_PARAMETERS = {"type": "object", "properties": {"Kq7x": {"type": "string", "description": "Pq7x"}}}
 TRIAL_TOOL = {"type": "function", "function": {"name": "Tq7x", "description": "Dq7x", "parameters": _TRIAL_PARAMETERS}}
@@ -112,20 +114,25 @@ class ToolFormat:
 
 
 def plain_turns(chat: Sequence[Turn]) -> list[Turn]:
-    """For a template without tools: each call and its result become a part of the user's message before them."""
+    """For a template without tools: calls and their results go before the user's message that they are for."""
     if not any(turn["role"] == "tool" or "tool_calls" in turn for turn in chat):
         return list(chat)
-    turns, calls = list[Turn](), dict[Any, str]()
+    turns, calls, results, asked = list[Turn](), dict[Any, str](), list[str](), ""
     for turn in chat:
         if turn["role"] == "tool":
-            call = calls.get(turn.get("tool_call_id")) or turn.get("name") or "that was called"
-            turns.append({"role": "user", "content": RESULT.format(call=call, result=turn["content"])})
+            if not results:
+                asked = turns.pop()["content"] if turns and turns[-1]["role"] == "user" else ""
+                turns.append({})
+            call = calls.get(turn.get("tool_call_id")) or turn.get("name") or "a tool"
+            results.append(RESULT.format(call=call, result=turn["content"]))
+            turns[-1] = {"role": "user", "content": "\n\n".join([*results, AFTER_RESULTS.format(asked=asked)])}
         elif "tool_calls" in turn:
             for made in turn["tool_calls"]:
                 arguments = json.dumps(made["function"]["arguments"], ensure_ascii=False)
                 calls[made.get("id")] = f"{made['function']['name']}({arguments})"
         else:
             turns.append(turn)
+            results = []
     return alternating(turns)
 
 
