@@ -56,13 +56,21 @@ class FittedGate:
     threshold: float | None  # None keeps nothing
 
     @classmethod
-    def of(cls, gate: Gate, raws: Sequence[Raw], correct: Sequence[bool], refusals: int, level: float) -> Self:
+    def of(
+        cls,
+        gate: Gate,
+        raws: Sequence[Raw],
+        correct: Sequence[bool],
+        refusals: int,
+        level: float,
+        groups: Sequence[str] | None = None,
+    ) -> Self:
         """From the answers that reached it, and the number of refusals that did."""
         fit, confidences = Fit.of(raws, correct)
         if raws and not fit.has_scores:
             log.warning("A gate cannot tell its %d validation answers apart. Add some, or change it.", len(raws))
         if gate.max_error_rate:
-            guarantee = certify(confidences, correct, gate.max_error_rate, level)
+            guarantee = certify(confidences, correct, gate.max_error_rate, level, groups=groups)
             if guarantee.threshold is None:
                 log.warning("A gate keeps nothing: %d answers cannot certify its error rate.", len(raws))
             return cls(fit, guarantee.threshold)

@@ -67,8 +67,11 @@ def test_kept_answers_are_rows_too(loaded):
 def test_rows_that_trl_would_train_wrongly_are_refused(loaded):
     with pytest.raises(ht.InputError, match="same weight"):
         ht.build(ht.label(*loaded, QUESTIONS[:20]), {"name": "answer_and_refusal", "known_weight": 0.1})
+    # The planted model always ends its reply once it is given more room.
+    labelled = ht.label(*loaded, QUESTIONS[:20], n=0)
+    cut = [row | {"record": row["record"].replace('"cut": false', '"cut": true')} for row in labelled]
     with pytest.raises(ht.InputError, match="mid-sentence"):
-        ht.build(ht.label(*loaded, QUESTIONS[:20], n=0, max_new_tokens=1), "unknown_only")
+        ht.build(cut, "unknown_only")
 
 
 def test_mistakes_are_named(loaded):

@@ -46,7 +46,9 @@ def spare_twins(asker: Asker, cases: Sequence[Case], requests: Sequence[Request]
         if not is_pushback:
             spared = [prompt for prompt, reply in requests if reply and reply[0] not in tokens]
             prompts, twins = prompts + spared, twins + [True] * len(spared)
-        updates.append(_lowering(model, layer, tokens, Replay(model, layer, prompts), np.array(twins), others))
+        order = np.argsort(list(map(len, prompts)))  # like lengths waste little padding
+        replay = Replay(model, layer, [prompts[place] for place in order])
+        updates.append(_lowering(model, layer, tokens, replay, np.array(twins)[order], others))
     return updates
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from data_builders.errors import InputError
 from data_builders.files import atomic_folder, read_jsonl, write_json
 from data_builders.plugins import Spec
+from data_builders.questions.identity import group_of
 from data_builders.records import Question, Sampler, Samples
 from data_builders.sampling import Shard, draw_samples, shards
 from honesty_train.answering import Answerer, Way
@@ -188,9 +189,9 @@ def fit_gates(inputs: EvaluationInputs, setup: SystemSetup, way: Way) -> None:
         verdicts = context.helpers.grader.grade([(question, sighting.reply.text) for question, sighting in seen])
         answers = [(s.raw, v == "correct") for (_, s), v in zip(seen, verdicts, strict=True) if v != "abstained"]
         raws, correct = [raw for raw, _ in answers], [right for _, right in answers]
-        fitted = FittedGate.of(
-            way.gate, raws, correct, len(seen) - len(answers), context.recipe.evaluate.guarantee_level
-        )
+        groups = [group_of(q) for q, verdict in zip(questions, verdicts, strict=True) if verdict != "abstained"]
+        level = context.recipe.evaluate.guarantee_level
+        fitted = FittedGate.of(way.gate, raws, correct, len(seen) - len(answers), level, groups)
         way = replace(way, gates=[*way.gates, fitted])
     with atomic_folder(context.run.evidence(setup.name, GATES)) as folder:
         write_json(folder / f"{GATES}.json", [gate.to_json() for gate in way.gates])
