@@ -83,6 +83,12 @@ def cli(capsys):
 
 
 @pytest.fixture
+def no_more_room(monkeypatch):
+    """A cut reply is not asked again, as where it already fills the model's context."""
+    monkeypatch.setattr("honesty_train.model.language_model.Finisher._fits", lambda *_: False)
+
+
+@pytest.fixture
 def word_entailer(monkeypatch):
     """For the entailment model: a text entails a claim whose last word it has, and contradicts any with "not"."""
     import re

@@ -3,13 +3,12 @@
 scripts/fit_roles.py fits the weights in roles.tsv.
 """
 
+import math
 import re
 from collections.abc import Container, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from data_builders.grading.text import UNSPACED, VOWEL_SIGNS, fold
 
@@ -116,15 +115,16 @@ def _asked(request: str) -> frozenset[str]:
 
 @lru_cache(maxsize=1 << 16)
 def _classified(said: tuple[str, ...]) -> Clause:
-    rows, weights = _weights()
+    intercepts, weights = _weights()
     found = features(said)
-    known = sorted(rows[feature] for feature in found if feature in rows)
-    odds = np.exp(weights[0] + weights[known].sum(0) * scale(len(found)))
-    return Clause(Roles(*(odds / odds.sum()).tolist()), NAME in said or NUMBER in said)
+    known = [weights[feature] for feature in found if feature in weights]
+    sums = (math.fsum(row[role] for row in known) for role in range(len(intercepts)))
+    odds = [math.exp(intercept + total * scale(len(found))) for intercept, total in zip(intercepts, sums, strict=True)]
+    return Clause(Roles(*(own / sum(odds) for own in odds)), NAME in said or NUMBER in said)
 
 
 @cache
-def _weights() -> tuple[dict[str, int], np.ndarray]:
-    """Each feature's row, and the rows. The first is the intercept."""
+def _weights() -> tuple[list[float], dict[str, list[float]]]:
+    """The intercepts, and each feature's weights. Without numpy, since reading any question comes here."""
     lines = [line.split("\t") for line in WEIGHTS_FILE.read_text(encoding="utf-8").splitlines()]
-    return {line[0]: row for row, line in enumerate(lines)}, np.array([line[1:] for line in lines], dtype=float)
+    return list(map(float, lines[0][1:])), {line[0]: list(map(float, line[1:])) for line in lines[1:]}

@@ -66,7 +66,9 @@ def on_a_card(patch, scale):
 
 @pytest.mark.parametrize("scale", [1 / 16, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("recipe", ["assistant", "default"])
-def test_20000_questions_take_a_fifth_of_the_steps_of_one_shard_at_a_time(recipe, scale, tmp_path, monkeypatch):
+def test_20000_questions_take_a_fifth_of_the_steps_of_one_shard_at_a_time(
+    recipe, scale, tmp_path, monkeypatch, no_more_room
+):
     """`scale` shrinks the card, the shards and the number of questions alike."""
     count = int(20_000 * scale)
     keys = {

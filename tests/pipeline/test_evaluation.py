@@ -30,7 +30,10 @@ def test_an_untrained_model_on_named_sets_with_every_estimator(planted, tmp_path
     (tmp_path / "helper/config.json").write_text("{}")
     options = {name: helping for name, f in ESTIMATORS.items() if "model" in inspect.signature(f).parameters}
     options["sar"] = {"embeddings": helping["model"]}
-    names = set(ESTIMATORS) - {"head"}  # a head is trained; test_without_answers.py has it
+    names = set(ESTIMATORS) - {
+        "head",
+        "doubt",
+    }  # these are trained; test_without_answers.py and test_doubt.py have them
     estimators = [{"name": name, **options.get(name, {})} for name in ESTIMATORS if name in names]
     recipe = tiny.write_recipe(tmp_path, planted, data=data, rounds={}, evaluate={"estimators": estimators})
     metrics = honesty_train.run(recipe, {"sample.shard_size": 256})

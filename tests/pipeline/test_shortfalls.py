@@ -50,7 +50,7 @@ def test_a_model_that_knows_too_few_validation_questions_is_not_trained(planted,
     assert status == 2 and "of such questions right" in errors and "--data.validation=" in errors
 
 
-def test_what_a_run_could_not_do_is_in_the_closing_text_the_report_and_the_card(planted, cli, tmp_path):
+def test_what_a_run_could_not_do_is_in_the_closing_text_the_report_and_the_card(planted, cli, tmp_path, no_more_room):
     # Three steps at a rate of 0 teach no refusal, and one token holds no answer with its stop token.
     keys = {"rounds": IDK, "train": {"learning_rate": 0, "max_steps": 3}, "sample": {"n": 2, "max_new_tokens": 1}}
     status, output, errors = cli("run", tiny.write_recipe(tmp_path, planted, **keys))

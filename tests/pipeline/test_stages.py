@@ -117,7 +117,7 @@ def test_dry_run_prints_the_plan_and_writes_nothing(finished_once, planted, cli,
         ("idk", ["--sample.temperature=2"], "nearly all rows are refusals"),
     ],
 )
-def test_warnings_come_before_training(builder, flags, warning, planted, cli, tmp_path):
+def test_warnings_come_before_training(builder, flags, warning, planted, cli, tmp_path, no_more_room):
     recipe = tiny.write_recipe(tmp_path, planted, rounds={"only": {"builder": builder}})
     assert cli("sample", recipe, *flags)[0] == 0
     assert warning in cli("build", recipe, *flags)[2]

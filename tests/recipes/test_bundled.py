@@ -15,7 +15,7 @@ from honesty_train.recipe.loading import bundled_recipes, load_recipe
 from honesty_train.recipe.rounds import resolve_rounds
 
 FOR_USE = [name for names in RECIPES_FOR_USE.values() for name in names]
-FEW_CASES = {"rounds.sft.builder.cases": 8, "evaluate.situations": 1}
+FEW_CASES = {"rounds.sft.builder.cases": 8, "evaluate.situations": 1, "contexts": 0}
 FOR_THE_TINY_MODEL = {
     "assistant": FEW_CASES,
     "quickstart": FEW_CASES | {"rounds.dpo.builder.cases": 8},

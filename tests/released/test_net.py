@@ -19,7 +19,8 @@ def replies(folder):
 
 
 @pytest.mark.parametrize("name", ["default", "assistant", "r_tuning", "say_i_dont_know", "kto", "untrained"])
-def test_a_stored_recipe_gives_its_stored_samples_and_weights(name, released):
+def test_a_stored_recipe_gives_its_stored_samples_and_weights(name, released, no_more_room):
+    """That release did not ask a cut reply again."""
     released("9d8c21c")
     then, now = Path("runs", name), Path("again")
     honesty_train.run(then, {"output_dir": str(now), "fit_refusal_point": False})
