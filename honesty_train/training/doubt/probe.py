@@ -9,11 +9,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 # Chosen with SmolLM2-360M-Instruct, on WebQuestions, ParaRel and bundled topics that the fit had not seen.
-PENALTY = 1.0  # times the number of features
+PENALTY = 0.5  # times the number of features
 LIKELIHOOD_SHARE = 0.35  # of each of the two likelihoods in the target, beside the label
 QUIETNESS = 0.3  # the weight of a token that comes too near to firing, where an answer has 1
 MARGIN = 1.0  # how far below zero other tokens are to stay, in standard deviations of the target
-PASSES = 10
+PASSES = 6  # each makes ordinary chat quieter, and the probe a little worse
 FARTHEST_CUT = 4.0  # standard deviations; beyond them the model doubts everything or nothing anyway
 
 

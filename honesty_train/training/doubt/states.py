@@ -18,6 +18,7 @@ from honesty_train.training.doubt.answers import Answer
 AT_ONCE = 128  # replies
 PROMPT_TOKENS = 48  # a neuron that fired in the prompt would blur it, so its end is read too
 OF_EACH_ANSWER, OF_EACH_REQUEST = 4, 48  # other tokens that are drawn, beside every one that ends a sentence
+UNJUDGED_ONE_IN = 8
 DOUBTED_ONE_IN = 8  # of the answers are read with the doubt after them, or it could begin again inside itself
 
 
@@ -43,6 +44,8 @@ def read_states(asker: Asker, modules: Sequence[str], answers: Sequence[Answer],
         _reading(asker, question, reply, judged=stance == "answers", doubted=place % DOUBTED_ONE_IN == 0)
         for place, ((question, reply), stance) in enumerate(zip(answers, stances, strict=True))
     ]
+    # Hundreds of like refusals would only pull the probe away from the answers.
+    readings = [one for place, one in enumerate(readings) if one.end is not None or place % UNJUDGED_ONE_IN == 0]
     readings += [_reading(asker, question, reply, judged=False, doubted=False) for question, reply in ordinary]
     ends, stops, others, correct, likelihoods, sequences, completed = [], [], [], [], [], [], []
     with Progress("doubt: reading the replies", len(readings)) as shown:
