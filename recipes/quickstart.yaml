@@ -2,18 +2,18 @@
 # `assistant` made small, with NEFTune, a DPO round and a guaranteed error rate. A CPU is enough.
 extends: assistant
 model: {model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct}
-data: {validation: 200, calibration: 500, test: 300}
+data: {validation: 150, calibration: 400, test: 250}
 train: {logging_steps: 2}
 rounds:
   sft:
-    builder: {name: situations, cases: 900}
-    max_questions: 400
+    builder: {name: situations, cases: 600}
+    max_questions: 250
     train: {neftune_noise_alpha: 5}
   dpo:
-    builder: {name: situation_pairs, cases: 100}
+    builder: {name: situation_pairs, cases: 60}
     share: 0.05
-    max_questions: 60
+    max_questions: 40
     sample_from: base
     train: {beta: 0.1}
-doubt: {questions: 1500}
-evaluate: {max_error_rate: 0.4, situations: 10}
+doubt: {questions: 1200}
+evaluate: {max_error_rate: 0.4, situations: 8, chat: true}
