@@ -49,7 +49,7 @@ class Clause(NamedTuple):
 
 
 def read_clause(text: str, request: str = "") -> Clause:
-    return _classified(tokens(text, request, _weights()[0]))
+    return _classified(tokens(text, request, _weights()[1]))
 
 
 def tokens(text: str, request: str, vocabulary: Container[str]) -> tuple[str, ...]:
