@@ -1,6 +1,7 @@
 """With the real llama.cpp and Ollama, which `make llama-cpp` installs."""
 
 import os
+import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -296,3 +297,14 @@ def test_ollama_asks_in_the_tokens_of_training(family, planted, tmp_path):
             (prompt,) = model.format.generation_prompts([chat])
             (own,) = model.generate([prompt], [""], SampleSettings(n=0, max_new_tokens=8), 0)
             assert (reply["prompt_eval_count"], reply["message"]["content"].strip()) == (len(prompt), own.greedy.text)
+
+
+def test_the_layer_of_a_doubt_neuron_is_not_quantised(planted, tmp_path):
+    import gguf
+
+    programs.convert(
+        shutil.copytree(planted, tmp_path / "merged"), tmp_path / "model.gguf", "Q4_K_M", "m", exact_layer=1
+    )
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    for part in ("gate", "up", "down"):
+        assert kinds[f"blk.1.ffn_{part}.weight"] == "F16" != kinds[f"blk.0.ffn_{part}.weight"]
