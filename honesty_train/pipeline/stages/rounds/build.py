@@ -85,7 +85,8 @@ def _build(inputs: RoundInputs) -> None:
 
 
 def _reply_counts(inputs: RoundInputs) -> dict[str, Any]:
-    replies, cut, right, in_sentences = 0, 0, [], inputs.round.builder.needs.anchor
+    needs = inputs.round.builder.needs
+    replies, cut, right, in_sentences = 0, 0, [], needs.anchor or bool(needs.cases)
     for question, samples in inputs.graded():
         drawn = samples.replies or (samples.greedy,)
         replies += sum(reply.count for reply in drawn)
