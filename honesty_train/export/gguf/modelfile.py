@@ -110,9 +110,8 @@ class ToolLayout:
         return cls(heads[0], heads[1], opening, one[1], between_calls, one[2], between_results, ending)
 
     def go_head(self, added: str) -> str:
-        head = _go_head(
-            *(f"{before}{TOOLS}{after}" for before, _, after in (self.with_system, self.without_system)), added
-        )
+        given, default = (f"{before}{TOOLS}{after}" for before, _, after in (self.with_system, self.without_system))
+        head = _go_head(given, default, added)
         return head.replace(TOOLS, '" }}' + _go_each(".Tools", "{{ json $item }}", self.with_system[1]) + '{{ "')
 
     def go_calls(self) -> str:
