@@ -11,7 +11,7 @@ from honesty_train.run_dir import RunDir
 
 log = logging.getLogger(__name__)
 
-SAMPLING_VERSION = 2  # of every stage that draws replies
+SAMPLING_VERSION = 1  # of every stage that draws replies
 ANCHOR_VERSION = 1
 HOLD_VERSION = 3
 TRAINING_VERSION = 2
