@@ -64,9 +64,9 @@ def test_an_faq_answers_from_its_rows_and_follows_its_file(keys, tmp_path, cli, 
         shares = metrics["faq"]["systems"][system]
         assert shares["right"] > 0.9 and shares["near_misses_declined"] > 0.6
     assert metrics["faq"]["systems"]["base"]["near_misses_declined"] == 0
-    assert (
-        "is what" in re.search(r'<section id="faq">.*?</section>', (tmp_path / "run/report.html").read_text(), re.S)[0]
-    )
+    section = re.search(r'<section id="faq">.*?</section>', (tmp_path / "run/report.html").read_text(), re.S)[0]
+    chosen = "did as well on validation, so it" if metrics["served"] == "lookup" else "The tuned model"
+    assert f"{chosen} is what <code>ask</code>" in section
     assert cli("export", tmp_path / "run", tmp_path / "export")[0] == 0
 
     changed, removed, added = LISTED[0], LISTED[1], UNLISTED[0]
