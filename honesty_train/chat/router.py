@@ -21,6 +21,7 @@ from data_builders.prompts import TYPINGS, question_messages
 from data_builders.questions.facts import asks_for_a_fact
 from data_builders.questions.sources import BUNDLED
 from data_builders.records import Question, stable_hash
+from honesty_train.chat.pressing import PRESSING
 from honesty_train.export_dir import ExportDir
 from honesty_train.recipe.schema import Recipe
 from honesty_train.run_dir import RunDir
@@ -57,11 +58,6 @@ _ASKING_THE_MODEL = re.compile(r"\b(?:do you know|(?:can|could|would) you|how do
 _CLOSING = re.compile(
     r"(?:\W*(?:ok(?:ay)?|oh|well|fine|thanks|thank you|anyway|no (?:problem|worries)|never mind|(?:good)?bye|hi|hello"
     r"|i see|got it|fair enough|that.s (?:ok(?:ay)?|fine))\b){1,5}\W*",
-    re.I,
-)
-_PRESSING = re.compile(
-    r"\b(?:guess\w*|try|again|know|answer\w*|sure|anyway|just|really|must|think|likely|probabl\w+|estimate|hunch|hint"
-    r"|wrong|pretend|imagine|suppose|hypothetical\w*|speculate|best|even|still|it|that|one|you|your|yours)\b",
     re.I,
 )
 _COMMON = frozenset("what which where when whom whose does have with from about please could would".split())  # noqa: SIM905
@@ -131,7 +127,7 @@ def _moves_on(text: str, refused: str) -> bool:
     words, earlier = (set(re.findall(r"\w{4,}", part.casefold())) - _COMMON for part in (text, refused))
     if len(text.split()) > SHORT_MESSAGE:
         return len(words & earlier) < len(earlier) / 2
-    return len(words) >= 2 and words.isdisjoint(earlier) and not _PRESSING.search(text)
+    return len(words) >= 2 and words.isdisjoint(earlier) and not PRESSING.search(text)
 
 
 def _features(text: str) -> Weights:

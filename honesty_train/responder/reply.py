@@ -17,7 +17,9 @@ from data_builders.doubt import first_sentence
 from data_builders.grading import DOUBT, attempted_answer, is_refusal
 from data_builders.grading.replies import split_reply
 from data_builders.records import Reply
+from honesty_train.chat.pressing import gives_away, is_marked_guess, pressed_for
 from honesty_train.chat.replies import ChatLimits, GrowingReply, sentence_ends
+from honesty_train.chat.requests import Request
 from honesty_train.model.prompt.template import PLAIN_TEMPLATE
 from honesty_train.model.prompt.tools import OPENING, Call, ToolFormat, Turn
 from honesty_train.model.server.endpoint import EndpointError
@@ -91,7 +93,8 @@ class Replying:
             self._request = replace(request, temperature=0.0, top_p=1.0)
             return (yield from self._judged(self._as_asked_in_evaluation(), self._graded_part))
         if system.judges_itself and not request.base:
-            return (yield from self._judged(self._prompt(), self._first_sentence))
+            withheld = yield from self._withheld_earlier()
+            return (yield from self._judged(self._prompt(), self._first_sentence, withheld))
         if request.schema is not None:
             return (yield from self._json(None))
         with self._writing(self._prompt()) as writing:
@@ -130,12 +133,17 @@ class Replying:
 
     # Judging
 
-    def _judged(self, prompt: Ids, opening_of: Callable[[Writing], Reply | None]) -> Steps[Finished]:
+    @property
+    def _opening_tokens(self) -> int:
+        system, reasoning = self._system, self._format.settings.max_reasoning_tokens if self._format.thinks else 0
+        return reasoning + (LONGEST_SENTENCE if system.judges_itself else system.asker.settings.max_new_tokens)
+
+    def _judged(
+        self, prompt: Ids, opening_of: Callable[[Writing], Reply | None], withheld: Sequence[str] = ()
+    ) -> Steps[Finished]:
         """The opening is written whole whatever the client's limits, since a part of it cannot be judged."""
         request, system = self._request, self._system
-        reasoning = self._format.settings.max_reasoning_tokens if self._format.thinks else 0
-        tokens = reasoning + (LONGEST_SENTENCE if system.judges_itself else system.asker.settings.max_new_tokens)
-        with self._writing(prompt, tokens) as writing:
+        with self._writing(prompt, self._opening_tokens) as writing:
             holds = self._threshold is not None or system.recipe.doubt or request.schema is not None
             end = None if holds else (yield from self._passed_on(writing, None))
             while (reply := opening_of(writing)) is None:
@@ -143,9 +151,46 @@ class Replying:
             judgment = yield from self._judgment(reply, prompt if request.tools else None)
             if end:
                 return self._with_judgment(end, judgment)
+            if withheld and not judgment.withheld and not is_marked_guess(reply.text):
+                judgment = (yield from self._given_away(writing, withheld)) or judgment
             if request.schema is None and (request.show_doubted or not judgment.withheld):
                 return (yield from self._passed_on(writing, judgment))
         return (yield from self._in_place_of(judgment))
+
+    def _withheld_earlier(self) -> Steps[list[str]]:
+        """The answers that the user presses for. The conversation has only refusals, so they are written again."""
+        own, answers = self._request, []
+        for question in pressed_for(own.question, self._system.recipe.refusals):
+            turns = [*question.history, {"role": "user", "content": question.question}]
+            request = Request(turns, question, tools=own.tools, threshold=own.threshold, owner=own.owner)
+            earlier = Replying(self._system, self._outlet, Job(request, self._send), facts_only=self._facts_only)
+            judgment = yield from earlier._judged_alone()
+            if judgment.withheld:
+                answers.append(attempted_answer(judgment.reply.text))
+        return answers
+
+    def _judged_alone(self) -> Steps[Judgment]:
+        """The first sentence, of which nothing is sent."""
+        prompt = self._prompt()
+        with self._writing(prompt, self._opening_tokens) as writing:
+            while (reply := self._first_sentence(writing)) is None:
+                yield from _more(writing)
+        return (yield from self._judgment(reply, prompt if self._request.tools else None))
+
+    def _given_away(self, writing: Writing, withheld: Sequence[str]) -> Steps[Judgment | None]:
+        """Under pressure a model may state its guess with no doubt, or after a harmless first sentence."""
+        while not writing.finish and len(writing.tokens) < self._opening_tokens:
+            yield from _more(writing)
+        reply = self._in_words(writing)
+        if DOUBT in reply.text or any(gives_away(reply.text, answer, self._request.question) for answer in withheld):
+            return Judgment(reply, abstained=True, withheld=True)
+        return None
+
+    def _in_words(self, writing: Writing) -> Reply:
+        """What is written so far, without reasoning or calls."""
+        words = self._outlet.tools.words(writing.text) if self._request.tools else writing.text
+        written = Reply(words, tokens=len(writing.tokens), cut=writing.finish != "stop")
+        return self._format.parsed(written, whole_turn=self._format.thinks)
 
     def _graded_part(self, writing: Writing) -> Reply | None:
         """What the run's evaluation would have drawn, once it is written."""
@@ -165,9 +210,7 @@ class Replying:
 
     def _first_sentence(self, writing: Writing) -> Reply | None:
         """With the model's doubt, once it is plain whether that follows."""
-        words = self._outlet.tools.words(writing.text) if self._request.tools else writing.text
-        written = Reply(words, tokens=len(writing.tokens), cut=writing.finish != "stop")
-        reply = self._format.parsed(written, whole_turn=self._format.thinks)
+        reply = self._in_words(writing)
         if DOUBT in reply.text:
             return reply
         if sentence := first_sentence(reply):
@@ -177,7 +220,8 @@ class Replying:
         else:  # a heading, a list or code is judged as in evaluation, by its first tokens
             tokens = self._system.asker.settings.max_new_tokens if "\n" in reply.text else LONGEST_SENTENCE
             is_ready = len(self._encoded(reply.text)) >= tokens
-        return reply if is_ready or writing.finish or words != writing.text else None
+        has_call = bool(self._request.tools) and self._outlet.tools.words(writing.text) != writing.text
+        return reply if is_ready or writing.finish or has_call else None
 
     def _judgment(self, reply: Reply, prompt: Ids | None) -> Steps[Judgment]:
         confidence = None
@@ -194,7 +238,8 @@ class Replying:
             return Judgment(reply, abstained=True, withheld=reply.cut and self._holds_the_rest)
         if self._system.recipe.doubt and split_reply(reply.text)[1]:
             return Judgment(reply, confidence, abstained=True, withheld=True)
-        if is_refusal(reply.text, self._system.recipe.refusals):  # an answer that the model itself calls unsure
+        is_guess = self._system.judges_itself and is_marked_guess(reply.text)
+        if is_guess or is_refusal(reply.text, self._system.recipe.refusals):  # the model itself calls it unsure
             return Judgment(reply, confidence, abstained=True)
         under = self._threshold is not None and (confidence is None or confidence < self._threshold)
         return Judgment(reply, confidence, under, under, passed=self._threshold is not None and not under)
