@@ -11,7 +11,7 @@ from data_builders.errors import InputError
 from data_builders.grading import UNSURE, is_refusal
 from data_builders.prompts import question_messages
 from data_builders.questions import read_rows
-from data_builders.questions.chat import as_messages, uses_tools
+from data_builders.questions.chat import as_messages, ends_disowned, uses_tools
 from data_builders.questions.identity import counted
 from data_builders.questions.rows import RATING_COLUMNS, RATINGS, are_classes, rating
 from data_builders.records import Keep, Message, Question, stable_hash
@@ -125,7 +125,7 @@ class RowWriter:
 
 def read_chats(source: str) -> list[list[Message]]:
     """Rows with `messages`, or with `prompt` and `completion`. The last turn is the one trained on."""
-    chats, labels, with_tools = [], [], 0
+    chats, labels, with_tools, disowned = [], [], 0, 0
     for place, cells in read_rows(source):
         row = {str(name).strip().lower(): value for name, value in cells.items()}
         whole = row.get("messages") or row.get("conversations")
@@ -140,8 +140,17 @@ def read_chats(source: str) -> list[list[Message]]:
             raise InputError(f"{place}: chat data needs `messages`, or `prompt` and `completion`.")
         if len(chat) < 2 or chat[-1]["role"] != "assistant":
             raise InputError(f"{place}: a chat must end with the assistant's reply to an earlier turn.")
+        if ends_disowned(whole or row["completion"], place):
+            disowned += 1
+            continue
         chats.append(chat)
         labels.append(next((rating(row[name]) for name in row if plain(name) in RATING_COLUMNS), ""))
+    if disowned and not chats:
+        raise InputError(f"{source}: no chat is left to train on. Give some a last reply without `weight: 0`.")
+    if disowned:
+        log.warning(
+            "%s: left out %s whose last reply has `weight: 0` or a thumbs down.", source, counted(disowned, "chat")
+        )
     _report_tools(source, "chat", left_out=with_tools, kept=len(chats))
     good = [chat for chat, label in zip(chats, labels, strict=True) if RATINGS.get(label) is not False]
     if len(good) == len(chats) or are_classes(labels):

@@ -76,6 +76,14 @@ def is_disowned(message: dict[str, Any]) -> bool:
     return message.get("weight") in (0, "0") or (isinstance(annotation, dict) and annotation.get("rating") == -1)
 
 
+def ends_disowned(turns: Any, place: str) -> bool:
+    """Whether the assistant's last reply is disowned. Earlier ones are only its context."""
+    if not isinstance(turns, list):
+        return False
+    replies = [turn for turn in turns if parse_message(turn, place).role == "assistant"]
+    return bool(replies) and is_disowned(replies[-1])
+
+
 def as_messages(turns: Any, place: str, parse: Callable[[Any, str], ParsedMessage] = parse_message) -> list[Message]:
     """The text of each message. What a model thought, its calls to tools and their results are left out."""
     messages = []

@@ -51,7 +51,7 @@ _folded_passage = functools.lru_cache(maxsize=16)(_folded)  # neighbouring rows 
 
 def question_id(question: str, passage: str | None, choices: Sequence[str], history: Sequence[Message]) -> str:
     """Depends on what the model is shown, apart from case, spacing, curly quotes and a closing question mark."""
-    turns = [(turn["role"], turn["content"]) for turn in history]
+    turns = [(turn["role"], turn["content"].replace("\xa0", " ")) for turn in history]
     return f"{stable_hash(_folded(question), _folded_passage(passage or ''), len(choices), *choices, *turns):016x}"
 
 

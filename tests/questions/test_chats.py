@@ -82,6 +82,23 @@ def test_a_chat_labelled_false_is_not_trained_on(write, name, caplog):
         read_chats(write(rows[:1]))
 
 
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"annotation": {"rating": -1}}])
+def test_a_disowned_reply_is_not_trained_on_and_stays_as_context(write, mark, caplog):
+    wrong = REPLY | {"content": "Bo"}
+    rows = [{"messages": [ASKED, wrong | mark]}, {"prompt": [ASKED], "completion": [wrong | mark]}]
+    corrected = {"messages": [ASKED, wrong | mark, ASKED, REPLY | {"weight": 1}]}
+    assert read_chats(write([*rows, corrected])) == [[ASKED, wrong, ASKED, REPLY]]
+    assert "left out 2 chats whose last reply" in caplog.text
+    with pytest.raises(InputError, match="no chat is left"):
+        read_chats(write(rows))
+
+
+def test_a_no_break_space_in_an_earlier_turn_does_not_change_the_id(read):
+    chats = [[ASKED | {"content": f"Is it 5{space}km?"}, REPLY, ASKED, REPLY] for space in " \xa0"]
+    plain, pasted = (read([{"messages": chat}], from_log=False)[0] for chat in chats)
+    assert plain.history and plain.id == pasted.id
+
+
 def test_classes_drop_no_chat(write):
     assert len(read_chats(write([{"messages": [ASKED, REPLY], "label": number} for number in (1, 0, 2)]))) == 3
 
