@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
 from data_builders.errors import InputError
 from data_builders.prompts import question_messages
@@ -15,6 +16,7 @@ from honesty_train.judges.judge import quoted
 from honesty_train.judges.loading import in_batches, load_model, on_fastest_device, unsharded
 from honesty_train.model.language_model import LanguageModel
 from honesty_train.model.prompt.encoding import Encoder
+from honesty_train.model.prompt.format import alternating
 from honesty_train.recipe.schema import Recipe
 
 _encoder = lru_cache(maxsize=2)(Encoder)
@@ -33,7 +35,11 @@ def rated_ids(tokenizer: Any, prompt: Sequence[Message], reply: str) -> list[int
     """The same in training and in use."""
     encoder = _encoder(tokenizer)
     chat = encoder.turns_as_text([*prompt, {"role": "assistant", "content": reply}])
-    return encoder.encode([tokenizer.apply_chat_template(chat, tokenize=False)])[0]
+    try:
+        text = tokenizer.apply_chat_template(chat, tokenize=False)
+    except TemplateError:  # some templates insist that the user and the assistant take turns
+        text = tokenizer.apply_chat_template(alternating(chat), tokenize=False)
+    return encoder.encode([text])[0]
 
 
 class RewardModel:

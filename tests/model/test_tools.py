@@ -3,6 +3,7 @@
 import families
 import pytest
 
+from honesty_train.judges.reward_model import rated_ids
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.prompt.tools import ToolFormat
 from honesty_train.recipe.schema import PromptSettings
@@ -57,4 +58,5 @@ def test_turns_are_joined_only_for_a_template_that_insists():
     chat = [{"role": "assistant", "content": "Welcome!"}, {"role": "user", "content": "Hello."}, ASKED]
     strict, lenient = tool_format("gemma3_text").format, tool_format("qwen3").format
     assert strict.prompts([chat]) == strict.prompts([[{"role": "user", "content": "Hello.\n\nWill it rain?"}]])
+    assert "Hello.\n\nWill it rain?" in strict.decode(rated_ids(strict.tokenizer, chat, "No."))
     assert lenient.decode(lenient.generation_prompts([chat])[0]) == lenient.render(chat, True)

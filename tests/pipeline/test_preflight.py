@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 
+import families
 import huggingface_hub
 import pytest
 import tiny
 
+from data_builders.files import write_jsonl
 from honesty_train import Example, Pair, progress
 
 
@@ -45,6 +47,21 @@ def test_a_fault_is_refused_before_any_work(flags, message, recipe, cli, tmp_pat
         status, _, errors = cli("run", recipe, *flags, *dry)
         assert status == 2 and message in errors
     assert not (tmp_path / "run").exists()
+
+
+def test_two_user_turns_in_a_row_pass_with_a_template_that_wants_them_to_alternate(cli, tmp_path):
+    family, rows = families.FAMILIES["gemma3_text"], []
+    tokenizer = families.make_tokenizer(family.template, family.ends)
+    model = tiny.save(families.make_model(family, tokenizer), tokenizer, tmp_path / "model")
+    for name in tiny.NAMES[:60]:
+        turns = [("user", "Hello there."), ("user", tiny.question(name)), ("assistant", "red")]
+        rows.append({"messages": [{"role": role, "content": text} for role, text in turns]})
+    write_jsonl(tmp_path / "chats.jsonl", rows)
+    recipe = tiny.write_recipe(tmp_path, model)
+    status, _, errors = cli(
+        "run", recipe, "--dry_run", f"--data.train={tmp_path / 'chats.jsonl'}", "--data.from_log=false"
+    )
+    assert status == 0, errors
 
 
 def test_a_users_builder_need_not_declare_its_trainer(recipe, cli):
