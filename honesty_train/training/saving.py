@@ -10,6 +10,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from data_builders.errors import InputError
+from data_builders.files import read_json, write_json
 from honesty_train.chat.replies import CHAT_TOKENS
 from honesty_train.model.loading.tokenizer import copy_processor_files, save_asking_files
 from honesty_train.model.prompt import PromptFormat
@@ -28,6 +29,19 @@ def complete_folder(
     save_asking_files(folder, prompt_format, longest)
     copy_processor_files(model, folder)
     follow_umask(folder)
+    sort_adapter_modules(folder)
+
+
+def sort_adapter_modules(folder: Path) -> None:
+    """peft writes them from sets, in an order that differs between processes."""
+    path = folder / "adapter_config.json"
+    if not path.is_file():
+        return
+    config = read_json(path)
+    for key in ("target_modules", "exclude_modules"):
+        if isinstance(config.get(key), list):
+            config[key].sort()
+    write_json(path, config)
 
 
 def follow_umask(folder: Path) -> None:

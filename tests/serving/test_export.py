@@ -75,6 +75,12 @@ def test_the_refusal_point_changes_one_projection_and_leaves_the_head_tied(finis
     assert changed == ["model.layers.1.mlp.down_proj.weight"]
 
 
+@pytest.mark.parametrize("fitted", [False, True])
+def test_an_adapters_modules_are_listed_in_one_order(finished, fitted):
+    modules = read_json(finished(True, fitted) / "model/adapter_config.json")["target_modules"]
+    assert len(modules) > 5 and modules == sorted(modules)
+
+
 def test_a_callers_system_message_replaces_the_recipes(planted, tmp_path, cli):
     default = 'Say {{ one }} "colour".'
     recipe = tiny.write_recipe(

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from data_builders.errors import InputError
 from honesty_train.model.loading import untie_head
 from honesty_train.model.scorer import decoder_layers
+from honesty_train.training.saving import sort_adapter_modules
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ def add_to_saved_adapter(update: RankOneUpdate, folder: Path) -> None:
     weights[down], weights[up] = _one_more_rank(update, config, weights.get(down), weights.get(up))
     save_file(weights, file, {"format": "pt"})
     config.save_pretrained(folder)
+    sort_adapter_modules(folder)
 
 
 def _one_more_rank(update: RankOneUpdate, config: Any, down: Tensor | None, up: Tensor | None) -> tuple[Tensor, Tensor]:
