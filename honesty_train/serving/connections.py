@@ -38,6 +38,8 @@ class Connection(H11Protocol):
 class Server(uvicorn.Server):
     def __init__(self, app: Any, worker: Worker) -> None:
         options: dict[str, Any] = {"log_level": "error", "lifespan": "off", "ws": "none", "server_header": False}
+        # uvicorn's 5 seconds are httpx's too, so it would close a connection just as OpenAI's client used it again.
+        options["timeout_keep_alive"] = IDLE_SECONDS
         super().__init__(uvicorn.Config(app, http=Connection, timeout_graceful_shutdown=GRACE_SECONDS + 5, **options))
         self.worker = worker
 
