@@ -178,21 +178,22 @@ async def fairness(served: Served) -> None:
                 break
         return times
 
-    async def eight_replies() -> None:
-        options = {"n": 8, "max_tokens": 8192, "temperature": 1.0, "top_p": 0.1}
-        await served.client.chat.completions.create(**request(POEM), **options, timeout=3600)
+    async def eight_replies() -> str:
+        options = {"n": 8, "max_tokens": served.arguments.reply_tokens, "temperature": 1.0, "top_p": 0.1}
+        done = await served.client.chat.completions.create(**request(POEM), **options, timeout=3600)
+        return f"n=8, with {done.usage.completion_tokens} tokens in all"
 
-    async def long_prompt() -> None:
+    async def long_prompt() -> str:
         text = "What colour is " + "7 " * (served.arguments.prompt_tokens // 2) + "darv?"
-        await served.client.chat.completions.create(**request(text), max_tokens=1)
+        done = await served.client.chat.completions.create(**request(text), max_tokens=1)
+        return f"a prompt of {done.usage.prompt_tokens} tokens"
 
     idle = fmean(await waits(lambda times: len(times) == 40))
     rows = [["nothing", 40, f"{idle:.3f}", "1.0"]]
-    loads = {f"a prompt of {served.arguments.prompt_tokens} tokens": long_prompt, "n=8": eight_replies}
-    for name, load in loads.items():
+    for load in (long_prompt, eight_replies):
         task = asyncio.create_task(load())
         times = await waits(lambda _, task=task: task.done(), pause=0.5)
-        await task
+        name = await task
         rows.append([name, len(times), f"{fmean(times):.3f}", f"{fmean(times) / idle:.1f}", f"{max(times):.3f}"])
     show(rows, ["beside", "short requests", "mean CPU seconds", "times alone", "longest"])
 
@@ -298,6 +299,7 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", nargs="+", type=Path, default=[])
     parser.add_argument("--max_tokens", type=int, default=64, help="of `own_replies` and `clients`")
     parser.add_argument("--prompt_tokens", type=int, default=8000, help="of `fairness`")
+    parser.add_argument("--reply_tokens", type=int, default=8192, help="of `fairness`")
     parsed = parser.parse_args()
     if not set(parsed.parts) <= set(PARTS):
         parser.error(f"The parts are {', '.join(PARTS)}.")
