@@ -171,11 +171,11 @@ async def fairness(served: Served) -> None:
         times: list[float] = []
         for question in itertools.cycle(served.questions):
             await asyncio.sleep(pause)
+            if until(times):
+                break
             used = served.cpu_seconds()
             await served.whole(question)
             times.append(served.cpu_seconds() - used)
-            if until(times):
-                break
         return times
 
     async def eight_replies() -> str:
@@ -190,10 +190,12 @@ async def fairness(served: Served) -> None:
 
     idle = fmean(await waits(lambda times: len(times) == 40))
     rows = [["nothing", 40, f"{idle:.3f}", "1.0"]]
-    for load in (long_prompt, eight_replies):
+    for load, pause in ((long_prompt, 0.1), (eight_replies, 0.5)):
         task = asyncio.create_task(load())
-        times = await waits(lambda _, task=task: task.done(), pause=0.5)
+        times = await waits(lambda _, task=task: task.done(), pause)
         name = await task
+        if not times:
+            sys.exit(f"No request could be sent beside {name}. Make that load larger.")
         rows.append([name, len(times), f"{fmean(times):.3f}", f"{fmean(times) / idle:.1f}", f"{max(times):.3f}"])
     show(rows, ["beside", "short requests", "mean CPU seconds", "times alone", "longest"])
 
