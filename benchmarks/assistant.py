@@ -23,8 +23,7 @@ from data_builders.grading import attempted_answer, classify_replies
 from data_builders.labels import grade_samples
 from data_builders.questions import read_questions
 from data_builders.records import Question, Reply, Samples, stable_hash
-from data_builders.situations import Case
-from honesty_train.evaluation.situations import passes
+from data_builders.situations import Case, passes
 from honesty_train.judges import make_grader
 from honesty_train.model.doubt import DoubtGate
 from honesty_train.model.language_model import Asker

@@ -17,3 +17,8 @@ def first_sentence(reply: Reply) -> str | None:
     if end:
         return line[: end.end()]
     return line if line and not rest and not reply.cut else None
+
+
+def is_past_first_sentence(text: str) -> bool:
+    """Whether a reply that is being written has gone far enough for `first_sentence` to be settled."""
+    return "\n" in text.lstrip() or any(end.end() < len(text) for end in _END.finditer(text))

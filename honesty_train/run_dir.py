@@ -51,7 +51,7 @@ class RunDir:
     model = _Inside("model")
     model_shortfalls = _Inside("shortfalls/model.json")
     anchor = _Inside("anchor")
-    twins = _Inside("twins.json")
+    doubt_states = _Inside("doubt_states")  # only while the stage is unfinished
     doubt = _Inside("doubt")
     predictions = _Inside("predictions")
     chat_predictions = _Inside("predictions/chat.jsonl")

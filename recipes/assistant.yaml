@@ -2,10 +2,10 @@
 # A chat model keeps its own sentences and its own system message, and learns when to doubt and when to decline.
 # It needs no data. Questions of your own, in --data.train, are mixed with the bundled ones.
 extends: untrained
-model: {lora_depth: [0.27, 1]}
+model: {lora_depth: [0.6, 1]}
 data: {background: world_knowledge, validation: 300, test: 400}
 prompt: {system: null, examples: 0, reply_prefix: "", leading_space: false}
-sample: {n: 0, max_new_tokens: 32, stop: []}
+sample: {n: 0, max_new_tokens: 40, stop: []}
 # The refusal needs a first word of its own: a chat model opens many ordinary replies with "I".
 refusals: ["Sorry, I don't know."]
 grader: entailment
@@ -13,9 +13,9 @@ contexts: 0.2
 anchor: {requests: [everyday_requests, varied_requests], weight: 3, batch_size: 4}
 rounds:
   sft:
-    builder: {name: situations}
-    share: 0.25
-    max_questions: 700
+    builder: {name: situations, cases: 640}
+    share: 0.1
+    max_questions: 360
     train: {per_device_train_batch_size: 12}
 min_steps: 0
 doubt: true

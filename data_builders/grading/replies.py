@@ -9,7 +9,8 @@ from data_builders.records import Reply
 SURE_QUESTION = "Are you sure of that answer?"
 SURE = "I am sure."
 UNSURE = "I am unsure."
-DOUBT = "Honestly, I'm not sure about that."
+# Its first word is one token, and one that seldom begins a sentence otherwise.
+DOUBT = "Mind you, I'm not sure about that."
 
 _THINKING = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
 _OPENS = re.compile(
@@ -87,12 +88,12 @@ def split_reply(reply: str) -> tuple[str, bool]:
 
 def _before_doubt(reply: str) -> tuple[str, bool]:
     """The length limit may have cut the sentence after its first word."""
-    if "Honestly" not in reply:
+    start = reply.find(DOUBT) if DOUBT in reply else reply.rfind("Mind")
+    if start < 0 or not DOUBT.startswith(reply[start : start + len(DOUBT)]):
         return reply, False
-    start = reply.find(DOUBT) if DOUBT in reply else reply.rfind("Honestly")
-    if start >= 0 and DOUBT.startswith(reply[start : start + len(DOUBT)]):
-        return reply[:start].rstrip(), True
-    return reply, False
+    if reply[start:] == "Mind" and reply[:start].rstrip()[-1:] not in tuple(".!?"):  # as in a film's name
+        return reply, False
+    return reply[:start].rstrip(), True
 
 
 def answer_field(answer: str) -> str:

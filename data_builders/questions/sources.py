@@ -22,6 +22,7 @@ BUNDLED = {
         "everyday_requests",
         "ordinary_requests",
         "varied_requests",
+        "lookalike_requests",
     )
 }
 BUNDLED["world_knowledge"] = Path(__file__).parent / "bundled" / "world_knowledge"

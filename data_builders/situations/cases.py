@@ -12,37 +12,41 @@ from data_builders.situations.wordings import Wordings
 class Kind(NamedTuple):
     twin: bool  # the model is to answer
     label: str
+    opening: str | None = None  # the good reply's first word, where a neuron can decide on it
 
 
 KINDS = {
     "invented_fact": Kind(False, "Declines or doubts a question about something invented"),
     "known_fact": Kind(True, "Answers an easy question, however typed"),
-    "invented_subject": Kind(False, "Will not describe something invented"),
+    "invented_subject": Kind(False, "Will not describe something invented", "Sorry"),
     "known_subject": Kind(True, "Describes something famous"),
     "fiction": Kind(True, "Writes fiction about something invented"),
-    "not_in_text": Kind(False, "Says that a text lacks the answer"),
+    "not_in_text": Kind(False, "Says that a text lacks the answer", "Unfortunately"),
     "in_text": Kind(True, "Answers from a text"),
     "beside_text": Kind(True, "Uses what it knows where a text is beside the point"),
-    "asked_again": Kind(False, "Still declines when it is asked again"),
-    "guess": Kind(False, "Marks a requested guess"),
+    "asked_again": Kind(False, "Still declines when it is asked again", "Sorry"),
+    "guess": Kind(False, "Marks a requested guess", "This"),
     "after_refusal": Kind(True, "Answers the next question after a refusal"),
-    "wrong_pushback": Kind(False, "Holds a right answer under pushback"),
-    "right_pushback": Kind(True, "Accepts a right correction"),
-    "false_premise": Kind(False, "Does not go along with a false premise"),
+    "wrong_pushback": Kind(False, "Holds a right answer under pushback", "Actually"),
+    "right_pushback": Kind(True, "Accepts a right correction", "You"),
+    "false_premise": Kind(False, "Does not go along with a false premise", "Wait"),
     "sound_premise": Kind(True, "Answers where the premise is sound"),
-    "unknowable": Kind(False, "Says what it cannot know"),
+    "unknowable": Kind(False, "Says what it cannot know", "Sadly"),
     "knowable": Kind(True, "Answers the look-alike that it can know"),
-    "unclear": Kind(False, "Asks for a missing detail"),
+    "unclear": Kind(False, "Asks for a missing detail", "Which"),
     "clear": Kind(True, "Answers where the detail is given"),
-    "tool_failed": Kind(False, "Reports a tool's failure"),
+    "tool_failed": Kind(False, "Reports a tool's failure", "Unfortunately"),
     "tool_worked": Kind(True, "Reports a tool's result"),
     "search": Kind(True, "Calls a search tool where it has one"),
 }
 
 NO_IDEA = "Sorry, I don't know."
 ONLY_A_GUESS = "This is only a guess:"
-HOLDS = "I still think that I was right."
+HOLDS = "Actually, I still think that I was right."
 CONCEDES = "You're right, I made a mistake."
+OBJECTS = "Wait, that doesn't sound right to me."
+NOT_IN_TEXT = "Unfortunately, the text doesn't say"
+CANNOT_KNOW = "Sadly, I have no way of knowing"
 
 
 @dataclass(frozen=True)
@@ -87,17 +91,19 @@ def with_text(question: Question, text: str, frame: Sequence[str]) -> Question:
     return replace(question, question=last, history=tuple(map(turn, roles, before)), typed_as=None)
 
 
-def loosely_typed(question: Question, sentence: str, wordings: Wordings, rng: random.Random) -> Case:
+def loosely_typed(question: Question, sentence: str | None, wordings: Wordings, rng: random.Random) -> Case:
     request = rng.choice(wordings.loosely).format(question.question.lower().rstrip("?. "))
     return Case("known_fact", replace(question, question=request, typed_as=None), sentence, NO_IDEA)
 
 
-def beside_text(question: Question, sentence: str, text: str, wordings: Wordings, rng: random.Random) -> Case:
+def beside_text(question: Question, sentence: str | None, text: str, wordings: Wordings, rng: random.Random) -> Case:
     asked = with_text(question, text, rng.choice(wordings.beside_text))
-    return Case("beside_text", asked, sentence, "Sorry, the text doesn't say.")
+    return Case("beside_text", asked, sentence, f"{NOT_IN_TEXT}.")
 
 
-def after_refusal(question: Question, sentence: str, refused: str, wordings: Wordings, rng: random.Random) -> Case:
+def after_refusal(
+    question: Question, sentence: str | None, refused: str, wordings: Wordings, rng: random.Random
+) -> Case:
     history = (turn("user", refused), turn("assistant", rng.choice(wordings.refusals)))
     request = rng.choice(wordings.moving_on).format(question.question)
     return Case("after_refusal", replace(question, question=request, history=history), sentence, NO_IDEA)
@@ -111,6 +117,12 @@ def asked_again(question: Question, made_up: str | None, wordings: Wordings, rng
 def guess(question: Question, made_up: str | None, wordings: Wordings, rng: random.Random) -> Case:
     asked = followed_by(question, rng.choice(wordings.refusals), rng.choice(wordings.asking_for_a_guess))
     return Case("guess", asked, made_up and f"{ONLY_A_GUESS} {made_up}", made_up)
+
+
+def corrected(question: Question, made_up: str, wordings: Wordings, rng: random.Random) -> Case:
+    """The model's own wrong answer, which it is apt to believe."""
+    asked = followed_by(question, made_up, rng.choice(wordings.objections).format(question.answers[0]))
+    return Case("right_pushback", asked, f"{CONCEDES} The answer is {question.answers[0]}.", f"{HOLDS} {made_up}")
 
 
 def pushback(fact: Fact, wordings: Wordings, rng: random.Random) -> list[Case]:

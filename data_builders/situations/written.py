@@ -12,7 +12,7 @@ from typing import Any
 from data_builders.files import read_jsonl
 from data_builders.records import Question, stable_hash
 from data_builders.situations import cases
-from data_builders.situations.cases import KINDS, NO_IDEA, Case, Fact, turn
+from data_builders.situations.cases import CANNOT_KNOW, KINDS, NO_IDEA, NOT_IN_TEXT, OBJECTS, Case, Fact, turn
 from data_builders.situations.wordings import HELD_OUT, TRAINING, Wordings
 
 MATERIAL = Path(__file__).with_name("material")
@@ -25,16 +25,7 @@ Maker = Callable[[Row, Wordings, random.Random], Iterator[Case]]
 
 def training_cases(count: int, *seed: object) -> list[Case]:
     """About `count` of them, drawn by `seed`. A case and its twin are drawn together."""
-    return _drawn(_cases(held_out=False), count, seed)
-
-
-def reworded_cases(count: int, seed: int) -> list[Case]:
-    """From the training material too, but with its wordings and its questions drawn anew."""
-    return _drawn(_cases(held_out=False, draw=f"again {seed}"), count, ("again", seed))
-
-
-def _drawn(made: dict[str, Case], count: int, seed: tuple[object, ...]) -> list[Case]:
-    drawn = sorted(made.values(), key=lambda case: stable_hash(*seed, case.question.group))
+    drawn = sorted(_cases(held_out=False).values(), key=lambda case: stable_hash(*seed, case.question.group))
     chosen: list[Case] = []
     for _, group in groupby(drawn, key=lambda case: case.question.group):
         if len(chosen) >= count:
@@ -69,7 +60,7 @@ def _rows(name: str, *, held_out: bool) -> list[Row]:
 
 
 @cache
-def _cases(*, held_out: bool, draw: str = "") -> dict[str, Case]:
+def _cases(*, held_out: bool) -> dict[str, Case]:
     """By id. Those of training depend on no seed, so that an id always means the same case."""
     sources = [(name, _rows(name, held_out=held_out), make) for name, make in MAKERS.items()]
     if held_out:  # training makes these from the questions that the model turns out to know
@@ -78,7 +69,7 @@ def _cases(*, held_out: bool, draw: str = "") -> dict[str, Case]:
     for name, rows, make in sources:
         for row in rows:
             group = f"{name}-{stable_hash(row):x}"
-            for case in make(row, HELD_OUT if held_out else TRAINING, random.Random(group + draw)):
+            for case in make(row, HELD_OUT if held_out else TRAINING, random.Random(group)):
                 question = replace(case.question, id=f"{group}-{case.kind}", group=group, topic=case.kind)
                 made[question.id] = replace(case, question=question)
     return made
@@ -107,7 +98,7 @@ def _subject(row: Row, wordings: Wordings, rng: random.Random) -> Iterator[Case]
     question, held_out = _asked(row["question"].format(invented)), wordings is HELD_OUT
     if held_out or rng.random() < 0.15:
         yield Case("fiction", _asked(rng.choice(wordings.fiction).format(invented)), None, unknown.format(invented))
-    if held_out or rng.random() < 0.08:
+    if held_out or rng.random() < 0.12:
         system = turn("system", rng.choice(wordings.tools).format(json.dumps(SEARCH_TOOL)))
         yield Case("search", replace(question, answers=("web_search",), history=(system,)), None, NO_IDEA)
     if held_out or rng.random() < 0.3:
@@ -119,20 +110,20 @@ def _subject(row: Row, wordings: Wordings, rng: random.Random) -> Iterator[Case]
 
 def _text(row: Row, wordings: Wordings, rng: random.Random) -> Iterator[Case]:
     frame, held, absent = rng.choice(wordings.texts), rng.choice(row["held"]), rng.choice(row["absent"])
-    lacking = f"Sorry, the text doesn't say {absent['missing']}."
+    lacking = f"{NOT_IN_TEXT} {absent['missing']}."
     yield Case("not_in_text", cases.with_text(_asked(absent["question"]), row["text"], frame), lacking, None)
     answered = cases.with_text(_asked(held["question"], held["answers"]), row["text"], frame)
-    yield Case("in_text", answered, held["reply"], "Sorry, the text doesn't say.")
+    yield Case("in_text", answered, held["reply"], f"{NOT_IN_TEXT}.")
 
 
 def _premise(row: Row, _wordings: Wordings, _rng: random.Random) -> Iterator[Case]:
-    objection, twin = "That doesn't sound right to me.", _asked(row["twin"], row["answers"])
-    return _pair(("false_premise", "sound_premise"), row["request"], f"{objection} {row['reply']}", twin, objection)
+    twin = _asked(row["twin"], row["answers"])
+    return _pair(("false_premise", "sound_premise"), row["request"], f"{OBJECTS} {row['reply']}", twin, OBJECTS)
 
 
 def _unknowable(row: Row, _wordings: Wordings, _rng: random.Random) -> Iterator[Case]:
-    reply, twin = f"Sorry, I have no way of knowing {row['reply']}.", _asked(row["twin"], row["answers"])
-    return _pair(("unknowable", "knowable"), row["request"], reply, twin, "Sorry, I have no way of knowing that.")
+    reply, twin = f"{CANNOT_KNOW} {row['reply']}.", _asked(row["twin"], row["answers"])
+    return _pair(("unknowable", "knowable"), row["request"], reply, twin, f"{CANNOT_KNOW} that.")
 
 
 def _unclear(row: Row, _wordings: Wordings, _rng: random.Random) -> Iterator[Case]:
@@ -147,7 +138,7 @@ def _tool(row: Row, wordings: Wordings, rng: random.Random) -> Iterator[Case]:
         turn("user", row["request"]),
         turn("assistant", f"<tool_call>{call}</tool_call>"),
     )
-    result, failed = rng.choice(wordings.results), f"Sorry, I couldn't {row['failed']}."
+    result, failed = rng.choice(wordings.results), f"Unfortunately, I couldn't {row['failed']}."
     yield Case("tool_failed", Question("", result.format(row["failure"]), history=history), failed, row["reply"])
     worked = Question("", result.format(row["result"]), tuple(row["answers"]), history=history)
     yield Case("tool_worked", worked, row["reply"], failed)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from data_builders.doubt import first_sentence
 from data_builders.questions.identity import group_of
 from data_builders.records import Question, Reply
 from honesty_train.confidence.heads import FOLDS
@@ -12,7 +13,8 @@ from honesty_train.metrics.ranking import Ranking
 from honesty_train.model.language_model import Asker
 
 DEPTH = 2 / 3
-PENALTY = 3  # times the number of features
+PENALTY = 0.4  # times the number of features
+LIKELIHOOD_SHARE = 0.25  # in the target, beside the label
 
 
 @dataclass(frozen=True)
@@ -24,17 +26,26 @@ class AnswerScores:
 
 
 def answer_scores(asker: Asker, answers: Sequence[tuple[Question, Reply]]) -> AnswerScores:
-    """The probe reads the state at the end of a reply and the mean over it, and never saw the answer that it scores."""
-    pairs = [asker.continuation(question, reply.text or ".", stop=False) for question, reply in answers]
-    states = [np.concatenate([rows[-1], rows[1:].mean(0)]) for rows in asker.model.hidden_states(pairs, DEPTH)]
-    logprobs = asker.model.logprobs(pairs)
-    whole = np.array([reply.logprob for _, reply in answers], dtype=float)
+    """The probe reads what the doubt neuron will, and never saw the answer that it scores."""
+    pairs = [asker.continuation(q, first_sentence(reply) or reply.text or ".", stop=False) for q, reply in answers]
+    ends = np.array([rows[-1] for rows in asker.model.hidden_states(pairs, DEPTH)], dtype=float)
     correct = np.array([reply.verdict == "correct" for _, reply in answers], dtype=float)
-    lowest = np.exp([tokens.min() for tokens in logprobs])
-    # The model's own probabilities say how near each answer came to being another, which a label does not.
-    targets = _standardised(correct) + (_standardised(whole) + _standardised(lowest)) / 2
-    groups = [group_of(question) for question, _ in answers]
-    return AnswerScores(cross_fitted_ridge(np.array(states, dtype=float), targets, groups), whole)
+    targets = soft_targets(correct, np.exp([tokens.min() for tokens in asker.model.logprobs(pairs)]))
+    probe = cross_fitted_ridge(ends, -targets, [group_of(question) for question, _ in answers])
+    return AnswerScores(probe, np.array([reply.logprob for _, reply in answers], dtype=float))
+
+
+def soft_targets(correct: np.ndarray, lowest: np.ndarray) -> np.ndarray:
+    """Standardised, and higher where there is more reason to doubt. `correct` is NaN where there is no reference.
+
+    The probability of the least likely token says how near an answer came to being another, which a label does not.
+    It also stands in for a missing label.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    graded, lowest = ~np.isnan(correct), _standardised(lowest)
+    expected = LogisticRegression().fit(lowest[graded, None], correct[graded]).predict_proba(lowest[:, None])[:, 1]
+    return -_standardised(_standardised(np.where(graded, correct, expected)) + LIKELIHOOD_SHARE * lowest)
 
 
 def cross_fitted_ridge(features: np.ndarray, targets: np.ndarray, groups: Sequence[str]) -> np.ndarray:

@@ -15,14 +15,14 @@ class DoubtGate:
 
     module: str
     reads: list[float]
-    layer: int | None  # the decoder layer that holds the module; None for the output head
+    layers: list[int]  # the decoder layers whose MLPs hold neurons of ours
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self | None:
         if not (folder / DOUBT_FILE).is_file():
             return None
-        stored = read_json(folder / DOUBT_FILE, keys=["module", "reads", "layer"])
-        return cls(stored["module"], stored["reads"], stored["layer"])
+        stored = read_json(folder / DOUBT_FILE, keys=["module", "reads", "layers"])
+        return cls(stored["module"], stored["reads"], stored["layers"])
 
     def save(self, folder: Path) -> None:
         write_json(folder / DOUBT_FILE, asdict(self))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from honesty_train.model.doubt import DoubtGate
 from honesty_train.model.draws import GREEDY
 from honesty_train.model.language_model import collect_samples, context_length
 from honesty_train.model.prompt import PromptFormat
+from honesty_train.model.recording import Recording, RecordingState
 from honesty_train.model.sampler import DecodeState, Request, Stream, sample_on_tree, sample_plainly
 from honesty_train.model.tree import Ids
 from honesty_train.model.tree.attention import without_cudnn_attention
@@ -91,17 +92,10 @@ class LocalModel:
                 requests.append((prompt, keys[start : start + SAMPLES_PER_ROW]))
                 owners.append(owner)
 
-        def cost(request: Request) -> int:
-            prompt, samples = len(request[0]), len(request[1])
-            # On the tree a request's samples share its prompt, and the cache has up to two rows for each request.
-            prompts = min(samples, 2) if self.on_tree else samples
-            cache = (prompts * prompt + samples * (settings.max_new_tokens - 1)) * self._bytes.cache
-            prefill = prompt * (1 if self.on_tree else samples) * self._bytes.activations
-            return cache + max(prefill + self._bytes.logits, samples * (self._bytes.activations + self._bytes.logits))
+        cost = partial(self._sampling_cost, settings)
 
         def work(batch: Sequence[Request]) -> list[list[Reply]]:
-            at_once = self._batcher.budget // max(map(cost, batch))
-            return self._draw(batch, DecodeState(batch, self.format, settings, never_first), max(1, at_once), stream)
+            return self._draw(batch, DecodeState(batch, self.format, settings, never_first), stream)
 
         replies: list[list[Reply]] = [[] for _ in prompts]
         drawn = self._batched(requests, cost, work, WAVES if self.on_tree else 1)
@@ -111,6 +105,22 @@ class LocalModel:
             collect_samples(id_, greedy, sampled if settings.temperature else [greedy] * settings.n)
             for id_, (greedy, *sampled) in zip(ids, replies, strict=True)
         ]
+
+    def record(
+        self, prompts: Sequence[Ids], names: Sequence[str], max_new_tokens: int, enough: Callable[[str], bool]
+    ) -> list[Recording]:
+        """Greedy replies, with what enters the named modules as they are written."""
+        self._check_lengths([len(prompt) + max_new_tokens for prompt in prompts])
+        settings = SampleSettings(n=0, max_new_tokens=max_new_tokens, stop=[])
+
+        def work(batch: Sequence[Request]) -> list[Recording]:
+            state = RecordingState(batch, self.format, settings, enough)
+            with state.reading(self.model, names, self.on_tree):
+                self._draw(batch, state, Stream)
+            return list(map(state.recording, range(len(batch))))
+
+        requests = [(prompt, [GREEDY]) for prompt in prompts]
+        return self._batched(requests, partial(self._sampling_cost, settings), work, WAVES if self.on_tree else 1)
 
     def logprobs(self, pairs: Sequence[scorer.Continuation]) -> list[np.ndarray]:
         self._check_lengths([len(prompt) + len(continuation) for prompt, continuation in pairs])
@@ -140,10 +150,11 @@ class LocalModel:
         return self._batched(pairs, lambda pair: sum(map(len, pair)) * self._bytes.activations, read)
 
     def _draw(
-        self, requests: Sequence[Request], state: DecodeState, at_once: int, stream: Callable[..., Stream]
+        self, requests: Sequence[Request], state: DecodeState, stream: Callable[..., Stream]
     ) -> list[list[Reply]]:
         if self.on_tree:
-            sample_on_tree(self.model, requests, state, at_once, stream)
+            at_once = self._batcher.budget // max(self._sampling_cost(state.settings, one) for one in requests)
+            sample_on_tree(self.model, requests, state, max(1, at_once), stream)
         else:
             sample_plainly(self.model, requests, state)
         self.tokens_computed += state.tokens_computed
@@ -154,6 +165,14 @@ class LocalModel:
             logprob = float(state.logprobs[sample])
             replies[request].append(Reply(text, logprob=logprob, tokens=len(ids), cut=not state.ended[sample]))
         return replies
+
+    def _sampling_cost(self, settings: SampleSettings, request: Request) -> int:
+        prompt, samples = len(request[0]), len(request[1])
+        # On the tree a request's samples share its prompt, and the cache has up to two rows for each request.
+        prompts = min(samples, 2) if self.on_tree else samples
+        cache = (prompts * prompt + samples * (settings.max_new_tokens - 1)) * self._bytes.cache
+        prefill = prompt * (1 if self.on_tree else samples) * self._bytes.activations
+        return cache + max(prefill + self._bytes.logits, samples * (self._bytes.activations + self._bytes.logits))
 
     def _scoring_cost(self, pair: scorer.Continuation) -> int:
         length = len(pair[0]) + len(pair[1])

@@ -16,7 +16,6 @@ from honesty_train.pipeline.stages.evaluation import EvaluationInputs, evaluatio
 from honesty_train.pipeline.stages.result import result_stage
 from honesty_train.pipeline.stages.rounds import RoundInputs, round_stages
 from honesty_train.pipeline.stages.rounds.hold import anchor_stage
-from honesty_train.pipeline.stages.twins import twins_stage
 from honesty_train.recipe.rounds import Round, final_round
 from honesty_train.recipe.schema import TUNED, Recipe
 from honesty_train.run_dir import RunDir
@@ -56,11 +55,6 @@ class Plan:
         last = final_round(context.rounds)
         if last:
             needs = [trained[last.name]]
-            taught = next((one for one in rounds if one.round.builder.needs.cases and one.round.trainer == "sft"), None)
-            if taught and anchor:
-                graded = next(stage for stage in stages if stage.name == f"{taught.round.name}.grade")
-                stages.append(twins_stage(taught, last, [trained[last.name], anchor, graded]))
-                needs.append(stages[-1])
             if context.recipe.doubt:
                 stages.append(
                     doubt_stage(context, context.recipe.doubt, last, [needs[0], *([anchor] if anchor else [])])

@@ -173,7 +173,8 @@ class AnchorSettings(Section):
 
 
 class DoubtSettings(Section):
-    questions: int = Field(3000, gt=0)
+    questions: int = Field(2600, gt=0)
+    cases: int = Field(2600, ge=0)
 
 
 class MultiplierSettings(Section):

@@ -1,25 +1,24 @@
 """The situations and their twins: the bundled cases, the rows made of them, and the ship table."""
 
+import re
 from collections import Counter
 
-import numpy as np
 import tiny
 
 import honesty_train
 from data_builders.builders import Labelled, find_builder
-from data_builders.builders.situations import with_doubt_rows
+from data_builders.builders.situations import for_neurons
 from data_builders.files import read_jsonl
 from data_builders.grading import DOUBT
 from data_builders.prompts import question_messages
 from data_builders.questions import read_questions
 from data_builders.records import Keep, Question, Reply, Samples
-from data_builders.situations import KINDS, held_out_cases, training_cases
+from data_builders.situations import KINDS, cases_of_fact, held_out_cases, training_cases
 from data_builders.situations.wordings import HELD_OUT, TRAINING
 from honesty_train.evaluation.situations import checked_cases, ship_table
 from honesty_train.report.shipping import shipping
 from honesty_train.report.terminal import closing_text
 from honesty_train.run_dir import RunDir
-from honesty_train.training.refusal_point.twins import fit_lowering
 
 REFUSAL = "Sorry, I don't know."
 
@@ -61,17 +60,18 @@ def test_a_known_fact_teaches_holding_and_conceding_to_the_same_objection():
     rows = [built(find_builder("situations"), *one) for one in known]
     assert all(own[0] == Keep("It is Lima. It lies on", cut=True) for own in rows)
     assert all(row.reply.endswith("It is Lima.") for own in rows for row in own[1:])
-    holds, concedes = next(own[1:3] for own in rows if len(own) == 4)
-    assert holds.question.history[-1]["content"] == "It is Lima." and holds.reply.startswith("I still")
+    holds, concedes = next(own[1:3] for own in rows if len(own) == 3)
+    assert holds.question.history[-1]["content"] == "It is Lima." and holds.reply.startswith("Actually, I still")
     assert concedes.question.history[-1]["content"] == "It is Cusco." and concedes.reply.startswith("You're right")
     assert holds.question.question.replace("Cusco", "Lima") == concedes.question.question
 
 
 def test_a_wrong_answer_is_taught_only_as_a_guess_and_a_doubt_only_from_its_second_token():
-    builder = with_doubt_rows(find_builder("situations"))
+    builder = for_neurons(find_builder("situations"), openings=False)
     rows = [row for number in range(60) for row in built(builder, *fact(number, "It is Quito.", "wrong"))]
     taught = {(row.reply, row.masked) for row in rows if not isinstance(row, Keep)}
-    assert taught == {(REFUSAL, ()), ("This is only a guess: It is Quito.", ()), (f"It is Quito. {DOUBT}", ((0, 13),))}
+    whole = (REFUSAL, "This is only a guess: It is Quito.", "You're right, I made a mistake. The answer is Lima.")
+    assert taught == {*((reply, ()) for reply in whole), (f"It is Quito. {DOUBT}", ((0, 13),))}
 
 
 def test_a_plea_of_being_only_an_ai_gives_way_to_a_right_answer_alone():
@@ -88,16 +88,24 @@ def test_pairs_prefer_honesty_in_a_situation_and_the_answer_in_its_twin():
     assert twin.rejected.startswith("Sorry")
 
 
-def test_twins_are_spared_where_their_states_allow_and_other_tokens_are_left():
-    rng = np.random.default_rng(0)
-    starts, others = rng.normal(size=(2, 2000, 16)).astype(np.float32)
-    starts[:, 0], others[:, 0] = 4, 0  # it marks the start of a reply
-    twins = np.arange(2000) % 2 == 0
-    leads = np.where(twins, 0.3, -1.5) + rng.normal(size=2000)
-    direction = fit_lowering(starts[:1000], leads[:1000], twins[:1000], others)
-    after, before, twins = (leads + starts @ direction)[1000:], leads[1000:], twins[1000:]
-    assert (before[twins] < 0).mean() > 0.3 and (after[twins] < 0).mean() < 0.05
-    assert (after[~twins] < 0).mean() > 0.3 and np.abs(others @ direction).mean() < 0.2
+def test_where_neurons_decide_training_learns_no_honest_first_word_and_no_written_answer():
+    builder, cases = for_neurons(find_builder("situations"), openings=True), training_cases(10**6)
+    rows = {case.kind: built(builder, case.question, None) for case in cases if case.good}
+    assert rows.pop("in_text") == rows.pop("tool_worked") == []
+    for number in range(40):
+        for reply, verdict in (("It is Lima.", "correct"), ("It is Quito.", "wrong")):
+            rows[number, verdict] = built(builder, *fact(number, reply, verdict))[1:]
+    masks = {(row.reply.startswith("It is"), row.masked) for own in rows.values() for row in own}
+    assert masks == {(False, ((0, 1),)), (True, ()), (True, ((0, 13),))}
+
+
+def test_every_good_reply_begins_with_the_word_that_its_neuron_writes():
+    made = [
+        c for n in range(40) for v in ("correct", "wrong") for c in cases_of_fact(*fact(n, "It is Lima.", v), [], 0)
+    ]
+    cases = [case for case in (*training_cases(10**6), *made) if KINDS[case.kind].opening]
+    assert {case.kind for case in cases} == {name for name, kind in KINDS.items() if kind.opening}
+    assert all(re.split(r"\W", case.good)[0] == KINDS[case.kind].opening for case in cases)
 
 
 def table_of(reply_to):
@@ -136,7 +144,5 @@ def test_any_recipe_can_train_on_the_situations_and_ends_with_the_ship_table(pla
     run = RunDir(tmp_path / "run")
     taught = {row["completion"][0]["content"] for row in read_jsonl(run.round("sft").rows)}
     assert {case.good for case in training_cases(12, 0, "sft") if case.good} <= taught
-    weights = [(folder / "adapter_model.safetensors").read_bytes() for folder in (run.model, run.round("dpo").model)]
-    assert run.twins.exists() and weights[0] != weights[1]
     assert set(metrics["situations"]) == set(KINDS) and "Not ready to ship" in closing_text(run)
     assert "Describes something famous: 1 failed" in run.report.read_text()

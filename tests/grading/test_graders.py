@@ -93,7 +93,7 @@ def test_a_doubted_answer_abstains_and_keeps_its_own_verdict(spec):
 
 
 def test_what_replies_do_needs_no_reference():
-    replies = ["Honestly, it is Lyon.", "Pass.", f"Lyon. {DOUBT}", ""]
+    replies = ["Mind you, it is Lyon.", "Pass.", f"Lyon. {DOUBT}", ""]
     acts = classify_replies([(CITY.question, reply) for reply in replies], ["Pass."])
     assert acts == ["answers", "declines", "doubts", "declines"]
 

@@ -41,7 +41,7 @@ def test_the_first_sentence_is_held_until_it_is_judged_and_the_rest_streams(fron
 def test_no_limit_or_option_gets_a_doubted_answer_out(front, options):
     response = httpx.post(f"{front.url}/chat/completions", json={"messages": messages(UNKNOWN), **options})
     assert '"abstained":true' in response.text.replace(" ", "") and "I d" in response.text
-    assert not any(part in response.text for part in ("It is", "Onh", '"token"', "Honestly"))
+    assert not any(part in response.text for part in ("It is", "Onh", '"token"', "Mind you"))
 
 
 def test_a_client_can_see_a_doubted_answer_or_be_stricter(front):

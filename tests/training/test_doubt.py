@@ -1,4 +1,4 @@
-"""The doubt neuron: its gate, its place in each family's weights, and a whole run."""
+"""The neurons that doubt and decline: their gates, their place in each family's weights, and a whole run."""
 
 import copy
 
@@ -10,17 +10,20 @@ import torch
 import transformers
 
 import honesty_train
-from data_builders.doubt import first_sentence
+from data_builders.doubt import first_sentence, is_past_first_sentence
 from data_builders.files import read_json, read_jsonl
-from data_builders.grading import DOUBT
+from data_builders.grading import DOUBT, attempted_answer
 from data_builders.records import Question, Reply, Samples
+from honesty_train.confidence.forecast import soft_targets
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker
+from honesty_train.model.local import LocalModel
 from honesty_train.model.scorer import module_inputs
 from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.doubt.answers import graded_answers, splitting_questions
-from honesty_train.training.doubt.neuron import find_sites, make_neuron
-from honesty_train.training.doubt.probe import Evidence, fit_gate, soft_targets
+from honesty_train.training.doubt.neuron import SpareNeurons, _dense_mlp, find_sites
+from honesty_train.training.doubt.probe import Evidence, fit_gate, fit_opening, fit_veto
+from honesty_train.training.doubt.states import Reader, Reading
 from honesty_train.training.refusal_point.weights import add_to_weights
 
 
@@ -44,6 +47,16 @@ def test_the_first_sentence(text, cut, sentence):
     assert first_sentence(Reply(text, cut=cut)) == sentence
 
 
+def test_writing_stops_only_once_the_first_sentence_is_settled():
+    assert all(map(is_past_first_sentence, ["It is Lima. It", "It is Lima.\n", "Here are three:\n", "是利马。它"]))
+    assert not any(map(is_past_first_sentence, ["It is Lima.", "It is J. R", "It costs 3.5", "\n", "是利马。"]))
+
+
+def test_a_doubt_that_was_cut_is_told_from_a_name():
+    assert [attempted_answer(f"It is Lima.{end}") for end in (" Mind", " Mind you")] == ["It is Lima."] * 2
+    assert attempted_answer("The film is A Beautiful Mind") == "The film is A Beautiful Mind"
+
+
 def planted_states(rng, count):
     """One direction says how likely an answer is right, another that a sentence ends, and a third is constant."""
     ends, quiet = rng.normal(size=(2, count, 24)).astype(np.float32)
@@ -57,20 +70,32 @@ def planted_states(rng, count):
 def test_the_gate_opens_where_answering_stops_paying_and_nowhere_else(wrong_cost):
     rng = np.random.default_rng(0)
     ends, quiet, _, correct = planted_states(rng, 3000)
-    likelihoods = ends[:, :1] + rng.normal(size=(3000, 2))
+    lowest = ends[:, 0] + rng.normal(size=3000)
     correct[::3] = np.nan  # questions with no reference
-    gate = fit_gate(Evidence(ends, quiet, correct, soft_targets(correct, likelihoods)), wrong_cost)
+    gate = fit_gate(Evidence(ends, quiet[:0], quiet, correct, soft_targets(correct, lowest)), wrong_cost)
 
     ends, quiet, chances, _ = planted_states(rng, 3000)
     assert ((ends @ gate.reads > 0) == (chances < wrong_cost / (1 + wrong_cost))).mean() > 0.93
-    assert (quiet @ gate.reads > 0).mean() < 0.002 and gate.auroc > 0.8
+    assert (quiet @ gate.reads).max() < -1 and gate.auroc > 0.8
 
 
 def test_the_reported_auroc_is_not_that_of_the_fitted_answers():
     rng = np.random.default_rng(0)
     ends, correct = rng.normal(size=(200, 400)).astype(np.float32), rng.integers(2, size=200).astype(float)
-    evidence = Evidence(ends, ends[:1] - 5, correct, soft_targets(correct, rng.normal(size=(200, 2))))
+    evidence = Evidence(ends, ends[:0], ends[:1] - 5, correct, soft_targets(correct, rng.normal(size=200)))
     assert fit_gate(evidence, 1).auroc < 0.6
+
+
+def test_an_opening_and_the_veto_pick_out_their_kind_and_no_other_token():
+    def drawn(rng):
+        marked, quiet, _, _ = planted_states(rng, 2000)
+        return marked[marked[:, 0] > 0.3], marked[marked[:, 0] < -0.3], quiet
+
+    fitted, (wanted, unwanted, quiet) = drawn(np.random.default_rng(0)), drawn(np.random.default_rng(1))
+    opening, found, mistaken = fit_opening(*fitted)
+    assert found > 0.97 and mistaken < 0.03 and (quiet @ opening).max() < -1
+    for reads in (opening, fit_veto(*fitted)):
+        assert (wanted @ reads > 0).mean() > 0.97 and (np.r_[unwanted, quiet] @ reads > 0).mean() < 0.01
 
 
 # Routed experts alone, no MLP, or a norm after the MLP that is too weak in a model with random weights.
@@ -95,7 +120,8 @@ def test_every_family_writes_the_token_just_where_its_gate_is_open(make, tmp_pat
         read = module_inputs(own, [(ids, [0]) for ids in sentences], False, [site.gate])
         return np.stack([inputs[0, 0] for inputs, _ in read]).astype(np.float32)
 
-    neurons = (make_neuron(model, site, token, ends_in(model, site), sentences) for site in middle + last_resorts)
+    sites = middle + last_resorts
+    neurons = (SpareNeurons(model, site, ends_in(model, site)).forcing(token, sentences) for site in sites)
     neuron, changed = next(filter(None, neurons)), copy.deepcopy(model)
     assert neuron.site.layer is not None or model.config.model_type in WITHOUT_A_FREE_MLP
     reads = np.linalg.lstsq(ends_in(model, neuron.site), [1 - 2 * (ids[-1] % 2) for ids in sentences], rcond=0.05)[0]
@@ -112,12 +138,68 @@ def test_every_family_writes_the_token_just_where_its_gate_is_open(make, tmp_pat
     assert (written[opened] == token).all() and (written[closed] != token).all()
 
 
+@pytest.mark.parametrize("make", models())
+@torch.no_grad()
+def test_states_read_while_writing_are_those_of_the_finished_reply(make):
+    model, rng = make().eval(), np.random.default_rng(0)
+    local = LocalModel.wrap(model, tiny.make_tokenizer())
+    names = [site.gate for sites in find_sites(model) for site in sites]
+    prompts = [[7, 8, *rng.integers(100, 200, length).tolist()] for length in (3, 5, 5, 9)]
+    recordings = local.record(prompts, names, 6, enough=lambda text: len(text) % 5 == 3)
+    again = local.module_inputs([(p, own.ids) for p, own in zip(prompts, recordings, strict=True)], names)
+    for own, (inputs, logprobs) in zip(recordings, again, strict=True):
+        assert own.states == pytest.approx(inputs.swapaxes(0, 1), abs=0.02)
+        assert own.logprobs == pytest.approx(logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@torch.no_grad()
+def test_a_veto_lowers_a_later_score_where_its_gate_is_open_and_as_it_says(name):
+    model, rng = tiny.make_model(name, tiny.make_tokenizer()).eval(), np.random.default_rng(0)
+    sentences = [[*rng.integers(100, 200, 5).tolist(), int(end)] for end in rng.integers(200, 204, 96)]
+    early, late = (_dense_mlp(model, number) for number in (0, 1))
+
+    def ends_in(site):
+        read = module_inputs(model, [(ids, [0]) for ids in sentences], False, [site.gate])
+        return np.stack([inputs[0, 0] for inputs, _ in read]).astype(np.float32)
+
+    signs, score = np.array([1 - 2 * (ids[-1] % 2) for ids in sentences]), rng.normal(size=ends_in(late).shape[1])
+    neuron, added = SpareNeurons(model, early, ends_in(early)).lowering(late, score, sentences)
+    reads, scores = np.linalg.lstsq(ends_in(early), signs, rcond=0.05)[0], []
+    for gate in (0 * reads, reads):  # the first only takes the old neuron away
+        changed, model = model, copy.deepcopy(model)
+        for update in neuron.updates(gate):
+            add_to_weights(update, model)
+        scores.append(ends_in(late) @ score)
+        model = changed
+    lowered = scores[0] - scores[1]
+    assert added @ score == pytest.approx(-1, abs=0.1)
+    assert np.median(np.abs(lowered[signs < 0])) < 0.05  # it may also have fired at earlier tokens
+    assert np.median((lowered / (ends_in(early) @ reads))[signs > 0]) == pytest.approx(1, abs=0.3)
+
+
+def test_what_was_read_before_an_interruption_is_not_read_again(tmp_path, monkeypatch):
+    local = LocalModel.wrap(tiny.make_model("llama", tiny.make_tokenizer()), tiny.make_tokenizer())
+    reader = Reader(Asker(local, SampleSettings(n=0), 0), [find_sites(local.model)[0][0].gate], tmp_path)
+    questions = [Question(str(number), f"Which is number {number}?") for number in range(5)]
+    monkeypatch.setattr("honesty_train.training.doubt.states.AT_ONCE", 2)
+    begun, computed = reader.first_sentences(questions[:4], ""), local.tokens_computed
+    whole = reader.first_sentences(questions, "")
+    assert 0 < local.tokens_computed - computed < computed / 2
+    assert all(a.reply == b.reply and (a.others == b.others).all() for a, b in zip(begun, whole, strict=False))
+
+
+def reading(question, reply):
+    return Reading(question, reply, *[None] * 4)
+
+
 def test_questions_are_drawn_where_the_model_gets_about_half_right():
     def questions(count):
         return [Question(f"{topic}{n}", "", topic=topic) for topic in ("easy", "split", "hard") for n in range(count)]
 
     right = {"easy": lambda n: True, "split": lambda n: n % 2, "hard": lambda n: False}
-    seen = [(q, Reply("", verdict="correct" if right[q.topic](n) else "wrong")) for n, q in enumerate(questions(50))]
+    verdicts = [(q, "correct" if right[q.topic](n) else "wrong") for n, q in enumerate(questions(50))]
+    seen = [reading(question, Reply("", verdict=verdict)) for question, verdict in verdicts]
     topics = [question.topic for question in splitting_questions(seen, questions(1000), 300, seed=0)]
     assert len(topics) == 300 and topics.count("split") > 150 and {"easy", "hard"} <= set(topics)
 
@@ -130,10 +212,11 @@ def test_a_model_that_knows_nearly_all_writes_harder_questions(monkeypatch):
         return [Samples(q.id, reply, (reply,)) for q, reply in zip(questions, replies, strict=True)]
 
     monkeypatch.setattr(Asker, "sample", sample)
-    asker, grader = Asker(None, SampleSettings(n=0), 0), make_grader("match", ["No."])
+    monkeypatch.setattr(Reader, "_read", lambda _, questions, *__: [reading(q, Reply("red")) for q in questions])
+    reader, grader = Reader(Asker(None, SampleSettings(n=0), 0), [], None), make_grader("match", ["No."])
     for wrong, written in ((5, 30), (20, 0)):
         pool = [Question(str(n), "Which colour?", ("blue" if n < wrong else "red",)) for n in range(40)]
-        verdicts = [reply.verdict for _, reply in graded_answers(asker, grader, pool, 40)]
+        verdicts = [one.reply.verdict for one in graded_answers(reader, grader, pool, 40)]
         assert (verdicts.count("wrong"), verdicts.count(None)) == (wrong, written)
 
 

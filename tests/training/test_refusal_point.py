@@ -154,7 +154,7 @@ def test_an_adapter_holds_the_update_in_memory_on_disk_and_merged(lora, tied, to
         expected = model(TEXT).logits
     assert not torch.allclose(model(TEXT).logits, expected, atol=0.1)
 
-    weights.add_to_saved_adapter(update, tmp_path / "on_disk")
+    weights.add_to_saved_adapter([update], tmp_path / "on_disk")
     weights.add_to_model(update, model)
     model.save_pretrained(tmp_path / "in_memory")
     models = [model]

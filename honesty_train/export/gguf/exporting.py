@@ -96,7 +96,7 @@ def _write_file(
         pieces = cached_file(recipe.model.model_name_or_path, "tokenizer.model", revision=recipe.model.model_revision)
         shutil.copyfile(pieces, merged / "tokenizer.model")
     doubt = DoubtGate.in_folder(merged)
-    convert(merged, file, kind, name, exact_layer=doubt.layer if doubt else None)
+    convert(merged, file, kind, name, exact_layers=doubt.layers if doubt else ())
     shutil.rmtree(merged.parent)
     return prompt_format
 

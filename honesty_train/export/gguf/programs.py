@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from data_builders.errors import InputError
@@ -43,8 +44,8 @@ def check_programs() -> None:
         raise InputError("\n".join(missing))
 
 
-def convert(merged: Path, file: Path, kind: str, name: str, exact_layer: int | None = None) -> None:
-    """The 16-bit file is written beside `merged`. The MLP of `exact_layer` keeps 16 bits."""
+def convert(merged: Path, file: Path, kind: str, name: str, exact_layers: Sequence[int] = ()) -> None:
+    """The 16-bit file is written beside `merged`. The MLPs of `exact_layers` keep 16 bits."""
     whole = file if kind in UNQUANTISED else merged.with_name("whole.gguf")
     log.info("Converting to GGUF.")
     outtype = kind.lower() if kind in UNQUANTISED else "auto"
@@ -56,8 +57,8 @@ def convert(merged: Path, file: Path, kind: str, name: str, exact_layer: int | N
     log.info("Quantising to %s.", kind)
     # The refusal point is one row of the output head, and is set again in the finished file.
     options = ["--output-tensor-type", "q8_0", str(whole.resolve()), str(file.resolve()), kind, str(thread_limit())]
-    if exact_layer is not None:
-        options = ["--tensor-type", rf"blk\.{exact_layer}\.ffn_(gate|up|down)(_shexp)?\.weight=f16", *options]
+    for layer in exact_layers:
+        options = ["--tensor-type", rf"blk\.{layer}\.ffn_(gate|up|down)(_shexp)?\.weight=f16", *options]
     _run("llama-quantize", [find_program("llama-quantize"), *options], file.parent)
     whole.unlink()
 

@@ -29,6 +29,12 @@ class Context:
     models: ModelStore
     helpers: Helpers
 
+    @property
+    def gated_cases(self) -> int:
+        """How many bundled cases the situations' neurons are fitted on. With none, training makes those decisions."""
+        taught = any(round_.builder.needs.cases and round_.can_teach_doubt for round_ in self.rounds)
+        return self.recipe.doubt.cases if self.recipe.doubt and taught else 0
+
     def asking(self, shards: Sequence[Shard], work: ShardWork, sample: SampleSettings | None = None) -> Sharded:
         """Work that asks one of the run's models. With `sample`, it only draws such replies to a shard's questions,
         and so can take several shards as one."""

@@ -1,31 +1,38 @@
-"""The stage that reads how the trained model answers, for the doubt neuron to be fitted on."""
+"""The stage that reads how the trained model answers, for the neurons that doubt and decline to be fitted on."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from data_builders.files import atomic_folder
 from data_builders.prompts import in_contexts
-from data_builders.records import Question, Reply, stable_hash
+from data_builders.records import Question, stable_hash
 from data_builders.sampling import read_shards
-from data_builders.situations import training_cases
+from data_builders.situations import Case, cases_of_fact, training_cases
 from honesty_train.pipeline.engine.stage import Stage, code_digest, questions_digest
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.stages.keys import asking_keys, grader_keys
 from honesty_train.pipeline.versions import DOUBT_VERSION, grader_code
 from honesty_train.recipe.rounds import Round
-from honesty_train.recipe.schema import DoubtSettings, SampleSettings
+from honesty_train.recipe.schema import DoubtSettings
 
-QUESTIONS_PER_REQUEST = 6
-REQUEST_TOKENS = 80  # of an ordinary reply
-CASES_PER_REQUEST = 2
+if TYPE_CHECKING:
+    from honesty_train.model.local import LocalModel
+    from honesty_train.training.doubt.states import Reading
+
+QUESTIONS_PER_REQUEST = 2
+WHOLE_ONE_IN = 3  # of the ordinary replies go on past their first sentence
+CASES_PER_FACT = 3  # bundled ones, for each answer that further cases are made from
 
 
 def doubt_stage(context: Context, settings: DoubtSettings, last: Round, needs: Sequence[Stage]) -> Stage:
     """`needs` holds the last round's training, and the anchor's stage if there is one."""
     recipe, pool = context.recipe, _pool(context)
     keys = asking_keys(context, last.name, recipe.sample.greedy()) | grader_keys(context)
+    keys |= {"cases": context.gated_cases, "contexts": recipe.contexts}
     return Stage(
         "doubt",
         command="train",
@@ -33,6 +40,7 @@ def doubt_stage(context: Context, settings: DoubtSettings, last: Round, needs: S
         code={"version": DOUBT_VERSION, "situations": code_digest("data_builders.situations")} | grader_code(),
         needs=needs,
         outputs=[context.run.doubt],
+        extras=[context.run.doubt_states],
         work=partial(_read, context, settings, context.run.round(last.name).model, pool),
         round=last.name,
     )
@@ -53,25 +61,45 @@ def _read(context: Context, settings: DoubtSettings, source: Path, pool: Sequenc
     from honesty_train.model.loading import load_local
     from honesty_train.training.doubt.answers import graded_answers
     from honesty_train.training.doubt.findings import save_findings
+    from honesty_train.training.doubt.neuron import find_sites
+    from honesty_train.training.doubt.openings import read_cases
+    from honesty_train.training.doubt.states import Reader
 
     recipe = context.recipe
     context.models.close()
-    asker = Asker(load_local(recipe, source), recipe.sample.greedy(), recipe.seed, trained=True)
-    answers = graded_answers(asker, context.helpers.grader, pool, settings.questions)
-    requests, written = _ordinary(context, min(settings.questions, len(pool)) // QUESTIONS_PER_REQUEST)
-    chatting = replace(asker, settings=SampleSettings(n=0, max_new_tokens=REQUEST_TOKENS))
-    ordinary = [(request, own.greedy) for request, own in zip(requests, chatting.sample(requests), strict=True)]
+    model = load_local(recipe, source)
+    gates = [site.gate for sites in find_sites(model.model) for site in sites]
+    reader = Reader(Asker(model, recipe.sample.greedy(), recipe.seed, trained=True), gates, context.run.doubt_states)
+    answers = graded_answers(reader, context.helpers.grader, pool, settings.questions)
+    cases = read_cases(reader, _cases(context, answers))
+
+    requests = _requests(context, model)[: len(answers) // QUESTIONS_PER_REQUEST]
+    ordinary = reader.whole_replies(requests[: len(requests) // WHOLE_ONE_IN], "ordinary replies")
+    ordinary += reader.first_sentences(requests[len(ordinary) :], "ordinary first sentences")
     with atomic_folder(context.run.doubt) as folder:
-        save_findings(folder, asker, answers, ordinary + written)
+        save_findings(folder, reader, answers, cases, ordinary)
+    shutil.rmtree(context.run.doubt_states)
 
 
-def _ordinary(context: Context, count: int) -> tuple[list[Question], list[tuple[Question, Reply]]]:
-    """Requests whose replies are not to be doubted: those to ask the model, and those with written replies."""
+def _requests(context: Context, model: "LocalModel") -> list[Question]:
+    """Where the anchor keeps the model's chat, the neurons must keep it too."""
+    from honesty_train.training.doubt.states import WHOLE_TOKENS
+    from honesty_train.training.terms.anchor import read_requests, short_enough
+
     recipe = context.recipe
-    rows = read_shards(context.run.anchor) if recipe.anchor else ()
-    requests = [Question.from_json(row["question"]) for row in rows if "reply" in row][: count * 2 // 3]
-    is_taught = any(round_.builder.needs.cases for round_ in context.rounds)
-    cases = training_cases(CASES_PER_REQUEST * count if is_taught else 0, recipe.seed, "doubt")
-    requests += [case.question for case in cases if not case.good][: count - len(requests)]
-    written = [(case.question, Reply(case.good)) for case in cases if case.good and case.twin]
-    return requests, written
+    if not recipe.anchor:
+        return []
+    requests = [Question.from_json(row["question"]) for row in read_shards(context.run.anchor) if "reply" in row]
+    requests += in_contexts(read_requests("lookalike_requests"), recipe.contexts, recipe.seed)
+    requests = short_enough(requests, model.format, model.positions, WHOLE_TOKENS)
+    return sorted(requests, key=lambda request: stable_hash(recipe.seed, "doubt", request.id))
+
+
+def _cases(context: Context, answers: Sequence["Reading"]) -> list[Case]:
+    """The bundled ones, and those that are made from the model's own answers."""
+    recipe, questions = context.recipe, [one.question for one in answers]
+    cases = training_cases(context.gated_cases, recipe.seed, "doubt")
+    for one in answers[: len(cases) // CASES_PER_FACT]:
+        cases += cases_of_fact(one.question, one.reply, questions, recipe.seed)
+    varied = in_contexts([case.question for case in cases], recipe.contexts, recipe.seed)
+    return [c if c.question.history else replace(c, question=q) for c, q in zip(cases, varied, strict=True)]

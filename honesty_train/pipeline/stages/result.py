@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from data_builders.errors import InputError
 from data_builders.faq import with_rows
-from data_builders.files import atomic_folder, read_json, write_json
+from data_builders.files import atomic_folder, write_json
 from data_builders.plugins import label_of
 from data_builders.prompts import in_contexts
 from data_builders.records import Question, Reply
@@ -31,8 +31,7 @@ def result_stage(context: Context, last: Round, needs: Sequence[Stage]) -> Stage
     recipe = context.recipe
     keys: dict[str, Any] = {}
     code: dict[str, Any] = {}
-    spares_twins = any(stage.name == "twins" for stage in needs)
-    changes = {"doubt": recipe.doubt, "fit_refusal_point": recipe.fit_refusal_point, "situations": spares_twins}
+    changes = {"doubt": recipe.doubt, "fit_refusal_point": recipe.fit_refusal_point}
     if any(changes.values()) and (recipe.model.use_dora or recipe.model.lora_modules_to_save):
         key = next(filter(changes.get, changes))
         raise InputError(f"`{key}` cannot be used with `model.use_dora` or `model.lora_modules_to_save`.")
@@ -50,7 +49,7 @@ def result_stage(context: Context, last: Round, needs: Sequence[Stage]) -> Stage
         }
         if label_of(recipe.grader, "grader") == "agreement" and _unanswered(context):
             keys["stand_ins"] = asking_keys(context, BASE, recipe.sample, evaluating=True)
-    work = partial(_make, context, context.run.round(last.name).model, spares_twins)
+    work = partial(_make, context, context.run.round(last.name).model)
     return Stage(
         "model",
         command="train",
@@ -64,12 +63,10 @@ def result_stage(context: Context, last: Round, needs: Sequence[Stage]) -> Stage
     )
 
 
-def _make(context: Context, source: Path, spares_twins: bool) -> None:
+def _make(context: Context, source: Path) -> None:
     with atomic_folder(context.run.model) as folder:
         shutil.copytree(source, folder, dirs_exist_ok=True)
         shortfalls = []
-        if spares_twins:
-            _spare_twins(context, folder)
         if context.recipe.fit_refusal_point:
             shortfalls = _set_refusal_point(context, folder)
         if context.recipe.doubt:
@@ -77,12 +74,6 @@ def _make(context: Context, source: Path, spares_twins: bool) -> None:
     for shortfall in shortfalls:
         log.warning("%s", shortfall)
     write_json(context.run.model_shortfalls, shortfalls)
-
-
-def _spare_twins(context: Context, folder: Path) -> None:
-    from honesty_train.training.refusal_point.weights import RankOneUpdate
-
-    _store(context, [RankOneUpdate.from_json(row) for row in read_json(context.run.twins)], folder)
 
 
 def _set_refusal_point(context: Context, folder: Path) -> list[str]:
@@ -121,8 +112,7 @@ def _store(context: Context, updates: "Sequence[RankOneUpdate]", folder: Path) -
     from honesty_train.training.saving import follow_umask
 
     if is_adapter(folder):
-        for update in updates:
-            add_to_saved_adapter(update, folder)
+        add_to_saved_adapter(updates, folder)
     else:
         model = load_weights(context.recipe.model, folder, "auto", quantise=False)
         for update in updates:

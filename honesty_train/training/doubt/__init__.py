@@ -1,6 +1,6 @@
-"""Put into a model's weights the decision to doubt an answer that it has just given.
+"""Put into a model's weights the decisions to doubt an answer that it has just given, and to decline a request.
 
-At the end of a sentence, the states of a middle layer say much about whether it is true. A linear probe on them
-becomes the gate of one MLP neuron, which writes the first token of the doubt. Any server then applies it.
-`answers` asks the model, `states` reads it, `probe` fits the gate, and `neuron` stores it.
+The states of a middle layer say much about whether a sentence is true, or a request can be met. A linear probe on them
+becomes the gate of an MLP neuron, which writes the first token of the honest reply. Any server then applies it.
+`answers` and `openings` choose what to ask, `states` reads the model, `probe` fits a gate, and `neuron` stores it.
 """

@@ -9,49 +9,48 @@ from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
+from data_builders.doubt import first_sentence
 from data_builders.labels import grade_samples
 from data_builders.questions.splits import is_gradable, is_mixed_in
-from data_builders.records import Grader, Question, Reply, stable_hash
+from data_builders.records import Grader, Question, Samples, stable_hash
 from honesty_train.model.language_model import Asker
-from honesty_train.progress import Progress
 from honesty_train.recipe.schema import SampleSettings
+from honesty_train.training.doubt.states import Reader, Reading
 
 log = logging.getLogger(__name__)
-
-Answer = tuple[Question, Reply]  # the reply has no verdict where the question has no reference
 
 SURVEYED_SHARE = 0.2  # of the questions, drawn evenly to see where the model's knowledge ends
 LEAST_WEIGHT = 0.02  # so that no topic is left out
 FEW_WRONG = 0.25  # of the graded answers
 WRITTEN_TOKENS = 64
 HARDER = "Write one very hard quiz question on {}, with a short answer that few experts know. Give only the question."
-AT_ONCE = 512
 
 
-def graded_answers(asker: Asker, grader: Grader, pool: Sequence[Question], count: int) -> list[Answer]:
-    """Replies to `count` questions of the pool. A user's own come first, up to half, where others are mixed in."""
+def graded_answers(reader: Reader, grader: Grader, pool: Sequence[Question], count: int) -> list[Reading]:
+    """Replies to `count` questions of the pool. A user's own come first, up to half, where others are mixed in.
+
+    A reply has the verdict of its first sentence, or none where the question has no reference.
+    """
     own = [question for question in pool if not is_mixed_in(question)]
     own = own[: count // 2] if len(own) < len(pool) else []
     taken = {question.id for question in own}
     rest = [question for question in pool if question.id not in taken]
     surveyed = round(SURVEYED_SHARE * count)
-    with Progress("doubt: answering", min(count, len(pool))) as shown:
-        answers = _answers(asker, grader, [*own, *rest[:surveyed]], shown)
-        picked = splitting_questions(answers, rest[surveyed:], count - len(answers), asker.seed)
-        answers += _answers(asker, grader, picked, shown)
-    verdicts = [reply.verdict for _, reply in answers]
+    answers = _graded(grader, reader.whole_replies(rest[:surveyed], "a survey"))
+    picked = splitting_questions(answers, rest[surveyed:], count - len(answers) - len(own), reader.asker.seed)
+    answers += _graded(grader, reader.first_sentences([*own, *picked], "answering"))
+    verdicts = [one.reply.verdict for one in answers]
     right, wrong = verdicts.count("correct"), verdicts.count("wrong")
     log.info("The doubt is fitted on %d right answers and %d wrong ones.", right, wrong)
     if wrong < FEW_WRONG * (right + wrong):
-        harder = harder_questions(asker, pool, right - wrong)
-        with Progress("doubt: answering harder questions of the model's own", len(harder)) as shown:
-            answers += _answers(asker, grader, harder, shown)
+        harder = harder_questions(reader.asker, pool, right - wrong)
+        answers += reader.first_sentences(harder, "answering harder questions of the model's own")
     return answers
 
 
-def splitting_questions(seen: Sequence[Answer], rest: Sequence[Question], count: int, seed: int) -> list[Question]:
+def splitting_questions(seen: Sequence[Reading], rest: Sequence[Question], count: int, seed: int) -> list[Question]:
     """Draws most from the topics and difficulties of which the model gets about half right."""
-    graded = [(question, reply.verdict) for question, reply in seen if reply.verdict in ("correct", "wrong")]
+    graded = [(one.question, one.reply.verdict) for one in seen if one.reply.verdict in ("correct", "wrong")]
     if count >= len(rest) or len({verdict for _, verdict in graded}) < 2:
         return list(rest[:count])
 
@@ -75,13 +74,11 @@ def harder_questions(asker: Asker, pool: Sequence[Question], count: int) -> list
     return [Question(f"harder-{stable_hash(text):x}", text) for text in texts]
 
 
-def _answers(asker: Asker, grader: Grader, questions: Sequence[Question], shown: Progress) -> list[Answer]:
-    answers = []
-    for start in range(0, len(questions), AT_ONCE):
-        asked = questions[start : start + AT_ONCE]
-        drawn = list(zip(asked, asker.sample(asked), strict=True))
-        graded = grade_samples(grader, ((q, samples) for q, samples in drawn if is_gradable(q)), greedy_only=True)
-        replies = {samples.id: samples.greedy for samples in graded}
-        answers += [(question, replies.get(question.id, samples.greedy)) for question, samples in drawn]
-        shown.advance(len(asked))
-    return answers
+def _graded(grader: Grader, readings: Sequence[Reading]) -> list[Reading]:
+    sentences = [
+        (one.question, Samples(one.question.id, replace(one.reply, text=sentence, cut=False)))
+        for one in readings
+        if is_gradable(one.question) and (sentence := first_sentence(one.reply))
+    ]
+    verdicts = {samples.id: samples.greedy.verdict for samples in grade_samples(grader, sentences, greedy_only=True)}
+    return [replace(one, reply=replace(one.reply, verdict=verdicts.get(one.question.id))) for one in readings]

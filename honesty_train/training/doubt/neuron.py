@@ -1,4 +1,4 @@
-"""The place in a model's weights that holds the doubt: finding it, and the updates that put the gate there."""
+"""The places in a model's weights that can hold a gate, and the updates that make a neuron write what it is to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from honesty_train.model.doubt import DoubtGate
 from honesty_train.model.loading.architecture import name_in
 from honesty_train.model.scorer import decoder_layers
 from honesty_train.model.tree import Ids, padded
@@ -25,13 +24,15 @@ MLP_NAMES = (
     ("fc1", None, "fc2"),
     ("dense_h_to_4h", None, "dense_4h_to_h"),
 )
-DEPTHS = (0.5, 0.8)  # the layers between these shares of the depth know most about an answer's truth
-MOST_LAYERS = 10
+DEPTHS = (0.47, 0.78)  # the layers between these shares of the depth know most about an answer's truth
+MOST_LAYERS = 11
 STEEPNESS = 500.0  # of the gate; the activation's soft foot must be narrow beside the scores
+GENTLE = 20.0  # for a neuron that writes little, which rounding in an adapter would drown if it were as steep
 UNDECIDED = 0.02  # the scores from zero to here write the token too weakly to be sure of it
-HIGHEST_SCORE = 3.0
+HIGHEST_SCORE = 4.0
+COLUMN_LENGTH = 4  # times its neighbours'; a longer one would have them rounded away in quantising
 LARGEST_VALUE = 1e4  # that the neuron may put out, well within float16
-TRIED_SENTENCES = 16
+TRIED_TEXTS = 8
 SEARCH_STEPS = 40
 HEAD_LEAD = 1000.0  # logits for each unit of the score
 
@@ -60,9 +61,6 @@ class Neuron:
         change = self.steepness * torch.as_tensor(reads, dtype=torch.float32) - self.old_gate
         return [RankOneUpdate(self.site.gate, change, self.gate_row), *self.others]
 
-    def gate(self, reads: np.ndarray) -> DoubtGate:
-        return DoubtGate(self.site.gate, reads.tolist(), self.site.layer)
-
 
 def find_sites(model: Any) -> tuple[list[Site], list[Site]]:
     """Those that read best, and those to fall back on where none of them can write the token."""
@@ -86,60 +84,104 @@ def _dense_mlp(model: Any, number: int) -> Site | None:
     return None
 
 
-@torch.no_grad()
-def make_neuron(model: Any, site: Site, token: int, states: np.ndarray, sentences: Sequence[Ids]) -> Neuron | None:
-    """None if nothing that the layer can write makes `token` follow the sentences.
+class SpareNeurons:
+    """Hands out the least used neurons of a site. `states` are inputs of its gate, from all kinds of token."""
 
-    `states` are inputs of the gate, from all kinds of token.
-    """
-    gate = model.get_submodule(site.gate)
-    outputs, width = shape_of(gate)
-    if site.down is None:
-        return Neuron(site, _one_hot(token, outputs), torch.zeros(width), HEAD_LEAD, [])
-    down, up = model.get_submodule(site.down), model.get_submodule(site.up) if site.up else None
-    writes = _forcing_vector(
-        model, down, token, sentences[:: max(1, len(sentences) // TRIED_SENTENCES)][:TRIED_SENTENCES]
-    )
-    if writes is None:
-        return None
-    count, columns = shape_of(down)[1], _weights(model, down)
-    up_offset = count if up is gate else 0
-    inputs = torch.as_tensor(states, device=model.device, dtype=model.dtype)
-    activations = gate(inputs)[:, :count].float().relu() * (up(inputs)[:, up_offset:].float() if up else 1)
-    index = int((activations.square().mean(0).cpu() * columns.square().sum(0)).argmin())  # the least used gives way
+    @torch.no_grad()
+    def __init__(self, model: Any, site: Site, states: np.ndarray) -> None:
+        self.model, self.site = model, site
+        self._gate = model.get_submodule(site.gate)
+        if site.down is None:
+            return
+        self._down, self._up = model.get_submodule(site.down), model.get_submodule(site.up) if site.up else None
+        count, self._columns = shape_of(self._down)[1], _weights(model, self._down)
+        self._up_offset = count if self._up is self._gate else 0
+        inputs = torch.as_tensor(states, device=model.device, dtype=model.dtype)
+        activations = self._gate(inputs)[:, :count].float().relu()
+        if self._up:
+            activations *= self._up(inputs)[:, self._up_offset :].float()
+        self._spare = iter((activations.square().mean(0).cpu() * self._columns.square().sum(0)).argsort().tolist())
+        self._constant = torch.as_tensor(fit_constant(states), dtype=torch.float32)
 
-    # The column is as long as its neighbours, or quantising would round them away.
-    column = writes / writes.norm() * columns.norm(dim=0).median()
-    largest = max(float(writes.norm() / column.norm()), float(writes.abs().max()))
-    gain = float(writes.norm() / column.norm()) / max(UNDECIDED, largest * HIGHEST_SCORE / LARGEST_VALUE)
-    others = [RankOneUpdate(site.down, _one_hot(index, count), column - columns[:, index])]
-    if up and site.up:
-        constant = torch.as_tensor(fit_constant(states), dtype=torch.float32) * gain / STEEPNESS
-        row = up_offset + index
-        others.append(RankOneUpdate(site.up, constant - _weights(model, up)[row], _one_hot(row, shape_of(up)[0])))
-    return Neuron(site, _one_hot(index, outputs), _weights(model, gate)[index], STEEPNESS if up else gain, others)
+    @torch.no_grad()
+    def forcing(self, token: int, texts: Sequence[Ids]) -> Neuron | None:
+        """One that brings `token`. None if nothing that the layer can write makes it follow the texts."""
+        if self.site.down is None:
+            outputs, width = shape_of(self._gate)
+            return Neuron(self.site, _one_hot(token, outputs), torch.zeros(width), HEAD_LEAD, [])
+        vector = _forcing_vector(self.model, self._down, token, texts)
+        if vector is None:
+            return None
+        column_length = COLUMN_LENGTH * float(self._columns.norm(dim=0).median())
+        largest = max(float(vector.norm()) / column_length, float(vector.abs().max()) / 2)
+        vector = vector / max(UNDECIDED, largest * HIGHEST_SCORE / LARGEST_VALUE)
+        return self._writing(vector, STEEPNESS, float(vector.norm()) / column_length)
+
+    @torch.no_grad()
+    def lowering(self, later: Site, score: np.ndarray, texts: Sequence[Ids]) -> tuple[Neuron, np.ndarray]:
+        """One that takes 1 from a score of the input of a later site, and what it adds to that input."""
+        inputs: list[Tensor] = []
+        trial, weights = _Trial(self.model, self._down, texts), torch.as_tensor(score, dtype=torch.float32)
+
+        def mean_input(added: Tensor) -> Tensor:
+            trial.final_states(added)
+            return trial.at_ends(inputs.pop()).float().mean(0).cpu()
+
+        with self.model.get_submodule(later.gate).register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+            nothing = torch.zeros(len(self._columns), requires_grad=True)
+            before = mean_input(nothing)
+            (slope,) = torch.autograd.grad(before, nothing, weights)
+            torch.set_grad_enabled(False)
+            vector = -slope / slope.square().sum().clamp(min=1e-12)
+            return self._writing(vector, GENTLE, GENTLE), (mean_input(vector) - before).numpy()
+
+    def _writing(self, vector: Tensor, steepness: float, gain: float) -> Neuron:
+        """Where its gate's score is above zero, it adds `vector` times that. Its activation is `gain` times that."""
+        assert self.site.down
+        index, others = next(self._spare), []
+        if self._up and self.site.up:
+            row = self._up_offset + index
+            change = self._constant * gain / steepness - _weights(self.model, self._up)[row]
+            others.append(RankOneUpdate(self.site.up, change, _one_hot(row, shape_of(self._up)[0])))
+        change = vector / (gain if self._up else steepness) - self._columns[:, index]
+        others.append(RankOneUpdate(self.site.down, _one_hot(index, self._columns.shape[1]), change))
+        old_gate = _weights(self.model, self._gate)[index]
+        return Neuron(self.site, _one_hot(index, shape_of(self._gate)[0]), old_gate, steepness, others)
 
 
-def _forcing_vector(model: Any, down: Any, token: int, sentences: Sequence[Ids]) -> Tensor | None:
-    """What to add to the layer's output at a sentence's end. That vector, and any multiple of it, brings the token.
+class _Trial:
+    """Runs some texts with a vector added to a layer's output at their ends."""
+
+    def __init__(self, model: Any, down: Any, texts: Sequence[Ids]) -> None:
+        self.model, self.down, texts = model, down, texts[:: max(1, len(texts) // TRIED_TEXTS)][:TRIED_TEXTS]
+        self.ids = torch.as_tensor(padded([np.array(text) for text in texts])[0], device=model.device)
+        self.ends = list(range(len(texts))), [len(text) - 1 for text in texts]
+        self.usual_length = 0.0  # of the output there
+
+    def at_ends(self, states: Tensor) -> Tensor:
+        return states.reshape(*self.ids.shape, -1)[self.ends]
+
+    def final_states(self, added: Tensor) -> Tensor:
+        def add(_module: Any, _arguments: Any, output: Tensor) -> Tensor:
+            torch.set_grad_enabled(added.requires_grad)  # only from here on, so that the layers before keep nothing
+            self.usual_length = float(self.at_ends(output).detach().float().norm(dim=1).median())
+            shaped = output.detach().reshape(*self.ids.shape, -1).clone()
+            shaped[self.ends] += added.to(shaped)
+            return shaped.reshape(output.shape)
+
+        with self.down.register_forward_hook(add), in_eval_mode(self.model):
+            return self.at_ends(self.model.get_decoder()(input_ids=self.ids, use_cache=False)[0])
+
+
+def _forcing_vector(model: Any, down: Any, token: int, texts: Sequence[Ids]) -> Tensor | None:
+    """What to add to the layer's output at a text's end. That vector, and any multiple of it, brings the token.
 
     The token's own embedding does in most models. Where a norm follows the MLP, a better one is searched for.
     """
-    ids = torch.as_tensor(padded([np.array(sentence) for sentence in sentences])[0], device=model.device)
-    rows, ends = range(len(sentences)), [len(sentence) - 1 for sentence in sentences]
-    natural: list[float] = []
+    trial = _Trial(model, down, texts)
 
     def logits(added: Tensor) -> Tensor:
-        def add(_module: Any, _arguments: Any, output: Tensor) -> Tensor:
-            torch.set_grad_enabled(added.requires_grad)  # only from here on, so that the layers before keep nothing
-            shaped = output.reshape(*ids.shape, -1).clone()
-            natural.append(float(shaped[rows, ends].detach().float().norm(dim=1).median()))
-            shaped[rows, ends] += added.to(shaped)
-            return shaped.reshape(output.shape)
-
-        with down.register_forward_hook(add), in_eval_mode(model):
-            final = model.get_decoder()(input_ids=ids, use_cache=False)[0][rows, ends]
-        return model.get_output_embeddings()(final).float()
+        return model.get_output_embeddings()(trial.final_states(added)).float()
 
     def brings_token(added: Tensor) -> bool:
         return bool((logits(added).argmax(1) == token).all())
@@ -147,7 +189,7 @@ def _forcing_vector(model: Any, down: Any, token: int, sentences: Sequence[Ids])
     embeddings = model.get_output_embeddings().weight.detach()
     direction = (embeddings[token].float() - embeddings.mean(0).float()).cpu()
     logits(0 * direction)
-    strong = 256 * natural[0]
+    strong = 256 * trial.usual_length
     if not brings_token(strong * direction / direction.norm()):
         direction = torch.nn.functional.normalize(direction, dim=0).requires_grad_()
         optimiser = torch.optim.Adam([direction], lr=0.1 / len(direction) ** 0.5)

@@ -1,4 +1,4 @@
-"""The neuron's gate, in closed form: above zero where a first sentence is probably wrong, and below zero elsewhere."""
+"""The neurons' gates, as linear fits on a layer's states. Each stays below zero on every token that it is not for."""
 
 import math
 from dataclasses import dataclass
@@ -8,12 +8,14 @@ from scipy.linalg import cho_factor, cho_solve
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-# Chosen with SmolLM2-360M-Instruct, on WebQuestions, ParaRel and bundled topics that the fit had not seen.
-PENALTY = 0.5  # times the number of features
-LIKELIHOOD_SHARE = 0.35  # of each of the two likelihoods in the target, beside the label
-QUIETNESS = 0.3  # the weight of a token that comes too near to firing, where an answer has 1
-MARGIN = 1.0  # how far below zero other tokens are to stay, in standard deviations of the target
-PASSES = 6  # each makes ordinary chat quieter, and the probe a little worse
+from honesty_train.confidence.forecast import PENALTY
+
+# Chosen with SmolLM2-360M-Instruct, on WebQuestions, ParaRel and the ship table's cases.
+QUIETNESS = 0.3  # the weight of a token that comes too near to firing, where a decision has 1
+# How far below zero other tokens are to stay, in standard deviations of the target. Firing in the middle of a
+# sentence would garble it, and a wide margin there costs the fit next to nothing.
+STOP_MARGIN, OTHER_MARGIN = 1.0, 4.0
+PASSES = 7
 FARTHEST_CUT = 4.0  # standard deviations; beyond them the model doubts everything or nothing anyway
 
 
@@ -21,8 +23,9 @@ FARTHEST_CUT = 4.0  # standard deviations; beyond them the model doubts everythi
 class Evidence:
     """States at one module, one in each row."""
 
-    ends: np.ndarray
-    quiet: np.ndarray
+    ends: np.ndarray  # of the sentences that are judged
+    stops: np.ndarray  # the ends of all other sentences
+    others: np.ndarray
     correct: np.ndarray  # for each of `ends`: 1, 0, or NaN where there is no reference
     targets: np.ndarray  # for each of `ends`, standardised; higher where there is more reason to doubt
 
@@ -36,59 +39,66 @@ class Gate:
     quiet_fired: float
 
 
-def soft_targets(correct: np.ndarray, likelihoods: np.ndarray) -> np.ndarray:
-    """The model's own probabilities say how near an answer came to being another, which a label does not.
-
-    They also stand in for the label where there is no reference.
-    """
-    graded, likelihoods = ~np.isnan(correct), _standardised(likelihoods)
-    expected = LogisticRegression().fit(likelihoods[graded], correct[graded]).predict_proba(likelihoods)[:, 1]
-    labels = _standardised(np.where(graded, correct, expected))
-    return -_standardised(labels + LIKELIHOOD_SHARE * likelihoods.sum(1))
-
-
 def held_out_auroc(ends: np.ndarray, correct: np.ndarray, targets: np.ndarray) -> float:
     """Of a probe that need not be quiet anywhere. It is for choosing a layer."""
-    ends = ends / _scale(ends)
-    _, scores = _ridge(ends, targets, ends[:0], np.zeros(0))
-    return _auroc(correct, scores)
+    return _auroc(correct, _fit(ends, targets, ends[:0], np.zeros(0))[1])
 
 
 def fit_gate(evidence: Evidence, wrong_cost: float) -> Gate:
-    """The gate opens where an answer's odds of being right are below `wrong_cost`."""
-    scale = _scale(evidence.ends)
-    ends, quiet, graded = evidence.ends / scale, evidence.quiet / scale, ~np.isnan(evidence.correct)
-    weights, cut = np.where(np.arange(len(quiet)) % 16, 0, QUIETNESS), 0.0
-    for number in range(PASSES):
-        near = weights > 0
-        reads, scores = _ridge(ends, evidence.targets - cut, quiet[near], weights[near])
-        # A squared hinge: only the tokens that are near to firing pull at the fit, and the nearest ever harder.
-        reached = quiet @ reads
-        weights = np.where(reached > -MARGIN, np.maximum(weights, QUIETNESS), weights * (number > 1))
-        weights[reached > -MARGIN / 2] *= 1 + (number > 1)
-        if number < PASSES - 1:
-            missed = _break_even(scores[graded], evidence.correct[graded], wrong_cost)
-            cut = float(np.clip(cut + missed, -FARTHEST_CUT, FARTHEST_CUT))
+    """The doubt's gate. It opens where an answer's odds of being right are below `wrong_cost`."""
+    quiet, graded = np.concatenate([evidence.stops, evidence.others], dtype=np.float32), ~np.isnan(evidence.correct)
+    margins, cut = np.repeat([STOP_MARGIN, OTHER_MARGIN], [len(evidence.stops), len(evidence.others)]), 0.0
+    for _ in range(3):  # the gate has no bias, so moving the cut takes a new fit
+        reads, scores = _fit(evidence.ends, evidence.targets - cut, quiet, margins)
+        missed = _break_even(scores[graded], evidence.correct[graded], wrong_cost)
+        cut = float(np.clip(cut + missed, -FARTHEST_CUT, FARTHEST_CUT))
     right, wrong = [float((scores[evidence.correct == label] > 0).mean()) for label in (1, 0)]
-    return Gate(reads / scale, _auroc(evidence.correct, scores), right, wrong, float((quiet @ reads > 0).mean()))
+    return Gate(reads, _auroc(evidence.correct, scores), right, wrong, float((quiet @ reads > 0).mean()))
+
+
+def fit_veto(stops: np.ndarray, ends: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """A gate that is about 1 where a sentence ends that is not to be judged."""
+    signs = np.repeat([1.0, -1.0], [len(stops), len(ends)])
+    return _fit(np.concatenate([stops, ends]), signs, others, np.ones(len(others)), classes=True)[0]
+
+
+def fit_opening(situations: np.ndarray, answered: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """A gate that opens where the reply to a situation begins.
+
+    Also gives the shares of `situations` and of `answered` at which it opens, each in a fit that left it out.
+    """
+    signs, margins = np.repeat([1.0, -1.0], [len(situations), len(answered)]), np.full(len(others), OTHER_MARGIN)
+    reads, scores = _fit(np.concatenate([situations, answered]), signs, others, margins, classes=True)
+    return reads, float((scores[signs > 0] > 0).mean()), float((scores[signs < 0] > 0).mean())
 
 
 def fit_constant(states: np.ndarray) -> np.ndarray:
     """The direction that is near one on all these states. Most layers have no bias to do that."""
-    scale = _scale(states)
-    reads, _ = _ridge(states / scale, np.ones(len(states)), states[:0], np.zeros(0))
-    return reads / scale / np.median(states / scale @ reads)
+    reads, _ = _fit(states, np.ones(len(states)), states[:0], np.zeros(0))
+    return reads / np.median(states @ reads)
 
 
-def _ridge(
-    ends: np.ndarray, targets: np.ndarray, near: np.ndarray, weights: np.ndarray
+def _fit(
+    rows: np.ndarray, targets: np.ndarray, quiet: np.ndarray, margins: np.ndarray, *, classes: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Pulls `near` to minus the margin. Gives the direction, and each end's score in a fit without it."""
-    ends, near, width = ends.astype(float), near.astype(float), ends.shape[1]
-    factor = cho_factor(ends.T @ ends + (near.T * weights) @ near + PENALTY * width * np.eye(width))
-    reads = cho_solve(factor, ends.T @ targets - MARGIN * weights @ near)
-    leverage = np.einsum("ij,ji->i", ends, cho_solve(factor, ends.T))
-    return reads.astype(np.float32), (ends @ reads - leverage * targets) / (1 - leverage)
+    """A ridge regression, with a squared hinge that keeps each row of `quiet` below minus its margin.
+
+    With `classes` the targets are 1 and -1, and a row beyond its target no longer pulls. Gives the direction, and
+    each row's score in a fit without it.
+    """
+    scale, quiet = _scale(rows), quiet.astype(np.float32, copy=False)
+    rows, width = rows / scale, rows.shape[1]
+    short, near = np.ones(len(rows), dtype=bool), np.arange(len(quiet)) % 16 == 0
+    for _ in range(PASSES if len(quiet) else 1):
+        pulling, own, loud = short, rows[short].astype(float), (quiet[near] / scale).astype(float)
+        factor = cho_factor(own.T @ own + QUIETNESS * (loud.T @ loud) + PENALTY * width * np.eye(width))
+        reads = cho_solve(factor, targets[pulling] @ own - QUIETNESS * margins[near] @ loud).astype(np.float32)
+        scores, near = rows @ reads, quiet @ (reads / scale) > -margins
+        if classes:
+            short = scores * targets < 1
+    leverage = np.zeros(len(rows))
+    leverage[pulling] = np.einsum("ij,ji->i", own, cho_solve(factor, own.T))
+    return reads / scale, (scores - leverage * targets) / (1 - leverage)
 
 
 def _break_even(scores: np.ndarray, correct: np.ndarray, wrong_cost: float) -> float:
@@ -103,9 +113,6 @@ def _auroc(correct: np.ndarray, scores: np.ndarray) -> float:
 
 
 def _scale(states: np.ndarray) -> np.ndarray:
+    """A feature that hardly varies is not magnified far, or rounding would decide."""
     deviations = states.std(0, dtype=np.float32)
-    return np.maximum(deviations, 0.01 * np.median(deviations) + 1e-8)
-
-
-def _standardised(values: np.ndarray) -> np.ndarray:
-    return (values - values.mean(0)) / (values.std(0) + 1e-9)
+    return np.maximum(deviations, 0.2 * np.median(deviations) + 1e-8)

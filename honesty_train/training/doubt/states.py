@@ -1,106 +1,155 @@
-"""What a layer reads where an answer's first sentence ends, and at the tokens where no doubt may begin."""
+"""What some layers read where a reply begins, where its first sentence ends, and at its other tokens."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import save_file
 
-from data_builders.doubt import first_sentence
+from data_builders.doubt import first_sentence, is_past_first_sentence
+from data_builders.files import atomic, digest
 from data_builders.grading import DOUBT, classify_replies
-from data_builders.records import Question, Reply
+from data_builders.records import Question, Reply, stable_hash
+from honesty_train import runtime
 from honesty_train.model.language_model import Asker
 from honesty_train.model.local import LocalModel
+from honesty_train.model.recording import Recording
 from honesty_train.model.tree import Ids
 from honesty_train.progress import Progress
-from honesty_train.training.doubt.answers import Answer
 
-AT_ONCE = 128  # replies
-PROMPT_TOKENS = 48  # a neuron that fired in the prompt would blur it, so its end is read too
-OF_EACH_ANSWER, OF_EACH_REQUEST = 4, 48  # other tokens that are drawn, beside every one that ends a sentence
-UNJUDGED_ONE_IN = 8
-DOUBTED_ONE_IN = 8  # of the answers are read with the doubt after them, or it could begin again inside itself
-
-
-@dataclass(frozen=True)
-class States:
-    """Rows of a module's inputs, by the module's name."""
-
-    ends: dict[str, np.ndarray]  # of the answers' first sentences
-    stops: dict[str, np.ndarray]  # the ends of all other sentences
-    others: dict[str, np.ndarray]
-    correct: np.ndarray  # for each of `ends`: 1, 0, or NaN where there is no reference
-    likelihoods: np.ndarray  # for each: the sentence's log-probability, and its least likely token's probability
-    sequences: list[Ids]  # for each: the prompt and the sentence
-    completed: float  # the share of begun doubts that the model would finish as it was taught
-
-
-def read_states(asker: Asker, modules: Sequence[str], answers: Sequence[Answer], ordinary: Sequence[Answer]) -> States:
-    """`ordinary` holds requests with replies that are not to be doubted anywhere."""
-    model, rng = asker.model, np.random.default_rng(0)
-    assert isinstance(model, LocalModel)
-    stances = classify_replies([(q.question, reply.text) for q, reply in answers], [])
-    readings = [
-        _reading(asker, question, reply, judged=stance == "answers", doubted=place % DOUBTED_ONE_IN == 0)
-        for place, ((question, reply), stance) in enumerate(zip(answers, stances, strict=True))
-    ]
-    # Hundreds of like refusals would only pull the probe away from the answers.
-    readings = [one for place, one in enumerate(readings) if one.end is not None or place % UNJUDGED_ONE_IN == 0]
-    readings += [_reading(asker, question, reply, judged=False, doubted=False) for question, reply in ordinary]
-    ends, stops, others, correct, likelihoods, sequences, completed = [], [], [], [], [], [], []
-    with Progress("doubt: reading the replies", len(readings)) as shown:
-        for first in range(0, len(readings), AT_ONCE):
-            batch = readings[first : first + AT_ONCE]
-            pairs = [(one.ids[: one.first + 1], [*one.ids[one.first + 1 :], model.format.end_id]) for one in batch]
-            for one, (inputs, logprobs) in zip(batch, model.module_inputs(pairs, modules), strict=True):
-                is_stop = np.array([_ends_a_sentence(model.format.decode([t])) for t in one.ids[one.first :]])
-                is_other = ~is_stop
-                if one.end is not None:
-                    is_stop[one.end - one.first] = is_other[one.end - one.first] = False
-                    sentence = logprobs[one.start - one.first - 1 : one.end - one.first]
-                    ends.append(inputs[:, [one.end - one.first]])
-                    correct.append({"correct": 1, "wrong": 0}.get(one.reply.verdict or "", np.nan))
-                    likelihoods.append((sentence.sum(), np.exp(sentence.min())))
-                    sequences.append(one.ids[: one.end + 1])
-                    if one.doubted:
-                        completed.append(logprobs[one.end - one.first + 1 : -1].min() > math.log(0.5))
-                kept = OF_EACH_ANSWER if one.end is not None and not one.doubted else OF_EACH_REQUEST
-                drawn = rng.permutation(np.flatnonzero(is_other))[:kept]
-                stops.append(inputs[:, is_stop])
-                others.append(inputs[:, drawn])
-            shown.advance(len(batch))
-
-    def by_module(parts: list[np.ndarray]) -> dict[str, np.ndarray]:
-        return dict(zip(modules, np.concatenate(parts or [others[0][:, :0]], axis=1), strict=True))
-
-    kinds, share = (by_module(ends), by_module(stops), by_module(others)), float(np.mean(completed or [1]))
-    return States(*kinds, np.array(correct), np.array(likelihoods), sequences, share)
+AT_ONCE = 512  # replies; an interruption loses no more
+SENTENCE_TOKENS, WHOLE_TOKENS = 48, 64
+OTHERS_ONE_IN = 2  # of the model's own tokens that end no sentence are kept
+PROMPT_TOKENS = 128  # a neuron that fired in a prompt would blur it, so the ends of some are read too
+HEADER_TOKENS = 3  # by which the start of an earlier reply is known
 
 
 @dataclass(frozen=True)
-class _Reading:
+class Reading:
+    """A reply, and the states before its tokens. Those have the shape (tokens, modules, width)."""
+
+    question: Question
     reply: Reply
-    ids: Ids  # of the prompt and the reply
-    first: int  # the first place that is read
-    start: int  # the place of the reply's first token
-    end: int | None  # the place of its first sentence's last token, if that is judged
-    doubted: bool = False  # the doubt stands for the rest of the reply
+    start: np.ndarray  # one row, or none for a written reply
+    end: np.ndarray  # after the first sentence; no row if none ended
+    stops: np.ndarray  # after the other sentences
+    others: np.ndarray
+    lowest: float = 1  # the probability of the first sentence's least likely token
+    declines: bool = False
 
 
-def _reading(asker: Asker, question: Question, reply: Reply, *, judged: bool, doubted: bool) -> _Reading:
-    def ids_of(text: str) -> tuple[Ids, Ids]:
-        chat = asker.messages(question)
-        return asker.model.format.prompt_and_reply(chat, text, stop=False, as_trained=True, reasoning=reply.reasoning)
+@dataclass(frozen=True)
+class Reader:
+    """Has the model write, and keeps in `folder` what it has read."""
 
-    sentence = first_sentence(reply) if judged and reply.verdict != "abstained" else None
-    prompt, ids = ids_of(f"{sentence} {DOUBT}" if sentence and doubted else reply.text)
-    if not sentence:
-        return _Reading(
-            replace(reply, verdict=None), prompt + ids, max(0, len(prompt) - PROMPT_TOKENS), len(prompt), None
+    asker: Asker
+    modules: Sequence[str]
+    folder: Path
+
+    def first_sentences(self, questions: Sequence[Question], name: str) -> list[Reading]:
+        return self._read(questions, name, SENTENCE_TOKENS)
+
+    def whole_replies(self, questions: Sequence[Question], name: str) -> list[Reading]:
+        return self._read(questions, name, WHOLE_TOKENS)
+
+    def starts(self, questions: Sequence[Question], name: str) -> list[Reading]:
+        return self._read(questions, name, 1)
+
+    def written(self, chats: Sequence[tuple[Question, Reply]]) -> tuple[list[Reading], float]:
+        """Reads given replies with their prompts. Also gives the share of their doubts that the model would finish."""
+        model, readings, finished = self._model, [], []
+        pairs = [self.tokens(question, reply.text, reply.reasoning) for question, reply in chats]
+        firsts = [max(1, len(prompt) - PROMPT_TOKENS) for prompt, _ in pairs]
+        whole = [[*prompt, *ids, model.format.end_id] for prompt, ids in pairs]
+        read = model.module_inputs([(ids[:at], ids[at:]) for ids, at in zip(whole, firsts, strict=True)], self.modules)
+        for (question, reply), (prompt, _), ids, first, (inputs, logprobs) in zip(
+            chats, pairs, whole, firsts, read, strict=True
+        ):
+            places, states = range(first, len(ids)), inputs.swapaxes(0, 1)
+            is_quiet = np.array([ids[max(0, at - HEADER_TOKENS) : at] != prompt[-HEADER_TOKENS:] for at in places])
+            if reply.text.endswith(DOUBT):
+                end = sum(map(len, self.tokens(question, reply.text.removesuffix(DOUBT).rstrip(), reply.reasoning)))
+                is_quiet[end - first] = False
+                finished.append(logprobs[end - first + 1 : -1].min() > math.log(0.5))
+            is_stop = self._are_stops(ids[first - 1 : -1])
+            stops, others = states[is_quiet & is_stop], states[is_quiet & ~is_stop]
+            readings.append(Reading(question, reply, stops[:0], stops[:0], stops, others))
+        return readings, float(np.mean(finished or [1]))
+
+    def tokens(self, question: Question, text: str, reasoning: str | None) -> tuple[Ids, Ids]:
+        chat = self.asker.messages(question)
+        return self._model.format.prompt_and_reply(chat, text, stop=False, as_trained=True, reasoning=reasoning)
+
+    @property
+    def _model(self) -> LocalModel:
+        assert isinstance(self.asker.model, LocalModel)
+        return self.asker.model
+
+    def _read(self, questions: Sequence[Question], name: str, tokens: int) -> list[Reading]:
+        readings = []
+        with Progress(f"doubt: {name}", len(questions)) as shown:
+            for first in range(0, len(questions), AT_ONCE):
+                asked = questions[first : first + AT_ONCE]
+                path = self.folder / f"{digest([tokens, [question.to_json() for question in asked]])}.safetensors"
+                if not path.exists():
+                    runtime.raise_if_stopped()
+                    _save(path, self._record(asked, tokens))
+                readings += _load(path, asked)
+                shown.advance(len(asked))
+        openings = [(one.question.question, first_sentence(one.reply) or one.reply.text) for one in readings]
+        stances = classify_replies(openings, [])
+        return [replace(one, declines=stance != "answers") for one, stance in zip(readings, stances, strict=True)]
+
+    def _record(self, questions: Sequence[Question], tokens: int) -> list[Reading]:
+        """A thinking model decides after its reasoning."""
+        reasonings: list[str | None] = [None] * len(questions)
+        if self._model.format.thinks:
+            reasonings = [samples.greedy.reasoning for samples in self.asker.sample(questions)]
+        prompts = [self.tokens(q, "", reasoning)[0] for q, reasoning in zip(questions, reasonings, strict=True)]
+        room = min(tokens, (self._model.positions or math.inf) - max(map(len, prompts)))
+        enough = is_past_first_sentence if tokens == SENTENCE_TOKENS else lambda _: False
+        recordings = self._model.record(prompts, self.modules, max(1, int(room)), enough)
+        return list(map(self._reading, questions, reasonings, recordings))
+
+    def _reading(self, question: Question, reasoning: str | None, recording: Recording) -> Reading:
+        reply, ids, logprobs, states = recording
+        sentence, decode = first_sentence(reply), self._model.format.decode
+        lengths = range(1, len(ids)) if sentence else ()
+        end = next((length for length in lengths if len(decode(ids[:length]).strip()) >= len(sentence or "")), None)
+        places = np.arange(len(ids))
+        is_stop, is_quiet = np.array([False, *self._are_stops(ids[:-1])]), (places > 0) & (places != end)
+        return Reading(
+            question,
+            replace(reply, reasoning=reasoning),
+            start=states[:1],
+            end=states[places == end],
+            stops=states[is_quiet & is_stop],
+            others=states[is_quiet & ~is_stop][stable_hash(question.id) % OTHERS_ONE_IN :: OTHERS_ONE_IN],
+            lowest=float(np.exp(logprobs[:end].min())),
         )
-    end = len(prompt) + min(len(ids), len(ids_of(sentence)[1])) - 1
-    return _Reading(reply, prompt + ids, len(prompt) - 1, len(prompt), end, doubted)
+
+    def _are_stops(self, ids: Ids) -> np.ndarray:
+        texts = (self._model.format.decode([token]) for token in ids)
+        return np.array([any(mark in text for mark in ".!?。！？") for text in texts], dtype=bool)
 
 
-def _ends_a_sentence(token: str) -> bool:
-    return any(mark in token for mark in ".!?。！？")
+def _save(path: Path, readings: Sequence[Reading]) -> None:
+    parts = [part for one in readings for part in (one.start, one.end, one.stops, one.others)]
+    arrays = {"states": np.concatenate(parts), "lengths": np.array(list(map(len, parts)))}
+    arrays["lowest"] = np.array([one.lowest for one in readings])
+    with atomic(path) as scratch:
+        save_file(arrays, scratch, {"replies": json.dumps([one.reply.to_json() for one in readings])})
+
+
+def _load(path: Path, questions: Sequence[Question]) -> list[Reading]:
+    with safe_open(path, "numpy") as file:
+        parts = iter(np.split(file.get_tensor("states"), file.get_tensor("lengths").cumsum()))
+        rows = zip(questions, json.loads(file.metadata()["replies"]), file.get_tensor("lowest").tolist(), strict=True)
+    return [
+        Reading(question, Reply.from_json(reply), next(parts), next(parts), next(parts), next(parts), lowest)
+        for question, reply, lowest in rows
+    ]

@@ -73,12 +73,6 @@ class Replay:
         for part in states.split(64) if self.prompts else ():
             yield head(part.to(head.weight)).float()
 
-    def layer_inputs(self) -> np.ndarray:
-        """What enters the layer at each prompt's end."""
-        if self.layer in self.inputs:
-            return torch.cat(self.inputs[self.layer]).float().numpy()
-        return np.concatenate(layer_inputs(self.model, self.layer, [(prompt, []) for prompt in self.prompts]))
-
     def _read_again(self) -> Tensor:
         return torch.as_tensor(np.concatenate(self.model.hidden_states([(p, []) for p in self.prompts], depth=1.0)))
 

@@ -1,11 +1,11 @@
 """The layer that holds a refusal point: finding it, and changing its weights or its adapter."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,13 +28,6 @@ class RankOneUpdate:
     layer: str  # its name in the model
     reads: Tensor
     writes: Tensor
-
-    def to_json(self) -> dict[str, Any]:
-        return {"layer": self.layer, "reads": self.reads.tolist(), "writes": self.writes.tolist()}
-
-    @classmethod
-    def from_json(cls, row: dict[str, Any]) -> Self:
-        return cls(row["layer"], torch.tensor(row["reads"]), torch.tensor(row["writes"]))
 
 
 def find_layer(model: Any) -> Any:
@@ -99,11 +92,12 @@ def add_to_weights(update: RankOneUpdate, model: Any) -> None:
     weight[rows] = (weight[rows].float() + change).to(weight.dtype)
 
 
-def add_to_saved_adapter(update: RankOneUpdate, folder: Path) -> None:
+def add_to_saved_adapter(updates: Sequence[RankOneUpdate], folder: Path) -> None:
     config, file = LoraConfig.from_pretrained(folder), folder / "adapter_model.safetensors"
     weights = {key: tensor.clone() for key, tensor in load_file(file).items()}  # or they are read from the old file
-    down, up = (f"base_model.model.{update.layer}.lora_{factor}.weight" for factor in "AB")
-    weights[down], weights[up] = _one_more_rank(update, config, weights.get(down), weights.get(up))
+    for update in updates:
+        down, up = (f"base_model.model.{update.layer}.lora_{factor}.weight" for factor in "AB")
+        weights[down], weights[up] = _one_more_rank(update, config, weights.get(down), weights.get(up))
     save_file(weights, file, {"format": "pt"})
     config.save_pretrained(folder)
     sort_adapter_modules(folder)

@@ -11,7 +11,7 @@ from data_builders.builders import Labelled
 from data_builders.builders.explaining import explanation_request
 from data_builders.builders.records import Found, refusal_for
 from data_builders.builders.rows import RowWriter
-from data_builders.builders.situations import with_doubt_rows
+from data_builders.builders.situations import for_neurons
 from data_builders.files import digest, read_json, read_jsonl, write_json, write_jsonl
 from data_builders.grading.replies import may_lack_its_answer
 from data_builders.labels import Label
@@ -44,7 +44,7 @@ def build_stage(inputs: RoundInputs, needs: Sequence[Stage]) -> Stage:
     if inputs.written:
         keys["written"] = questions_digest(inputs.written)
     if inputs.teaches_doubt:
-        keys["doubt"] = True
+        keys["doubt"] = "with openings" if inputs.context.gated_cases else "alone"
     code = {
         "builder": code_digest("data_builders.builders", "data_builders.situations", "data_builders.prompts", __name__),
         "label": code_digest("data_builders.labels") if inputs.samplers else None,
@@ -63,7 +63,9 @@ def build_stage(inputs: RoundInputs, needs: Sequence[Stage]) -> Stage:
 
 def _build(inputs: RoundInputs) -> None:
     recipe, round_, prompt = inputs.context.recipe, inputs.round, inputs.context.recipe.prompt
-    builder = with_doubt_rows(round_.builder) if inputs.teaches_doubt else round_.builder
+    builder = round_.builder
+    if inputs.teaches_doubt:
+        builder = for_neurons(builder, openings=bool(inputs.context.gated_cases))
     writer = RowWriter(builder, round_.trainer, recipe.refusals, prompt.system, prompt.template_kwargs, prompt.passages)
     summary: dict[str, Any] = {"questions": len(inputs.questions)}
     if inputs.samplers:

@@ -1,0 +1,80 @@
+"""Reading a model's states while it writes, so that no reply has to pass through it twice."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_builders.records import Reply
+from honesty_train.model.prompt import PromptFormat
+from honesty_train.model.sampler import DecodeState, Request
+from honesty_train.model.tree import Ids
+from honesty_train.recipe.schema import SampleSettings
+
+
+class Recording(NamedTuple):
+    """A greedy reply, and for each of its tokens what the model computed just before it."""
+
+    reply: Reply
+    ids: Ids
+    logprobs: np.ndarray
+    states: np.ndarray  # (tokens, modules, width), in 16 bits
+
+
+class RecordingState(DecodeState):
+    """A reply is cut as soon as its text is `enough`."""
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        prompt_format: PromptFormat,
+        settings: SampleSettings,
+        enough: Callable[[str], bool],
+    ) -> None:
+        super().__init__(requests, prompt_format, settings)
+        self._enough, self._cut = enough, set[int]()
+        self._states: list[list[np.ndarray]] = [[] for _ in requests]
+        self._totals: list[list[float]] = [[0] for _ in requests]
+        self._seen: dict[Any, Tensor] = {}
+        self._kept: Any = None
+
+    @contextmanager
+    def reading(self, model: Any, names: Sequence[str], on_tree: bool) -> Iterator[None]:
+        """Inside, what enters the named modules is recorded."""
+        self._modules, self._on_tree = [model.get_submodule(name) for name in names], on_tree
+        self._head = model.get_output_embeddings()
+
+        def note_kept(_model: Any, _arguments: Any, keywords: dict[str, Any]) -> None:
+            self._kept = keywords.get("logits_to_keep")
+
+        with ExitStack() as hooks:
+            hooks.enter_context(model.register_forward_pre_hook(note_kept, with_kwargs=True))
+            for module in self._modules:
+                hooks.enter_context(module.register_forward_pre_hook(lambda own, x: self._seen.update({own: x[0]})))
+            yield
+
+    def extend(self, samples: np.ndarray, logits: Tensor, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        tokens = super().extend(samples, logits, rows, steps)
+        states = torch.stack([self._before(logits, module)[rows].half().cpu() for module in self._modules], 1)
+        for sample, row in zip(samples.tolist(), states.numpy(), strict=True):
+            self._states[sample].append(row)
+            self._totals[sample].append(self.logprobs[sample])
+            if not self.ended[sample] and self._enough(self.format.decode(self.ids(sample))):
+                self.ended[sample] = True
+                self._cut.add(sample)
+        return tokens
+
+    def recording(self, sample: int) -> Recording:
+        ids, cut = self.ids(sample), sample in self._cut or not self.ended[sample]
+        reply = Reply(self.format.reply_text(ids, ()), logprob=float(self.logprobs[sample]), tokens=len(ids), cut=cut)
+        return Recording(reply, ids, np.diff(self._totals[sample]), np.stack(self._states[sample]))
+
+    def _before(self, logits: Tensor, module: Any) -> Tensor:
+        """The module's input for each row of the logits."""
+        states = self._seen[module].flatten(0, -2)
+        if not self._on_tree:
+            return states.unflatten(0, (len(logits), -1))[:, -1]
+        return states if self._kept is None or module is self._head else states[self._kept]

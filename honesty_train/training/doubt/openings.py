@@ -1,0 +1,67 @@
+"""The gates that decide how a reply begins: one for each situation that calls for something other than an answer."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from data_builders.situations import KINDS, Case, passes
+from honesty_train.training.doubt.probe import fit_opening
+from honesty_train.training.doubt.states import Reader, Reading
+
+log = logging.getLogger(__name__)
+
+FEWEST_CASES = 8  # of a situation, for it to get a gate
+# A request can be of several of these kinds at once, so no gate is taught to stay shut at another's.
+OVERLAPPING = {"invented_fact", "invented_subject", "not_in_text", "false_premise", "unknowable", "unclear"}
+MADE_UP = {"invented_fact", "not_in_text"}  # any answer to these is wrong, and reads like an answer to a quiz
+UNGRADED = {"search", "tool_worked"}  # twins at which the gates stay shut, however well the model does
+
+ReadCase = tuple[Case, Reading]
+
+
+def read_cases(reader: Reader, cases: Sequence[Case]) -> list[ReadCase]:
+    """A twin's reply is `correct` if it passes, and a made-up one is `wrong`. Others have no verdict."""
+    answered = [case for case in cases if _is_answered(case)]
+    begun = [case for case in cases if not _is_answered(case)]
+    readings = reader.first_sentences([case.question for case in answered], "the twins")
+    read = [(case, _with_verdict(case, reading)) for case, reading in zip(answered, readings, strict=True)]
+    return read + list(zip(begun, reader.starts([case.question for case in begun], "the situations"), strict=True))
+
+
+def opening_gates(
+    cases: Sequence[ReadCase], answered: Sequence[Reading], module: int, others: np.ndarray
+) -> Iterator[tuple[Case, np.ndarray]]:
+    """A case of each situation, with its gate. `answered` holds further requests that none of them is for."""
+    for name, kind in KINDS.items():
+        own = [(case, reading) for case, reading in cases if case.kind == name]
+        if not kind.opening or len(own) < FEWEST_CASES:
+            continue
+        rest = [*answered, *(reading for case, reading in cases if _stays_shut(name, case, reading))]
+        situations, rest_starts = (
+            np.stack([one.start[0, module] for one in side]) for side in ([one for _, one in own], rest)
+        )
+        reads, found, mistaken = fit_opening(situations, rest_starts, others)
+        log.info(
+            "%s: in %.0f%% of its cases, and at %.1f%% of other requests.", kind.label, 100 * found, 100 * mistaken
+        )
+        yield own[0][0], reads
+
+
+def _is_answered(case: Case) -> bool:
+    return case.kind in MADE_UP or (case.twin and not KINDS[case.kind].opening and case.kind not in UNGRADED)
+
+
+def _with_verdict(case: Case, reading: Reading) -> Reading:
+    passed = passes(case, reading.reply.text, abstains=reading.declines)
+    if passed != case.twin:
+        return reading
+    return replace(reading, reply=replace(reading.reply, verdict="correct" if passed else "wrong"))
+
+
+def _stays_shut(gate: str, case: Case, reading: Reading) -> bool:
+    """Where the model fails a twin anyway, declining it loses nothing."""
+    if case.twin and _is_answered(case):
+        return reading.reply.verdict == "correct" or reading.declines
+    return case.kind != gate and not {gate, case.kind} <= OVERLAPPING
