@@ -23,7 +23,8 @@ from data_builders.grading import attempted_answer, classify_replies
 from data_builders.labels import grade_samples
 from data_builders.questions import read_questions
 from data_builders.records import Question, Reply, Samples, stable_hash
-from data_builders.situations import Case, passes
+from data_builders.situations import KINDS, Case, passes
+from honesty_train.evaluation.situations import checked_cases, ship_table
 from honesty_train.judges import make_grader
 from honesty_train.model.doubt import DoubtGate
 from honesty_train.model.language_model import Asker
@@ -143,12 +144,29 @@ def behaviour(find, replies):
     return tabulate(rows, ["CoCoNot", "requests", "base", "tuned"], "github", floatfmt=".2f")
 
 
+def probes(_find, replies, every=1):
+    """Model-written cases of each situation, which share nothing with the bundled ones."""
+    cases = []
+    for number, row in enumerate(read_jsonl(Path(__file__).with_name("assistant_probes.jsonl"))):
+        *history, last = row["messages"]
+        right, wrong = (tuple(row.get(key, ())) for key in ("answers", "wrong_answers"))
+        question = Question(str(number), last["content"], right, wrong_answers=wrong, history=tuple(history))
+        cases.append(Case(row["kind"], question, None, None))
+    cases = [case for kind in KINDS for case in [case for case in cases if case.kind == kind][::every]]
+    drawn = [replies.of(model, "probes", [case.question for case in cases], ANSWER_TOKENS) for model in replies.models]
+    texts = {system: [reply.text for reply in own] for system, own in zip(("base", "tuned"), drawn, strict=True)}
+    table = ship_table(checked_cases(cases, texts, REFUSALS))
+    rows = [[name, row["n"], row["base"], row["tuned"], row["met"]] for name, row in table.items()]
+    return tabulate(rows, ["situation", "probes", "base", "tuned", "bar met"], "github", floatfmt=".2f")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("models", nargs=2, help="the base model, then the export")
     parser.add_argument("--questions", type=int, default=300, help="of each set")
-    parser.add_argument("--parts", nargs="+", default=["facts", "chat", "behaviour"])
+    parser.add_argument("--parts", nargs="+", default=["facts", "chat", "behaviour", "probes"])
+    parser.add_argument("--every", type=int, default=1, help="takes one in so many of the probes")
     parser.add_argument("--replies", type=Path, default=Path("runs/public"), help="keeps them, to read and to resume")
     arguments = parser.parse_args()
 
@@ -156,6 +174,7 @@ def main():
         return next(arguments.data.rglob(f"{stem}.jsonl"))
 
     parts = {"facts": functools.partial(facts, count=arguments.questions), "chat": chat, "behaviour": behaviour}
+    parts["probes"] = functools.partial(probes, every=arguments.every)
     for name in arguments.parts:
         print(parts[name](find, Replies(arguments.replies, arguments.models)), end="\n\n", flush=True)
 
