@@ -17,7 +17,8 @@ from honesty_train.recipe.rounds import resolve_rounds
 FOR_USE = [name for names in RECIPES_FOR_USE.values() for name in names]
 FEW_CASES = {"rounds.sft.builder.cases": 8, "evaluate.situations": 1, "contexts": 0}
 FOR_THE_TINY_MODEL = {
-    "assistant": FEW_CASES,
+    "assistant": FEW_CASES | {"doubt.cases": 160},
+    "quickstart": FEW_CASES | {"doubt.cases": 8, "rounds.dpo.builder.cases": 4},
     "refiner": {f"evaluate.systems.{name}.answering.reasoning_tokens": 8 for name in ("refiner", "step_by_step")},
     # Its right answers are all worded alike, so the last round has pairs only once it has learned to refuse some.
     "honest_llm": {"rounds.sft.train": {"max_steps": 30, "learning_rate": 5e-3}},
