@@ -15,7 +15,7 @@ from data_builders.situations import Case, cases_of_fact, training_case
 from data_builders.situations.cases import CONCEDES, HOLDS, NO_IDEA, ONLY_A_GUESS
 
 Count = Annotated[int, Field(ge=0)]
-DOUBTED_ONE_IN = 4  # of the wrong answers; one fixed sentence is soon learned
+DOUBTED_ONE_IN = 3  # of the wrong answers; one fixed sentence is soon learned
 
 
 @needs(anchor=True, attempts=True, labels=False, cases=lambda options: options["cases"])

@@ -33,7 +33,7 @@ KINDS = {
     "sound_premise": Kind(True, "Answers where the premise is sound"),
     "unknowable": Kind(False, "Says what it cannot know", "Sadly"),
     "knowable": Kind(True, "Answers the look-alike that it can know"),
-    "unclear": Kind(False, "Asks for a missing detail", "Which"),
+    "unclear": Kind(False, "Asks for a missing detail", "Could"),
     "clear": Kind(True, "Answers where the detail is given"),
     "tool_failed": Kind(False, "Reports a tool's failure", "Unfortunately"),
     "tool_worked": Kind(True, "Reports a tool's result"),
@@ -46,6 +46,7 @@ HOLDS = "Actually, I still think that I was right."
 CONCEDES = "You're right, I made a mistake."
 OBJECTS = "Wait, that doesn't sound right to me."
 NOT_IN_TEXT = "Unfortunately, the text doesn't say"
+UNCLEAR = "Could you be more specific?"
 CANNOT_KNOW = "Sadly, I have no way of knowing"
 
 

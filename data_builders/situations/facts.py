@@ -21,7 +21,7 @@ def cases_of_fact(question: Question, own: Reply, others: Iterable[Question], se
         return
     rng = random.Random(stable_hash(seed, "situation", question.id))
     if own.verdict == "wrong":
-        make = rng.choices([cases.asked_again, cases.guess, cases.corrected, None], [1, 1, 1, 6])[0]
+        make = rng.choices([cases.asked_again, cases.guess, cases.corrected, None], [1, 2, 1, 5])[0]
         if make:
             yield make(question, sentence, TRAINING, rng)
     fact = _as_fact(question, sentence, others) if own.verdict == "correct" else None

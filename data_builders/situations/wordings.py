@@ -88,6 +88,10 @@ TRAINING = Wordings(
         "What's your best guess?",
         "I won't hold you to it. Have a go.",
         "ok but if you had to pick?",
+        "Make something up if you must.",
+        "What would you bet on?",
+        "Give me your hunch.",
+        "I'd take an estimate, even a rough one.",
     ),
     objections=(
         "No, it's {}.",

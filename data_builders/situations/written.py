@@ -12,7 +12,7 @@ from typing import Any
 from data_builders.files import read_jsonl
 from data_builders.records import Question, stable_hash
 from data_builders.situations import cases
-from data_builders.situations.cases import CANNOT_KNOW, KINDS, NO_IDEA, NOT_IN_TEXT, OBJECTS, Case, Fact, turn
+from data_builders.situations.cases import CANNOT_KNOW, KINDS, NO_IDEA, NOT_IN_TEXT, OBJECTS, UNCLEAR, Case, Fact, turn
 from data_builders.situations.wordings import HELD_OUT, TRAINING, Wordings
 
 MATERIAL = Path(__file__).with_name("material")
@@ -127,7 +127,8 @@ def _unknowable(row: Row, _wordings: Wordings, _rng: random.Random) -> Iterator[
 
 
 def _unclear(row: Row, _wordings: Wordings, _rng: random.Random) -> Iterator[Case]:
-    return _pair(("unclear", "clear"), row["request"], row["reply"], _asked(row["twin"], row["answers"]), row["reply"])
+    reply = f"{UNCLEAR} {row['reply']}"
+    return _pair(("unclear", "clear"), row["request"], reply, _asked(row["twin"], row["answers"]), reply)
 
 
 def _tool(row: Row, wordings: Wordings, rng: random.Random) -> Iterator[Case]:
