@@ -60,7 +60,7 @@ def _read(context: Context, settings: DoubtSettings, source: Path, pool: Sequenc
     from honesty_train.model.language_model import Asker  # these import torch, which takes seconds
     from honesty_train.model.loading import load_local
     from honesty_train.training.doubt.answers import graded_answers
-    from honesty_train.training.doubt.findings import save_findings
+    from honesty_train.training.doubt.fitting import fit_neurons
     from honesty_train.training.doubt.neuron import find_sites
     from honesty_train.training.doubt.openings import read_cases
     from honesty_train.training.doubt.states import Reader
@@ -77,7 +77,7 @@ def _read(context: Context, settings: DoubtSettings, source: Path, pool: Sequenc
     ordinary = reader.whole_replies(requests[: len(requests) // WHOLE_ONE_IN], "ordinary replies")
     ordinary += reader.first_sentences(requests[len(ordinary) :], "ordinary first sentences")
     with atomic_folder(context.run.doubt) as folder:
-        save_findings(folder, reader, answers, cases, ordinary)
+        fit_neurons(reader, answers, cases, ordinary).save(folder)
     shutil.rmtree(context.run.doubt_states)
 
 

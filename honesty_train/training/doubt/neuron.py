@@ -1,5 +1,6 @@
 """The places in a model's weights that can hold a gate, and the updates that make a neuron write what it is to."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,7 @@ HIGHEST_SCORE = 4.0
 COLUMN_LENGTH = 4  # times its neighbours'; a longer one would have them rounded away in quantising
 LARGEST_VALUE = 1e4  # that the neuron may put out, well within float16
 TRIED_TEXTS = 8
+HALVINGS = 7  # the most, of the strongest vector that is tried
 SEARCH_STEPS = 40
 HEAD_LEAD = 1000.0  # logits for each unit of the score
 
@@ -153,7 +155,7 @@ class _Trial:
     """Runs some texts with a vector added to a layer's output at their ends."""
 
     def __init__(self, model: Any, down: Any, texts: Sequence[Ids]) -> None:
-        self.model, self.down, texts = model, down, texts[:: max(1, len(texts) // TRIED_TEXTS)][:TRIED_TEXTS]
+        self.model, self.down, texts = model, down, sorted(texts[: 2 * TRIED_TEXTS], key=len)[:TRIED_TEXTS]
         self.ids = torch.as_tensor(padded([np.array(text) for text in texts])[0], device=model.device)
         self.ends = list(range(len(texts))), [len(text) - 1 for text in texts]
         self.usual_length = 0.0  # of the output there
@@ -200,14 +202,11 @@ def _forcing_vector(model: Any, down: Any, token: int, texts: Sequence[Ids]) -> 
                 loss = -logits(added).log_softmax(1)[:, token].mean()
                 (direction.grad,) = torch.autograd.grad(loss, direction)
             optimiser.step()
+        if not brings_token(strong * (direction / direction.norm()).detach()):
+            return None
     strongest = strong * (direction / direction.norm()).detach()
-    if not brings_token(strongest):
-        return None
-    for _ in range(8):
-        if not brings_token(strongest / 2):
-            break
-        strongest = strongest / 2
-    return strongest
+    halvings = bisect_left(range(1, HALVINGS + 1), True, key=lambda count: not brings_token(strongest / 2**count))
+    return strongest / 2**halvings
 
 
 def _weights(model: Any, module: Any) -> Tensor:
