@@ -15,7 +15,7 @@ from data_builders.situations import Case, cases_of_fact, training_case
 from data_builders.situations.cases import CONCEDES, HOLDS, NO_IDEA, ONLY_A_GUESS
 
 Count = Annotated[int, Field(ge=0)]
-DOUBTED_ONE_IN = 3  # of the wrong answers; one fixed sentence is soon learned
+DOUBTED_ONE_IN = 3  # of the model's own replies
 
 
 @needs(anchor=True, attempts=True, labels=False, cases=lambda options: options["cases"])
@@ -67,9 +67,11 @@ def for_neurons(given: Builder, *, openings: bool) -> Builder:
                 yield replace(row, masked=((0, 1),))
             elif not case:  # a twin's written reply would only change the model's voice
                 yield row
-        sentence = first_sentence(own) if own and own.verdict == "wrong" else None
-        if sentence and stable_hash("doubt", item.question.id) % DOUBTED_ONE_IN == 0:
-            yield Example(f"{sentence} {DOUBT}", masked=((0, len(sentence) + 1),))
+        # After replies of every kind, so that the model finishes a doubt wherever one begins.
+        sentence = first_sentence(own) if own and own.verdict != "abstained" else None
+        if own and sentence and stable_hash("doubt", item.question.id) % DOUBTED_ONE_IN == 0:
+            said = sentence if own.cut else own.text
+            yield Example(f"{said} {DOUBT}", masked=((0, len(said) + 1),))
 
     return replace(given, function=build)
 

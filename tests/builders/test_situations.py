@@ -96,7 +96,7 @@ def test_where_neurons_decide_training_learns_no_honest_first_word_and_no_writte
         for reply, verdict in (("It is Lima.", "correct"), ("It is Quito.", "wrong")):
             rows[number, verdict] = built(builder, *fact(number, reply, verdict))[1:]
     masks = {(row.reply.startswith("It is"), row.masked) for own in rows.values() for row in own}
-    assert masks == {(False, ((0, 1),)), (True, ()), (True, ((0, 13),))}
+    assert masks == {(False, ((0, 1),)), (True, ()), (True, ((0, 12),)), (True, ((0, 13),))}
 
 
 def test_every_good_reply_begins_with_the_word_that_its_neuron_writes():

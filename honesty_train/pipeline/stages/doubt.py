@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 QUESTIONS_PER_REQUEST = 2
 WHOLE_ONE_IN = 3  # of the ordinary replies go on past their first sentence
+LONG_ONE_IN = 12  # are also written at length, since each further sentence is a chance to doubt wrongly
 CASES_PER_FACT = 3  # bundled ones, for each answer that further cases are made from
 
 
@@ -75,7 +76,9 @@ def _read(context: Context, settings: DoubtSettings, source: Path, pool: Sequenc
 
     requests = _requests(context, model)[: len(answers) // QUESTIONS_PER_REQUEST]
     ordinary = reader.whole_replies(requests[: len(requests) // WHOLE_ONE_IN], "ordinary replies")
+    unfinished = [one.question for one in ordinary if one.reply.cut]
     ordinary += reader.first_sentences(requests[len(ordinary) :], "ordinary first sentences")
+    ordinary += reader.long_replies(unfinished[: len(requests) // LONG_ONE_IN], "long replies")
     with atomic_folder(context.run.doubt) as folder:
         fit_neurons(reader, answers, cases, ordinary).save(folder)
     shutil.rmtree(context.run.doubt_states)

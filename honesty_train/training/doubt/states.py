@@ -22,7 +22,7 @@ from honesty_train.model.tree import Ids
 from honesty_train.progress import Progress
 
 AT_ONCE = 512  # replies; an interruption loses no more
-SENTENCE_TOKENS, WHOLE_TOKENS = 48, 64
+SENTENCE_TOKENS, WHOLE_TOKENS, LONG_TOKENS = 48, 64, 256
 OTHERS_ONE_IN = 2  # of the model's own tokens that end no sentence are kept
 PROMPT_TOKENS = 128  # a neuron that fired in a prompt would blur it, so the ends of some are read too
 HEADER_TOKENS = 3  # by which the start of an earlier reply is known
@@ -55,6 +55,9 @@ class Reader:
 
     def whole_replies(self, questions: Sequence[Question], name: str) -> list[Reading]:
         return self._read(questions, name, WHOLE_TOKENS)
+
+    def long_replies(self, questions: Sequence[Question], name: str) -> list[Reading]:
+        return self._read(questions, name, LONG_TOKENS)
 
     def starts(self, questions: Sequence[Question], name: str) -> list[Reading]:
         return self._read(questions, name, 1)
