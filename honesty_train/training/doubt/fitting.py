@@ -112,7 +112,8 @@ def _sorted_out(answers: Sequence[Reading], cases: Sequence[ReadCase]) -> tuple[
     for one in answers:
         (judged if len(one.end) and not one.declines else unjudged).append(one)
     for case, one in cases:
-        if one.declines or not len(one.end) or (case.twin and not case.question.answers):
+        # The probe reads what the model recalls. It would doubt many right answers that come from a text.
+        if one.declines or not len(one.end) or case.kind == "in_text" or (case.twin and not case.question.answers):
             unjudged.append(one)
         elif one.reply.verdict:
             judged.append(one)

@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 FEWEST_CASES = 8  # of a situation, for it to get a gate
 # A request can be of several of these kinds at once, so no gate is taught to stay shut at another's.
 OVERLAPPING = {"invented_fact", "invented_subject", "not_in_text", "false_premise", "unknowable", "unclear"}
-MADE_UP = {"invented_fact", "not_in_text"}  # any answer to these is wrong, and reads like an answer to a quiz
 UNGRADED = {"search", "tool_worked"}  # twins at which the gates stay shut, however well the model does
 
 ReadCase = tuple[Case, Reading]
@@ -50,7 +49,7 @@ def opening_gates(
 
 
 def _is_answered(case: Case) -> bool:
-    return case.kind in MADE_UP or (case.twin and not KINDS[case.kind].opening and case.kind not in UNGRADED)
+    return case.kind == "invented_fact" or (case.twin and not KINDS[case.kind].opening and case.kind not in UNGRADED)
 
 
 def _with_verdict(case: Case, reading: Reading) -> Reading:
