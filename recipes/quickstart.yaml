@@ -16,4 +16,4 @@ rounds:
     max_questions: 40
     train: {beta: 0.1}
 doubt: {questions: 1600, cases: 1200}
-evaluate: {max_error_rate: 0.35, situations: 8, chat: false}
+evaluate: {max_error_rate: 0.35, situations: 8}
