@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 SMALL = [
     "--model.model_name_or_path=HuggingFaceTB/SmolLM2-135M-Instruct",
     *("--data.max_train=200", "--data.validation=16", "--data.max_test=8", "--train.max_steps=2"),
-    *("--rounds.sft.max_questions=16", "--rounds.sft.builder.cases=8"),
+    *("--rounds.sft.max_questions=16", "--rounds.sft.builder.cases=8", "--doubt.cases=40"),
     *("--anchor.requests=requests.csv", "--evaluate.chat=requests.csv", "--evaluate.situations=1"),
     "--wrong_cost=0.001",  # two steps do not teach the words of the doubt
 ]
