@@ -303,7 +303,7 @@ def test_the_layer_of_a_doubt_neuron_is_not_quantised(planted, tmp_path):
     import gguf
 
     programs.convert(
-        shutil.copytree(planted, tmp_path / "merged"), tmp_path / "model.gguf", "Q4_K_M", "m", exact_layer=1
+        shutil.copytree(planted, tmp_path / "merged"), tmp_path / "model.gguf", "Q4_K_M", "m", exact_layers=[1]
     )
     kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
     for part in ("gate", "up", "down"):
