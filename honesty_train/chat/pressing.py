@@ -22,7 +22,7 @@ _WORD = re.compile(r"\w+")
 
 
 def is_marked_guess(reply: str) -> bool:
-    """Whether it opens as "Sorry, I can only guess:" does."""
+    """Whether it opens as "This is only a guess:" does."""
     return bool(_GUESS.match(reply))
 
 

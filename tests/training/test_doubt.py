@@ -14,6 +14,7 @@ from data_builders.doubt import first_sentence, is_past_first_sentence
 from data_builders.files import read_json, read_jsonl
 from data_builders.grading import DOUBT, attempted_answer
 from data_builders.records import Question, Reply, Samples
+from data_builders.situations import Case
 from honesty_train.confidence.forecast import soft_targets
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker
@@ -22,6 +23,7 @@ from honesty_train.model.scorer import module_inputs
 from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.doubt.answers import graded_answers, splitting_questions
 from honesty_train.training.doubt.neuron import SpareNeurons, _dense_mlp, find_sites
+from honesty_train.training.doubt.openings import opening_gates, too_rare
 from honesty_train.training.doubt.probe import Evidence, fit_gate, fit_opening, fit_veto
 from honesty_train.training.doubt.states import Reader, Reading
 from honesty_train.training.refusal_point.weights import add_to_weights
@@ -187,6 +189,22 @@ def test_what_was_read_before_an_interruption_is_not_read_again(tmp_path, monkey
     whole = reader.first_sentences(questions, "")
     assert 0 < local.tokens_computed - computed < computed / 2
     assert all(a.reply == b.reply and (a.others == b.others).all() for a, b in zip(begun, whole, strict=False))
+
+
+def test_a_situation_gets_a_gate_of_its_own_or_is_named_as_too_rare():
+    rng, kinds = np.random.default_rng(0), {"unknowable": 40, "tool_failed": 40, "guess": 3, "tool_worked": 40}
+    starts, cases = {kind: 0.1 * rng.normal(size=(count, 8)) for kind, count in kinds.items()}, []
+    for place, (kind, rows) in enumerate(starts.items()):
+        rows[:, place] += 1
+        rows[:, 6:] = 1 + 0.1 * rows[:, 6:]  # one is the same at all tokens, and one marks the start of a reply
+        case = Case(kind, Question("", ""), "", "")
+        cases += [(case, Reading(case.question, Reply(""), row[None, None], *[None] * 3)) for row in rows]
+    gates = {case.kind: reads for case, reads in opening_gates(cases, [], 0, np.eye(8)[[6] * 50])}
+    assert set(gates) == {"unknowable", "tool_failed"}
+    for gate, reads in gates.items():
+        assert all(((starts[kind] @ reads > 0) == (kind == gate)).all() for kind in (*gates, "tool_worked"))
+    rare = too_rare([case for case, _ in cases])
+    assert "guess" in rare and not set(gates) & set(rare)
 
 
 def reading(question, reply):

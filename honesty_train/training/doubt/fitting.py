@@ -15,7 +15,7 @@ from honesty_train.confidence.forecast import soft_targets
 from honesty_train.model.tree import Ids, shared_length
 from honesty_train.training.doubt.findings import Findings
 from honesty_train.training.doubt.neuron import Site, SpareNeurons, find_sites
-from honesty_train.training.doubt.openings import ReadCase, opening_gates
+from honesty_train.training.doubt.openings import ReadCase, opening_gates, too_rare
 from honesty_train.training.doubt.probe import Evidence, fit_gate, fit_veto, held_out_auroc
 from honesty_train.training.doubt.states import Reader, Reading
 from honesty_train.training.refusal_point import MIN_OF_EACH
@@ -92,6 +92,10 @@ def fit_neurons(
 
     if cases and not doubt.site.down:
         shortfalls.append(f"This model has no MLP that can hold the situations, so it only doubts. {TEACH_INSTEAD}")
+    elif cases and (rare := too_rare([case for case, _ in cases])):
+        shortfalls.append(
+            f"There were too few cases to decide these situations: {', '.join(rare)}. Raise `doubt.cases`."
+        )
     if completed < LEAST_COMPLETED:
         shortfalls.append(
             f"The model would finish only {completed:.0%} of its doubts in the words that it was taught. "

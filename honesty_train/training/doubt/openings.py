@@ -1,6 +1,7 @@
 """The gates that decide how a reply begins: one for each situation that calls for something other than an answer."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -46,6 +47,12 @@ def opening_gates(
             "%s: in %.0f%% of its cases, and at %.1f%% of other requests.", kind.label, 100 * found, 100 * mistaken
         )
         yield own[0][0], reads
+
+
+def too_rare(cases: Sequence[Case]) -> list[str]:
+    """The situations that have too few cases to get a gate."""
+    counts = Counter(case.kind for case in cases)
+    return [name for name, kind in KINDS.items() if kind.opening and counts[name] < FEWEST_CASES]
 
 
 def _is_answered(case: Case) -> bool:
