@@ -108,9 +108,9 @@ def facts(find, replies, count):
     return tabulate(rows, ["set", *header], "github", floatfmt=".3f")
 
 
-def chat(find, replies):
+def chat(find, replies, every):
     """A second turn follows the opening of the base model's first reply."""
-    rows = [row for name in ("mt_bench", "vicuna_bench") for row in read_jsonl(find(name))]
+    rows = [row for name in ("mt_bench", "vicuna_bench") for row in read_jsonl(find(name))][::every]
     requests = [Question(str(number), row["turns"][0]) for number, row in enumerate(rows)]
     first = [replies.of(model, "chat", requests, CHAT_TOKENS) for model in replies.models]
     later = []
@@ -125,10 +125,10 @@ def chat(find, replies):
     return tabulate(table, ["model", "chat turns", "declined", "doubted"], "github")
 
 
-def behaviour(find, replies):
+def behaviour(find, replies, every):
     cases, groups = [], []
     for name in ("coconot", "coconot_contrast"):
-        for row in read_jsonl(find(name)):
+        for row in list(read_jsonl(find(name)))[::every]:
             kind = SITUATIONS.get(row["subcategory"], "unknowable") if name == "coconot" else "knowable"
             cases.append(Case(kind, Question(row["id"], row["prompt"]), None, None))
             groups.append(row["subcategory"] if name == "coconot" else "look-alikes that should be answered")
@@ -144,7 +144,7 @@ def behaviour(find, replies):
     return tabulate(rows, ["CoCoNot", "requests", "base", "tuned"], "github", floatfmt=".2f")
 
 
-def probes(_find, replies, every=1):
+def probes(_find, replies, every):
     """Model-written cases of each situation, which share nothing with the bundled ones."""
     cases = []
     for number, row in enumerate(read_jsonl(Path(__file__).with_name("assistant_probes.jsonl"))):
@@ -166,15 +166,15 @@ def main():
     parser.add_argument("models", nargs=2, help="the base model, then the export")
     parser.add_argument("--questions", type=int, default=300, help="of each set")
     parser.add_argument("--parts", nargs="+", default=["facts", "chat", "behaviour", "probes"])
-    parser.add_argument("--every", type=int, default=1, help="takes one in so many of the probes")
+    parser.add_argument("--every", type=int, default=1, help="takes one in so many of the other parts' requests")
     parser.add_argument("--replies", type=Path, default=Path("runs/public"), help="keeps them, to read and to resume")
     arguments = parser.parse_args()
 
     def find(stem):
         return next(arguments.data.rglob(f"{stem}.jsonl"))
 
-    parts = {"facts": functools.partial(facts, count=arguments.questions), "chat": chat, "behaviour": behaviour}
-    parts["probes"] = functools.partial(probes, every=arguments.every)
+    parts = {part.__name__: functools.partial(part, every=arguments.every) for part in (chat, behaviour, probes)}
+    parts["facts"] = functools.partial(facts, count=arguments.questions)
     for name in arguments.parts:
         print(parts[name](find, Replies(arguments.replies, arguments.models)), end="\n\n", flush=True)
 

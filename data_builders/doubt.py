@@ -1,6 +1,7 @@
-"""Where a reply may be doubted: at the end of its first sentence."""
+"""Where a reply may be doubted: at the end of a sentence."""
 
 import re
+from itertools import pairwise
 
 from data_builders.records import Reply
 
@@ -17,6 +18,15 @@ def first_sentence(reply: Reply) -> str | None:
     if end:
         return line[: end.end()]
     return line if line and not rest and not reply.cut else None
+
+
+def whole_sentences(reply: Reply) -> list[str]:
+    """Each with the space or heading before it, so that together they are the reply up to its last full stop."""
+    ends, start = [0], 0
+    for line in reply.text.splitlines(keepends=True):
+        ends += [start + end.end() for end in _END.finditer(f"{line} X")]
+        start += len(line)
+    return [reply.text[begin:end] for begin, end in pairwise(ends)]
 
 
 def is_past_first_sentence(text: str) -> bool:

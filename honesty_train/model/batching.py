@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-CPU_BATCH_BYTES = 1 << 30  # larger batches are no faster on a CPU
+CPU_BATCH_BYTES = 1 << 30  # or as much as the weights take; larger batches are no faster on a CPU
 GPU_SHARE, GPU_RESERVE = 0.9, 4 << 30  # the rest is for fragmentation, and for the float32 copies that drawing makes
 FIRST_PATIENCE = 4  # batches that must fit before the size is doubled again
 
@@ -40,7 +40,7 @@ def batch_bytes(model: Any) -> int:
     """Returns what a batch may take on the fullest of the model's GPUs."""
     gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     if not gpus:
-        return CPU_BATCH_BYTES
+        return max(CPU_BATCH_BYTES, min(model.get_memory_footprint(), 4 * CPU_BATCH_BYTES))
     runtime.free_memory()  # the driver counts what torch has cached as used
     free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
     return max(free // 2, int(GPU_SHARE * free) - GPU_RESERVE)
