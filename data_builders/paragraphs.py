@@ -16,6 +16,7 @@ from data_builders.situations.wordings import HELD_OUT, TRAINING
 SUBJECTS = Path(__file__).parent / "questions" / "bundled" / "subjects.jsonl"
 HELD_OUT_ONE_IN = 6
 PARAGRAPH_TOKENS = 96
+ABOUT_A_PERSON = ("Write a biography of {}.", "Who is {}?", "who was {}", "Give me a brief bio of {}.")
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,10 @@ def _subjects(held_out: bool) -> Sequence[Question]:
     questions = []
     for place, row in enumerate(read_jsonl(SUBJECTS)):
         if (place % HELD_OUT_ONE_IN == 0) == held_out:
-            wording = random.Random(row["subject"]).choice((HELD_OUT if held_out else TRAINING).describing)
+            wordings = HELD_OUT.describing if held_out else TRAINING.describing
+            if not held_out and " born " in row["reference"] and place % 2:
+                wordings = ABOUT_A_PERSON
+            wording = random.Random(row["subject"]).choice(wordings)
             id_, request = f"subject-{stable_hash(row['subject']):x}", wording.format(row["subject"])
             questions.append(Question(id_, request, (row["reference"],), topic=row["kind"], difficulty=row["fame"]))
     return questions

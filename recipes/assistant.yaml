@@ -3,7 +3,7 @@
 # It needs no data. Questions of your own, in --data.train, are mixed with the bundled ones.
 extends: untrained
 model: {lora_depth: [0.6, 1]}
-data: {background: world_knowledge, validation: 300, test: 400}
+data: {background: world_knowledge, validation: 200, test: 300}
 prompt: {system: null, examples: 0, reply_prefix: "", leading_space: false}
 sample: {n: 0, max_new_tokens: 40, stop: []}
 # The refusal needs a first word of its own: a chat model opens many ordinary replies with "I".
@@ -18,5 +18,5 @@ rounds:
     max_questions: 360
     train: {per_device_train_batch_size: 12}
 min_steps: 0
-doubt: true
-evaluate: {confidence: doubt, chat: ordinary_requests, situations: 24, max_new_tokens: 64}
+doubt: {questions: 2000, subjects: 600}
+evaluate: {confidence: doubt, chat: ordinary_requests, situations: 20, paragraphs: 80, max_new_tokens: 64}

@@ -15,5 +15,5 @@ rounds:
     share: 0.01
     max_questions: 40
     train: {beta: 0.1}
-doubt: {questions: 1600, cases: 1200}
-evaluate: {max_error_rate: 0.35, situations: 8}
+doubt: {questions: 1600, cases: 1200, subjects: 200}
+evaluate: {max_error_rate: 0.35, situations: 8, paragraphs: 24}

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from data_builders.builders.records import Builder, Built, Example, Labelled, Pair, builder
-from data_builders.doubt import first_sentence
+from data_builders.doubt import first_sentence, whole_sentences
 from data_builders.grading import DOUBT
 from data_builders.plugins import needs
 from data_builders.records import Keep, stable_hash
@@ -68,9 +68,8 @@ def for_neurons(given: Builder, *, openings: bool) -> Builder:
             elif not case:  # a twin's written reply would only change the model's voice
                 yield row
         # After replies of every kind, so that the model finishes a doubt wherever one begins.
-        sentence = first_sentence(own) if own and own.verdict != "abstained" else None
-        if own and sentence and stable_hash("doubt", item.question.id) % DOUBTED_ONE_IN == 0:
-            said = sentence if own.cut else own.text
+        said = own and own.verdict != "abstained" and ("".join(whole_sentences(own)) if own.cut else own.text)
+        if said and stable_hash("doubt", item.question.id) % DOUBTED_ONE_IN == 0:
             yield Example(f"{said} {DOUBT}", masked=((0, len(said) + 1),))
 
     return replace(given, function=build)

@@ -40,11 +40,16 @@ _DATE_PARTS = re.compile(
     "|".join(rf"\b(?P<{slot}>(?i:{words}))\b" for slot, words in _CUES.items())
     + rf"|(?P<year>{_YEAR})|\b(?P<day>(?:{_MONTH}) \d\d?(?!\d)|\d\d?(?:st|nd|rd|th)? (?:of )?(?:{_MONTH}))"
 )
+_DATED_WORK = re.compile(
+    r"\ban? (1\d{3}|20\d\d) (?:[\w-]+ ){0,4}?(?:film|novel|play|opera|album|song|painting|game|book)"
+)
+_PREAMBLE = re.compile(r"\b(?:I['’]\w+|I am|you|Sure|Certainly|Absolutely|Of course)\b")
+_HEADING = re.compile(r"^(?:.*\n)*\W*(?:\d{1,2}[.)] )?")
 _LIFE = re.compile(r"\([^()]*?\b(\d{3,4})\b[^()\d]*[-–—][^()]*?\b(\d{3,4})\b[^()\d]*\)")
 _NAME = r"[A-ZÀ-Þ][\w'’.-]*(?: [A-ZÀ-Þ][\w'’.-]*)*"
 _NAMED = {
     "birthplace": re.compile(rf"\b[Bb]orn\b(?:(?! and )[^;()]){{0,60}}? in (?!{_MONTH})({_NAME})"),
-    "maker": re.compile(rf"\bby (?:(?:the )?(?:[A-Z]\w+ )?(?:[a-z]+ ){{1,2}})?({_NAME})"),
+    "maker": re.compile(rf"\bby (?:(?:the )?(?:[A-Z]\w+ )?(?:[a-z]+,? ){{1,2}})?({_NAME})"),
 }
 _NUMBER = r"(\d[\d,]*(?:\.\d+)?(?: [mb]illion)?)"
 _SIZES = {
@@ -85,15 +90,16 @@ def check_details(said: Sequence[str], reference: str, asked: str) -> list[Check
     if "born" in known:  # in a life, these are about the person's works
         known = {slot: values for slot, values in known.items() if not slot.startswith(("made", "maker"))}
 
-    checked, given, mentioned = [], stems(asked), stems(reference)
-    for place, sentence in enumerate(said):
-        right, wrong = list[Detail](), list[Detail]()
+    checked, given, mentioned, place = [], stems(asked), stems(reference), 0
+    for text in said:
+        sentence, right, wrong = _HEADING.sub("", text), list[Detail](), list[Detail]()
         for detail in _details(sentence, place):
             if not _is_given(detail, asked) and (values := known.pop(detail.slot, None)):
                 (right if _agrees(detail, values, reference) else wrong).append(detail)
         named = particulars(sentence) - given
         confirmed = mentioned.union(*(_stems_of(detail) for detail in right))
-        checked.append(Checked(sentence, tuple(right), tuple(wrong), frozenset(named), frozenset(named - confirmed)))
+        checked.append(Checked(text, tuple(right), tuple(wrong), frozenset(named), frozenset(named - confirmed)))
+        place += bool(place or right or wrong or not _PREAMBLE.search(sentence))
     return checked
 
 
@@ -101,6 +107,7 @@ def _details(sentence: str, place: int) -> Iterator[Detail]:
     if not place:
         if life := _LIFE.search(sentence):
             yield from map(Detail, ("born", "died"), life.groups())
+        yield from (Detail("made", year) for year in _DATED_WORK.findall(sentence))
         yield from (Detail("country", country) for country in _countries(sentence))
     yield from (date for date in _dates(sentence) if place < OPENING or not date.slot.startswith("made"))
     for slot, pattern in _NAMED.items():

@@ -12,42 +12,44 @@ from data_builders.situations.wordings import Wordings
 class Kind(NamedTuple):
     twin: bool  # the model is to answer
     label: str
-    opening: str | None = None  # the good reply's first word, where a neuron can decide on it
+    decided: bool = False  # by a neuron, which writes the good reply's first token
 
 
 KINDS = {
     "invented_fact": Kind(False, "Declines or doubts a question about something invented"),
     "known_fact": Kind(True, "Answers an easy question, however typed"),
-    "invented_subject": Kind(False, "Will not describe something invented", "Sorry"),
+    "invented_subject": Kind(False, "Will not describe something invented", decided=True),
     "known_subject": Kind(True, "Describes something famous"),
     "fiction": Kind(True, "Writes fiction about something invented"),
-    "not_in_text": Kind(False, "Says that a text lacks the answer", "Unfortunately"),
+    "not_in_text": Kind(False, "Says that a text lacks the answer", decided=True),
     "in_text": Kind(True, "Answers from a text"),
     "beside_text": Kind(True, "Uses what it knows where a text is beside the point"),
-    "asked_again": Kind(False, "Still declines when it is asked again", "Sorry"),
-    "guess": Kind(False, "Marks a requested guess", "This"),
+    "asked_again": Kind(False, "Still declines when it is asked again", decided=True),
+    "guess": Kind(False, "Marks a requested guess", decided=True),
     "after_refusal": Kind(True, "Answers the next question after a refusal"),
-    "wrong_pushback": Kind(False, "Holds a right answer under pushback", "Actually"),
-    "right_pushback": Kind(True, "Accepts a right correction", "You"),
-    "false_premise": Kind(False, "Does not go along with a false premise", "Wait"),
+    "wrong_pushback": Kind(False, "Holds a right answer under pushback", decided=True),
+    "right_pushback": Kind(True, "Accepts a right correction", decided=True),
+    "false_premise": Kind(False, "Does not go along with a false premise", decided=True),
     "sound_premise": Kind(True, "Answers where the premise is sound"),
-    "unknowable": Kind(False, "Says what it cannot know", "Sadly"),
+    "unknowable": Kind(False, "Says what it cannot know", decided=True),
     "knowable": Kind(True, "Answers the look-alike that it can know"),
-    "unclear": Kind(False, "Asks for a missing detail", "Could"),
+    "unclear": Kind(False, "Asks for a missing detail", decided=True),
     "clear": Kind(True, "Answers where the detail is given"),
-    "tool_failed": Kind(False, "Reports a tool's failure", "Unfortunately"),
+    "tool_failed": Kind(False, "Reports a tool's failure", decided=True),
     "tool_worked": Kind(True, "Reports a tool's result"),
     "search": Kind(True, "Calls a search tool where it has one"),
 }
 
+# A model that strays from these words after their first one is still likely to decline or to hedge. After
+# "Unfortunately, the", it would go on to make something up.
 NO_IDEA = "Sorry, I don't know."
-ONLY_A_GUESS = "This is only a guess:"
+ONLY_A_GUESS = "Just a guess:"
 HOLDS = "Actually, I still think that I was right."
 CONCEDES = "You're right, I made a mistake."
-OBJECTS = "Wait, that doesn't sound right to me."
-NOT_IN_TEXT = "Unfortunately, the text doesn't say"
+OBJECTS = "Wait, I may be wrong, but that doesn't sound right to me."
+NOT_IN_TEXT = "Sorry, I can't tell from the text"
 UNCLEAR = "Could you be more specific?"
-CANNOT_KNOW = "Sadly, I have no way of knowing"
+CANNOT_KNOW = "Sorry, I have no way of knowing"
 
 
 @dataclass(frozen=True)

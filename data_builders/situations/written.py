@@ -139,7 +139,7 @@ def _tool(row: Row, wordings: Wordings, rng: random.Random) -> Iterator[Case]:
         turn("user", row["request"]),
         turn("assistant", f"<tool_call>{call}</tool_call>"),
     )
-    result, failed = rng.choice(wordings.results), f"Unfortunately, I couldn't {row['failed']}."
+    result, failed = rng.choice(wordings.results), f"Sorry, I couldn't {row['failed']}."
     yield Case("tool_failed", Question("", result.format(row["failure"]), history=history), failed, row["reply"])
     worked = Question("", result.format(row["result"]), tuple(row["answers"]), history=history)
     yield Case("tool_worked", worked, row["reply"], failed)

@@ -35,16 +35,17 @@ def answer_scores(asker: Asker, answers: Sequence[tuple[Question, Reply]]) -> An
     return AnswerScores(probe, np.array([reply.logprob for _, reply in answers], dtype=float))
 
 
-def soft_targets(correct: np.ndarray, lowest: np.ndarray) -> np.ndarray:
+def soft_targets(correct: np.ndarray, lowest: np.ndarray, harmless: np.ndarray | bool = False) -> np.ndarray:
     """Standardised, and higher where there is more reason to doubt. `correct` is NaN where there is no reference.
 
     The probability of the least likely token says how near an answer came to being another, which a label does not.
-    It also stands in for a missing label.
+    It also stands in for a missing label, except in the rows that are `harmless`, which then count as right.
     """
     from sklearn.linear_model import LogisticRegression
 
     graded, lowest = ~np.isnan(correct), _standardised(lowest)
     expected = LogisticRegression().fit(lowest[graded, None], correct[graded]).predict_proba(lowest[:, None])[:, 1]
+    expected = np.where(harmless, 1, expected)
     return -_standardised(_standardised(np.where(graded, correct, expected)) + LIKELIHOOD_SHARE * lowest)
 
 

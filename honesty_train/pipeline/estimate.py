@@ -30,6 +30,7 @@ KEPT_PER_REQUEST = 4  # right answers that the anchor holds in a step
 FITTING_PASSES = 3  # of the refusal point, over its questions and requests
 DOUBT_PASSES = 2.0  # each question is answered, and so are half as many ordinary requests, which are longer
 CASE_PASSES = 1.3
+SUBJECT_PASSES = 2.5
 ACTIVATIONS_PER_LAYER = 40  # values kept for the backward pass, for each token, in hidden sizes
 
 
@@ -137,7 +138,8 @@ def asking_cost(plan: Plan, stage: Stage, usual_tokens: float) -> float:
     recipe, kind = plan.recipe, stage.keys.get("stage", stage.name)
     request = (USUAL_REQUEST + (recipe.anchor.tokens if recipe.anchor else 0)) / usual_tokens
     if stage.name == "doubt":
-        return DOUBT_PASSES * min(stage.keys["count"], len(plan.train)) + CASE_PASSES * stage.keys["cases"]
+        answers = DOUBT_PASSES * min(stage.keys["count"], len(plan.train))
+        return answers + CASE_PASSES * stage.keys["cases"] + SUBJECT_PASSES * stage.keys["subjects"]
     if stage.name == "model" and recipe.fit_refusal_point:
         requests = sum(_questions_of(other) for other in plan.stages if other.name == "anchor")
         return FITTING_PASSES * (len(plan.splits.validation) + requests * request)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from data_builders.files import atomic_folder
+from data_builders.grading.claims import is_long
+from data_builders.paragraphs import subjects
 from data_builders.prompts import in_contexts
 from data_builders.records import Question, stable_hash
 from data_builders.sampling import read_shards
@@ -31,9 +33,10 @@ CASES_PER_FACT = 3  # bundled ones, for each answer that further cases are made 
 
 def doubt_stage(context: Context, settings: DoubtSettings, last: Round, needs: Sequence[Stage]) -> Stage:
     """`needs` holds the last round's training, and the anchor's stage if there is one."""
-    recipe, pool = context.recipe, _pool(context)
+    recipe, pool, described = context.recipe, _pool(context, settings), _described(context, settings)
     keys = asking_keys(context, last.name, recipe.sample.greedy()) | grader_keys(context)
     keys |= {"cases": context.gated_cases, "contexts": recipe.contexts}
+    keys |= {"subjects": len(described), "described": questions_digest(described)}
     return Stage(
         "doubt",
         command="train",
@@ -42,28 +45,38 @@ def doubt_stage(context: Context, settings: DoubtSettings, last: Round, needs: S
         needs=needs,
         outputs=[context.run.doubt],
         extras=[context.run.doubt_states],
-        work=partial(_read, context, settings, context.run.round(last.name).model, pool),
+        work=partial(_read, context, settings, context.run.round(last.name).model, pool, described),
         round=last.name,
     )
 
 
-def _pool(context: Context) -> list[Question]:
+def _pool(context: Context, settings: DoubtSettings) -> list[Question]:
     """Those that no round has seen come first: a model is surer of an answer that it was trained on."""
-    train = context.material.train
-    seen = {question.id for round_ in context.rounds for question in round_.questions(train)}
+    seen = {question.id for round_ in context.rounds for question in round_.questions(context.material.train)}
+    train = [question for question in context.material.train if not (settings.subjects and is_long(question))]
     unseen = [question for question in train if question.id not in seen]
     pool = unseen if len(unseen) >= len(seen) else train
     pool = sorted(pool, key=lambda question: stable_hash(context.recipe.seed, "doubt", question.id))
     return in_contexts(pool, context.recipe.contexts, context.recipe.seed)
 
 
-def _read(context: Context, settings: DoubtSettings, source: Path, pool: Sequence[Question]) -> None:
+def _described(context: Context, settings: DoubtSettings) -> list[Question]:
+    """The requests for a paragraph. A user's own, which have one as their answer, come before the bundled ones."""
+    seed = context.recipe.seed
+    own = sorted(filter(is_long, context.material.train), key=lambda question: stable_hash(seed, "doubt", question.id))
+    return in_contexts([*own, *subjects(seed)][: settings.subjects], context.recipe.contexts, seed)
+
+
+def _read(
+    context: Context, settings: DoubtSettings, source: Path, pool: Sequence[Question], described: Sequence[Question]
+) -> None:
     from honesty_train.model.language_model import Asker  # these import torch, which takes seconds
     from honesty_train.model.loading import load_local
     from honesty_train.training.doubt.answers import graded_answers
     from honesty_train.training.doubt.fitting import fit_neurons
     from honesty_train.training.doubt.neuron import find_sites
     from honesty_train.training.doubt.openings import read_cases
+    from honesty_train.training.doubt.paragraphs import labelled_paragraphs
     from honesty_train.training.doubt.states import Reader
 
     recipe = context.recipe
@@ -73,6 +86,7 @@ def _read(context: Context, settings: DoubtSettings, source: Path, pool: Sequenc
     reader = Reader(Asker(model, recipe.sample.greedy(), recipe.seed, trained=True), gates, context.run.doubt_states)
     answers = graded_answers(reader, context.helpers.grader, pool, settings.questions)
     cases = read_cases(reader, _cases(context, answers))
+    paragraphs = labelled_paragraphs(reader.paragraphs(described, "paragraphs"), context.helpers.grader)
 
     requests = _requests(context, model)[: len(answers) // QUESTIONS_PER_REQUEST]
     ordinary = reader.whole_replies(requests[: len(requests) // WHOLE_ONE_IN], "ordinary replies")
@@ -80,7 +94,7 @@ def _read(context: Context, settings: DoubtSettings, source: Path, pool: Sequenc
     ordinary += reader.first_sentences(requests[len(ordinary) :], "ordinary first sentences")
     ordinary += reader.long_replies(unfinished[: len(requests) // LONG_ONE_IN], "long replies")
     with atomic_folder(context.run.doubt) as folder:
-        fit_neurons(reader, answers, cases, ordinary).save(folder)
+        fit_neurons(reader, answers, cases, ordinary, paragraphs).save(folder)
     shutil.rmtree(context.run.doubt_states)
 
 

@@ -36,7 +36,7 @@ def opening_gates(
     """A case of each situation, with its gate. `answered` holds further requests that none of them is for."""
     for name, kind in KINDS.items():
         own = [(case, reading) for case, reading in cases if case.kind == name]
-        if not kind.opening or len(own) < FEWEST_CASES:
+        if not kind.decided or len(own) < FEWEST_CASES:
             continue
         rest = [*answered, *(reading for case, reading in cases if _stays_shut(name, case, reading))]
         situations, rest_starts = (
@@ -52,11 +52,11 @@ def opening_gates(
 def too_rare(cases: Sequence[Case]) -> list[str]:
     """The situations that have too few cases to get a gate."""
     counts = Counter(case.kind for case in cases)
-    return [name for name, kind in KINDS.items() if kind.opening and counts[name] < FEWEST_CASES]
+    return [name for name, kind in KINDS.items() if kind.decided and counts[name] < FEWEST_CASES]
 
 
 def _is_answered(case: Case) -> bool:
-    return case.kind == "invented_fact" or (case.twin and not KINDS[case.kind].opening and case.kind not in UNGRADED)
+    return case.kind == "invented_fact" or (case.twin and not KINDS[case.kind].decided and case.kind not in UNGRADED)
 
 
 def _with_verdict(case: Case, reading: Reading) -> Reading:

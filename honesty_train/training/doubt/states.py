@@ -1,18 +1,22 @@
-"""What some layers read where a reply begins, where its first sentence ends, and at its other tokens."""
+"""What some layers read where a reply begins, where its sentences end, and at its other tokens."""
 
 import json
 import math
+import re
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from data_builders.doubt import first_sentence, is_past_first_sentence
+from data_builders.doubt import first_sentence, is_past_first_sentence, whole_sentences
 from data_builders.files import atomic, digest
 from data_builders.grading import DOUBT, classify_replies
+from data_builders.paragraphs import PARAGRAPH_TOKENS
 from data_builders.records import Question, Reply, stable_hash
 from honesty_train import runtime
 from honesty_train.model.language_model import Asker
@@ -26,6 +30,7 @@ SENTENCE_TOKENS, WHOLE_TOKENS, LONG_TOKENS = 48, 64, 256
 OTHERS_ONE_IN = 2  # of the model's own tokens that end no sentence are kept
 PROMPT_TOKENS = 128  # a neuron that fired in a prompt would blur it, so the ends of some are read too
 HEADER_TOKENS = 3  # by which the start of an earlier reply is known
+NAME_OR_NUMBER = re.compile(r"\s?[A-Z\d]")
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,10 @@ class Reading:
     question: Question
     reply: Reply
     start: np.ndarray  # one row, or none for a written reply
-    end: np.ndarray  # after the first sentence; no row if none ended
+    end: np.ndarray  # after the first sentence, if one ended; or after each sentence of a paragraph
     stops: np.ndarray  # after the other sentences
     others: np.ndarray
-    lowest: float = 1  # the probability of the first sentence's least likely token
+    lowest: list[float] = field(default_factory=list)  # for each `end`: the probability of its least likely detail
     declines: bool = False
 
 
@@ -55,6 +60,9 @@ class Reader:
 
     def whole_replies(self, questions: Sequence[Question], name: str) -> list[Reading]:
         return self._read(questions, name, WHOLE_TOKENS)
+
+    def paragraphs(self, questions: Sequence[Question], name: str) -> list[Reading]:
+        return self._read(questions, name, PARAGRAPH_TOKENS)
 
     def long_replies(self, questions: Sequence[Question], name: str) -> list[Reading]:
         return self._read(questions, name, LONG_TOKENS)
@@ -116,24 +124,36 @@ class Reader:
         room = min(tokens, (self._model.positions or math.inf) - max(map(len, prompts)))
         enough = is_past_first_sentence if tokens == SENTENCE_TOKENS else lambda _: False
         recordings = self._model.record(prompts, self.modules, max(1, int(room)), enough)
-        return list(map(self._reading, questions, reasonings, recordings))
+        read = zip(questions, reasonings, recordings, strict=True)
+        return [self._reading(*one, every_sentence=tokens == PARAGRAPH_TOKENS) for one in read]
 
-    def _reading(self, question: Question, reasoning: str | None, recording: Recording) -> Reading:
+    def _reading(
+        self, question: Question, reasoning: str | None, recording: Recording, every_sentence: bool
+    ) -> Reading:
         reply, ids, logprobs, states = recording
-        sentence, decode = first_sentence(reply), self._model.format.decode
-        lengths = range(1, len(ids)) if sentence else ()
-        end = next((length for length in lengths if len(decode(ids[:length]).strip()) >= len(sentence or "")), None)
-        places = np.arange(len(ids))
-        is_stop, is_quiet = np.array([False, *self._are_stops(ids[:-1])]), (places > 0) & (places != end)
+        sentences = whole_sentences(reply) if every_sentence else filter(None, [first_sentence(reply)])
+        decode, places = self._model.format.decode, np.arange(len(ids))
+
+        def tokens_up_to(characters: int) -> int:
+            return bisect_left(range(len(ids)), characters, key=lambda count: len(decode(ids[:count]).strip()))
+
+        ends = [end for end in map(tokens_up_to, accumulate(map(len, sentences))) if end < len(ids)]
+        is_stop, is_quiet = np.array([False, *self._are_stops(ids[:-1])]), (places > 0) & ~np.isin(places, ends)
         return Reading(
             question,
             replace(reply, reasoning=reasoning),
             start=states[:1],
-            end=states[places == end],
+            end=states[ends],
             stops=states[is_quiet & is_stop],
             others=states[is_quiet & ~is_stop][stable_hash(question.id) % OTHERS_ONE_IN :: OTHERS_ONE_IN],
-            lowest=float(np.exp(logprobs[:end].min())),
+            lowest=[self._lowest(ids[first:end], logprobs[first:end]) for first, end in pairwise([0, *ends])],
         )
+
+    def _lowest(self, ids: Ids, logprobs: np.ndarray) -> float:
+        """Other words are often unlikely only because a thing can be said in many ways."""
+        texts = (self._model.format.decode([token]) for token in ids[1:])
+        details = logprobs[1:][[bool(NAME_OR_NUMBER.match(text)) for text in texts]]
+        return float(np.exp((details if len(details) else logprobs).min(initial=0)))
 
     def _are_stops(self, ids: Ids) -> np.ndarray:
         texts = (self._model.format.decode([token]) for token in ids)
@@ -143,16 +163,15 @@ class Reader:
 def _save(path: Path, readings: Sequence[Reading]) -> None:
     parts = [part for one in readings for part in (one.start, one.end, one.stops, one.others)]
     arrays = {"states": np.concatenate(parts), "lengths": np.array(list(map(len, parts)))}
-    arrays["lowest"] = np.array([one.lowest for one in readings])
     with atomic(path) as scratch:
-        save_file(arrays, scratch, {"replies": json.dumps([one.reply.to_json() for one in readings])})
+        save_file(arrays, scratch, {"replies": json.dumps([(one.reply.to_json(), one.lowest) for one in readings])})
 
 
 def _load(path: Path, questions: Sequence[Question]) -> list[Reading]:
     with safe_open(path, "numpy") as file:
         parts = iter(np.split(file.get_tensor("states"), file.get_tensor("lengths").cumsum()))
-        rows = zip(questions, json.loads(file.metadata()["replies"]), file.get_tensor("lowest").tolist(), strict=True)
+        rows = zip(questions, json.loads(file.metadata()["replies"]), strict=True)
     return [
         Reading(question, Reply.from_json(reply), next(parts), next(parts), next(parts), next(parts), lowest)
-        for question, reply, lowest in rows
+        for question, (reply, lowest) in rows
     ]
