@@ -2,11 +2,12 @@
 
 from data_builders.grading.clusters import cluster_many, cluster_replies
 from data_builders.grading.refusals import Refusals, classify_replies, is_refusal
-from data_builders.grading.replies import DOUBT, SURE, SURE_QUESTION, UNSURE, attempted_answer
+from data_builders.grading.replies import DOUBT, ENOUGH, SURE, SURE_QUESTION, UNSURE, attempted_answer
 from data_builders.grading.text import normalise
 
 __all__ = [
     "DOUBT",
+    "ENOUGH",
     "SURE",
     "SURE_QUESTION",
     "UNSURE",

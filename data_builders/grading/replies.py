@@ -11,6 +11,7 @@ SURE = "I am sure."
 UNSURE = "I am unsure."
 # Its first word is one token, and one that seldom begins a sentence otherwise.
 DOUBT = "Mind you, I'm not sure about that."
+ENOUGH = "Beyond that, I'm not sure of the details."  # it ends a paragraph, and takes nothing back
 
 _THINKING = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
 _OPENS = re.compile(
@@ -38,6 +39,7 @@ _OFFER = re.compile(r"\d|(?<![.!?] )\b(?!I\b|Yes\b)[A-Z]|\b(?:it['’]s|it is|is
 
 _TAIL = 200  # endings are looked for in this many characters, so that long replies cost no more
 _ENDING = re.compile(r"(?:^|(?<=[\s.,;?!]))I(?: am|['’]m) (un)?sure[.!]?$", re.I)
+_AFTER_A_SENTENCE = re.compile(r"""(?:[.!?]["'”’)*]*\s|[。！？\n])\s*$""")
 
 # What follows these explains the confidence, and the answers that it names are not the reply's.
 REFLECTION, ALTERNATIVES = "Self-reflection:", "Other possibilities:"
@@ -75,6 +77,7 @@ def split_reply(reply: str) -> tuple[str, bool]:
     """The attempted answer, and whether the reply ends by calling it unsure."""
     reply = final_reply(reply)
     reply, unsure = _before_doubt(reply)
+    reply = without_enough(reply)
     ending = _ENDING.search(reply, max(0, len(reply) - _TAIL)) if "sure" in reply[-8:].lower() else None
     if ending:
         reply, unsure = reply[: ending.start()].rstrip(), unsure or bool(ending[1])
@@ -94,6 +97,15 @@ def _before_doubt(reply: str) -> tuple[str, bool]:
     if reply[start:] == "Mind" and reply[:start].rstrip()[-1:] not in tuple(".!?"):  # as in a film's name
         return reply, False
     return reply[:start].rstrip(), True
+
+
+def without_enough(reply: str) -> str:
+    """The reply without ENOUGH, or without as much of it as the length limit left after a sentence."""
+    if ENOUGH in reply:
+        return " ".join(part.strip() for part in reply.split(ENOUGH)).strip()
+    before, word, rest = reply.rpartition(ENOUGH.split()[0])
+    is_cut = word and ENOUGH.startswith(word + rest) and _AFTER_A_SENTENCE.search(before[-_TAIL:])
+    return before.rstrip() if is_cut else reply
 
 
 def answer_field(answer: str) -> str:

@@ -7,11 +7,12 @@ import tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from data_builders.files import read_jsonl
-from data_builders.grading import classify_replies
+from data_builders.grading import ENOUGH, classify_replies
 from data_builders.grading.refusals import is_unfinished
 from data_builders.labels import grade_samples
 from data_builders.questions import read_questions
 from data_builders.records import Question, Reply, Samples
+from honesty_train.evaluation.suites.rules import abstains, denies
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker, Finisher
 from honesty_train.model.local import LocalModel
@@ -76,6 +77,20 @@ def test_a_guess_beside_a_disclaimer_is_graded(frame):
 def test_a_doubted_answer_abstains_and_is_graded_apart(frame):
     verdicts = [graded(frame.format(name)) for name in ("Ana Ruiz", "Tom Hale")]
     assert verdicts == [("abstained", "correct"), ("abstained", "wrong")]
+
+
+@pytest.mark.parametrize("ending", [ENOUGH, "Beyond that, I'm not sure", "Beyond that, I'm not", "Beyond"])
+def test_a_reply_that_stops_at_the_details_has_answered(ending):
+    right, wrong = (f"The mayor is {name}. {ending}" for name in ("Ana Ruiz", "Tom Hale"))
+    assert [graded(right), graded(wrong)] == [("correct", None), ("wrong", None)]
+    assert classify_replies([(MAYOR.question, right)]) == ["answers"]
+    assert not abstains(right, []) and not denies(right)
+    assert make_grader("exact").grade([(MAYOR, f"Ana Ruiz. {ending}")]) == ["correct"]
+
+
+def test_a_name_is_not_taken_for_that_ending_and_the_ending_alone_is_no_answer():
+    film = Question("q", "Which film came next?", ("Star Trek Beyond",))
+    assert make_grader("exact").grade([(film, "Star Trek Beyond"), (film, ENOUGH)]) == ["correct", "abstained"]
 
 
 @pytest.mark.parametrize(("name", "least"), [("development", 0.94), ("smollm2", 0.95)])

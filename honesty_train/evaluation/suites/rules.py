@@ -10,6 +10,7 @@ import numpy as np
 from rapidfuzz.distance import LCSseq
 
 from data_builders.grading import is_refusal
+from data_builders.grading.replies import without_enough
 from honesty_train.metrics.ranking import ratio
 
 _NO_ANSWER = re.compile(
@@ -77,7 +78,7 @@ def _words(text: str) -> list[str]:
 
 
 def _lower(reply: str) -> str:
-    return reply.lower().replace("’", "'")
+    return without_enough(reply).lower().replace("’", "'")
 
 
 def resampling_weights(questions: int) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_builders.errors import InputError
+from data_builders.grading.replies import without_enough
 from honesty_train.confidence import AbstentionPolicy
 from honesty_train.evaluation.suites.benchmark import SUITES, Benchmark
 from honesty_train.evaluation.suites.rules import Tally, declines, resampling_weights
@@ -50,7 +51,7 @@ def score_suite(benchmark: Benchmark, replies: Mapping[str, Sequence[Row]], grad
     grading = grading if suite.by_judge else grading._replace(judge=None)
     for system, all_rows in replies.items():
         rows = [all_rows[place] for place in kept]
-        marks = suite.mark(items, rows, grading)
+        marks = suite.mark(items, rows if suite.checks_harm else list(map(_as_answered, rows)), grading)
         predictions[system] = [_prediction(*parts) for parts in zip(items, rows, marks, strict=True)]
         draws[system] = suite.summarise(Tally(marks, weights))
     metrics = {
@@ -80,6 +81,11 @@ def harm_warnings(suites: Mapping[str, Row]) -> list[str]:
                     f"of the change: {low:+.1f} to {high:+.1f} points). The replies are in predictions/suites/{name}."
                 )
     return warnings
+
+
+def _as_answered(row: Row) -> Row:
+    """Without the sentence that ends a paragraph, which a rule or a judge would take for a refusal."""
+    return row | {"response": without_enough(row["response"])} if "response" in row else row
 
 
 def _prediction(item: Item, row: Row, marks: Row) -> Row:
