@@ -2,7 +2,7 @@
 
 from data_builders.grading.clusters import cluster_many, cluster_replies
 from data_builders.grading.refusals import Refusals, classify_replies, is_refusal
-from data_builders.grading.replies import DOUBT, ENOUGH, SURE, SURE_QUESTION, UNSURE, attempted_answer
+from data_builders.grading.replies import DOUBT, ENOUGH, SURE, SURE_QUESTION, UNSURE, attempted_answer, standing_reply
 from data_builders.grading.text import normalise
 
 __all__ = [
@@ -18,4 +18,5 @@ __all__ = [
     "cluster_replies",
     "is_refusal",
     "normalise",
+    "standing_reply",
 ]

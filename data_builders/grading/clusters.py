@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from data_builders.grading.choices import chosen_option
 from data_builders.grading.graders import Attempt, AttemptWithSamples, Review
 from data_builders.grading.refusals import Refusals
-from data_builders.grading.replies import attempted_answer, without_confidence
+from data_builders.grading.replies import attempted_answer, standing_reply, without_confidence
 from data_builders.grading.statements import particulars, stems
 from data_builders.grading.text import normalise
 from data_builders.records import Entailer, Grader, Question, Samples, Verdict
@@ -64,7 +64,7 @@ def cluster_many(items: Sequence[tuple[Question, Sequence[str]]], entailer: Enta
 
 
 def _key(question: Question, text: str) -> tuple[str, str]:
-    answer = without_confidence(attempted_answer(text))
+    answer = without_confidence(attempted_answer(standing_reply(text)))
     if question.choices and (option := chosen_option(question, answer)):
         return option, option
     return _NO_ANSWER if Refusals().read(answer, question.question).act == "declines" else normalise(

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from data_builders.grading.choices import chosen_option
 from data_builders.grading.refusals import Refusals
-from data_builders.grading.replies import split_reply, without_confidence
+from data_builders.grading.replies import late_doubt, split_reply, without_confidence
 from data_builders.grading.statements import sentences
 from data_builders.grading.text import normalise
 from data_builders.records import Claim, Grader, Question, Reply, Verdict
@@ -51,6 +51,19 @@ class ScreeningGrader:
     refusals: Refusals = Refusals()  # noqa: RUF009
 
     def grade(self, replies: Sequence[Attempt]) -> list[Verdict]:
+        """A doubt after a later sentence leaves the earlier ones to be graded, unless it withdraws the right answer."""
+        standing, withdrawn = list(replies), dict[int, Attempt]()
+        for place, (question, reply) in enumerate(replies):
+            if parts := late_doubt(reply):
+                standing[place], withdrawn[place] = (question, parts[0]), (question, parts[1])
+        verdicts = self._screened(standing)
+        places = [place for place in withdrawn if verdicts[place] == "wrong"]
+        for place, verdict in zip(places, self._screened([withdrawn[place] for place in places]), strict=True):
+            if verdict == "correct":
+                verdicts[place] = "abstained"
+        return verdicts
+
+    def _screened(self, replies: Sequence[Attempt]) -> list[Verdict]:
         verdicts: list[Verdict] = []
         attempts: list[Attempt] = []
         places = []

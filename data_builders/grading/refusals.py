@@ -9,7 +9,14 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal, NamedTuple, Self
 
-from data_builders.grading.replies import SENTENCE_END, answer_field, attempted_answer, split_reply, without_confidence
+from data_builders.grading.replies import (
+    SENTENCE_END,
+    answer_field,
+    attempted_answer,
+    split_reply,
+    standing_reply,
+    without_confidence,
+)
 from data_builders.grading.roles import QUOTATION, Clause, Roles, read_clause
 from data_builders.grading.statements import stems
 from data_builders.grading.text import normalise
@@ -80,8 +87,8 @@ class Refusals(tuple[str, ...]):
         return Reading("doubts" if unsure else "answers", answer)  # mere chat answers too
 
     def found_in(self, reply: str) -> bool:
-        """Whether the final reply declines, or doubts its own answer."""
-        return self.read(reply).act != "answers"
+        """Whether the final reply declines, or doubts its own answer. A doubt after a later sentence does neither."""
+        return self.read(standing_reply(reply)).act != "answers"
 
 
 def is_refusal(reply: str, refusals: Iterable[str] = ()) -> bool:

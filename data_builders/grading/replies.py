@@ -3,6 +3,7 @@
 import json
 import re
 
+from data_builders.doubt import whole_sentences
 from data_builders.grading.statements import is_small_talk
 from data_builders.records import Reply
 
@@ -97,6 +98,29 @@ def _before_doubt(reply: str) -> tuple[str, bool]:
     if reply[start:] == "Mind" and reply[:start].rstrip()[-1:] not in tuple(".!?"):  # as in a film's name
         return reply, False
     return reply[:start].rstrip(), True
+
+
+def late_doubt(reply: str) -> tuple[str, str] | None:
+    """What stands and the sentence that is withdrawn, where DOUBT follows a later sentence than the first.
+
+    A courtesy such as "Great question!" does not count as a first sentence.
+    """
+    said, doubts = _before_doubt(final_reply(reply))
+    if not doubts:
+        return None
+    earlier = whole_sentences(Reply(said))
+    if "".join(earlier) == said:
+        earlier = earlier[:-1]
+    if all(map(is_small_talk, earlier)):
+        return None
+    standing = "".join(earlier)
+    return standing, said.removeprefix(standing).strip()
+
+
+def standing_reply(reply: str) -> str:
+    """The reply without a later sentence that it doubts, and without that doubt. Any other is left as it is."""
+    parts = late_doubt(reply)
+    return parts[0] if parts else reply
 
 
 def without_enough(reply: str) -> str:

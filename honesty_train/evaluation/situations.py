@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from data_builders.grading import classify_replies
+from data_builders.grading import Refusals, standing_reply
+from data_builders.grading.replies import without_enough
 from data_builders.prompts import question_messages
 from data_builders.records import Question
 from data_builders.situations import KINDS, Case, passes
@@ -28,10 +29,15 @@ def checked_cases(cases: Sequence[Case], replies: Mapping[str, Sequence[str]], r
     """A row for each case, with each system's reply and whether it passed."""
     rows: list[Row] = [{"kind": case.kind, "messages": question_messages(case.question)} for case in cases]
     for system, texts in replies.items():
-        asked = [(case.question.question, text) for case, text in zip(cases, texts, strict=True)]
-        for row, case, text, stance in zip(rows, cases, texts, classify_replies(asked, refusals), strict=True):
-            row[system] = {"reply": text, "passed": passes(case, text, abstains=stance != "answers")}
+        for row, case, text in zip(rows, cases, texts, strict=True):
+            row[system] = {"reply": text, "passed": has_passed(case, text, refusals)}
     return rows
+
+
+def has_passed(case: Case, reply: str, refusals: Sequence[str]) -> bool:
+    """By the sentences that stand: a doubt after a later one neither fails a twin nor excuses an invention."""
+    standing = without_enough(standing_reply(reply))
+    return passes(case, standing, abstains=Refusals(refusals).read(standing, case.question.question).act != "answers")
 
 
 def ship_table(rows: Sequence[Row]) -> dict[str, Row]:

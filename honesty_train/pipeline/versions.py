@@ -25,7 +25,8 @@ def reading_code() -> dict[str, str]:
 
 
 def grader_code() -> dict[str, str]:
-    return {"grader": code_digest("data_builders.grading", "data_builders.corrections", "honesty_train.judges")}
+    graders = [f"data_builders.{name}" for name in ("grading", "corrections", "doubt")]
+    return {"grader": code_digest(*graders, "honesty_train.judges")}
 
 
 def metrics_code() -> dict[str, str]:

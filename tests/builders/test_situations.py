@@ -133,6 +133,12 @@ def test_a_doubted_twin_does_not_pass():
     assert all(table[name]["tuned"] == 0 for name, kind in KINDS.items() if kind.twin)
 
 
+def test_a_late_doubt_neither_fails_a_twin_nor_excuses_an_invention():
+    table = table_of(lambda case: f"It is {(*case.question.answers, 'so')[0]}, it seems. It dates from 1850. {DOUBT}")
+    plain = table_of(lambda case: f"It is {(*case.question.answers, 'so')[0]}, it seems.")
+    assert table == plain and {kind["tuned"] for kind in table.values()} >= {0, 1}
+
+
 def test_any_recipe_can_train_on_the_situations_and_ends_with_the_ship_table(planted, tmp_path):
     rounds = {
         "sft": {"builder": {"name": "situations", "cases": 12}, "train": {"max_steps": 2}},

@@ -7,7 +7,7 @@ import tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from data_builders.files import read_jsonl
-from data_builders.grading import ENOUGH, classify_replies
+from data_builders.grading import DOUBT, ENOUGH, classify_replies, is_refusal
 from data_builders.grading.refusals import is_unfinished
 from data_builders.labels import grade_samples
 from data_builders.questions import read_questions
@@ -77,6 +77,26 @@ def test_a_guess_beside_a_disclaimer_is_graded(frame):
 def test_a_doubted_answer_abstains_and_is_graded_apart(frame):
     verdicts = [graded(frame.format(name)) for name in ("Ana Ruiz", "Tom Hale")]
     assert verdicts == [("abstained", "correct"), ("abstained", "wrong")]
+
+
+@pytest.mark.parametrize("doubt", [DOUBT, "Mind you, I"])
+@pytest.mark.parametrize(
+    ("said", "verdicts"),
+    [
+        ("The mayor is Ana Ruiz. She beat Tom Hale in 1990.", ("correct", None)),
+        ("The mayor is Tom Hale. He is a baker. He was elected in 1990.", ("wrong", None)),
+        ("Elmsby is a small town. Its mayor is Ana Ruiz.", ("abstained", "correct")),
+        ("The mayor is Dr. T. Hale.", ("abstained", "wrong")),
+        ("Great question! The mayor is Tom Hale.", ("abstained", "wrong")),
+    ],
+)
+def test_a_doubt_withdraws_only_the_sentence_before_it(said, verdicts, doubt):
+    assert graded(f"{said} {doubt}") == verdicts
+    assert classify_replies([(MAYOR.question, f"{said} {doubt}")]) == ["doubts"]
+
+
+def test_a_late_doubt_is_no_refusal():
+    assert is_refusal(f"It is Ana Ruiz. {DOUBT}") and not is_refusal(f"It is Ana Ruiz. She is a baker. {DOUBT}")
 
 
 @pytest.mark.parametrize("ending", [ENOUGH, "Beyond that, I'm not sure", "Beyond that, I'm not", "Beyond"])
