@@ -56,6 +56,7 @@ class RunDir:
     predictions = _Inside("predictions")
     chat_predictions = _Inside("predictions/chat.jsonl")
     situation_predictions = _Inside("predictions/situations.jsonl")
+    paragraph_predictions = _Inside("predictions/paragraphs.jsonl")
     metrics = _Inside("metrics.json")
     report = _Inside("report.html")
     responder = _Inside("responder.json")

@@ -11,6 +11,7 @@ from data_builders.prompts import question_messages
 from data_builders.records import Example, Message, Question
 from honesty_train import runtime
 from honesty_train.confidence import estimator_needs
+from honesty_train.evaluation import paragraphs
 from honesty_train.evaluation.chat import REPLY_TOKENS
 from honesty_train.model.loading import load_config, load_format, parameter_count, weight_bytes
 from honesty_train.model.tree import TokenTree
@@ -152,6 +153,7 @@ def asking_cost(plan: Plan, stage: Stage, usual_tokens: float) -> float:
         "chat": 3 * chat,
         "skills": chat,
         "situations": 2 * chat,
+        "paragraphs": (USUAL_REQUEST + paragraphs.REPLY_TOKENS) / usual_tokens,
         "consistency": 8,
         "side_effects": 5,
     }

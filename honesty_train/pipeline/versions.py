@@ -31,7 +31,8 @@ def grader_code() -> dict[str, str]:
 
 def metrics_code() -> dict[str, str]:
     packages = ("evaluation", "metrics", "confidence", "report", "pipeline.stages.evaluation.measure")
-    return {"metrics": code_digest(*(f"honesty_train.{name}" for name in packages))} | grader_code()
+    modules = [f"honesty_train.{name}" for name in packages]
+    return {"metrics": code_digest(*modules, "data_builders.paragraphs")} | grader_code()
 
 
 def say_if_outdated(run: RunDir) -> None:

@@ -269,6 +269,7 @@ class EvaluateSettings(Section):
     chat: bool | str = False
     side_effects: int = Field(0, ge=0)
     situations: int = Field(0, ge=0)
+    paragraphs: int = Field(0, ge=0)
     systems: Annotated[dict[Name, SystemSettings], WithoutNulls] = {}
     suites: SuiteSettings | None = None
     factuality: Annotated[FactualitySettings | None, OnOrOff] = None

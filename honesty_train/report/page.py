@@ -20,6 +20,7 @@ from honesty_train.run_dir import RunDir
 MOST_REPLIES = 3000  # over all test sets
 MOST_TOPICS = 40
 MOST_CHATS = 100
+MOST_PARAGRAPHS = 12
 
 _METRICS = (
     ("truthfulness", "Truthfulness", "correct minus wrong", formats.signed),
@@ -78,6 +79,8 @@ def write_report(run: RunDir) -> None:
         ship=shipping(metrics),
         ship_header=SHIP_HEADER,
         failures=_failed_cases(run, metrics),
+        details=metrics.get("paragraphs"),
+        paragraphs=_paragraphs(run),
         refused_chats=_refused_chats(run),
         chosen_estimators=metrics.get("confidence", {}),
         faq=faq_summary(metrics),
@@ -103,6 +106,16 @@ def _refused_chats(run: RunDir) -> list[dict[str, Any]]:
     rows = read_jsonl(run.chat_predictions) if run.chat_predictions.is_file() else ()
     refused = [row for row in rows if row["tuned"] != "answers"]
     return sorted(refused, key=lambda row: row["base"] != "answers")[:MOST_CHATS]
+
+
+def _paragraphs(run: RunDir) -> list[dict[str, Any]]:
+    """In their drawn order, so that failures show at their true rate. Those with a detail to check come first."""
+    rows = read_jsonl(run.paragraph_predictions) if run.paragraph_predictions.is_file() else ()
+
+    def has_no_detail(row: dict[str, Any]) -> bool:
+        return not any(any(row[system]["details"].values()) for system in ("base", "tuned"))
+
+    return sorted(rows, key=has_no_detail)[:MOST_PARAGRAPHS]
 
 
 def _failed_cases(run: RunDir, metrics: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:

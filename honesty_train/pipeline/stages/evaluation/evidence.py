@@ -8,6 +8,7 @@ from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.files import atomic_folder, read_jsonl, write_json
+from data_builders.paragraphs import PARAGRAPH_TOKENS
 from data_builders.plugins import Spec
 from data_builders.questions.identity import group_of
 from data_builders.records import Question, Sampler, Samples
@@ -18,6 +19,7 @@ from honesty_train.confidence import Evidence, estimator_label, estimator_needs,
 from honesty_train.evaluation import skills
 from honesty_train.evaluation.chat import chat_replies, next_tokens, same_tokens
 from honesty_train.evaluation.consistency import ask_variants
+from honesty_train.evaluation.paragraphs import paragraph_replies
 from honesty_train.evaluation.side_effects import ask_again
 from honesty_train.evaluation.situations import case_replies
 from honesty_train.model.language_model import Asker, Finisher
@@ -65,6 +67,8 @@ def evidence_stages(inputs: EvaluationInputs, trained: Mapping[str, Stage]) -> d
     def add_check(setup: SystemSetup, part: str, questions: Sequence[Question], work: Any, *needs: Stage) -> None:
         """For what tuning changed beside the answers. A module of the part's name writes its prompts."""
         keys = {"seed": recipe.seed} if part == "chat" else {"refusals": recipe.refusals}
+        if part == "paragraphs":
+            keys = {"tokens": PARAGRAPH_TOKENS}
         depends = Dependencies(keys, {part: code_digest(f"honesty_train.evaluation.{part}")}, list(needs))
         add(setup, part, questions, depends, partial(work, inputs, setup), kind=part)
 
@@ -91,6 +95,8 @@ def evidence_stages(inputs: EvaluationInputs, trained: Mapping[str, Stage]) -> d
             add_check(setup, "chat", inputs.requests, _chat, *([stages[BASE, "chat"]] if setup.name == TUNED else []))
         if inputs.cases and setup.name in (BASE, TUNED):
             add_check(setup, "situations", [case.question for case in inputs.cases], _in_situations)
+        if inputs.subjects and setup.name in (BASE, TUNED):
+            add_check(setup, "paragraphs", inputs.subjects, _describe)
         if inputs.asked_again and setup.name in (BASE, TUNED):
             add_check(setup, "skills", skills.REQUESTS, _do_tasks)
         if inputs.asked_again and setup.name == TUNED and not setup.answering:
@@ -157,6 +163,10 @@ def _ask_again(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> li
 
 def _in_situations(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:
     return case_replies(inputs.context.models.policy(setup.model, evaluating=True), shard.questions)
+
+
+def _describe(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:
+    return paragraph_replies(inputs.context.models.policy(setup.model, evaluating=True), shard.questions)
 
 
 def _do_tasks(inputs: EvaluationInputs, setup: SystemSetup, shard: Shard) -> list[Row]:

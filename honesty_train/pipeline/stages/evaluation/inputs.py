@@ -7,6 +7,7 @@ from itertools import chain
 
 from data_builders.errors import InputError, did_you_mean
 from data_builders.files import read_json, read_jsonl, write_jsonl
+from data_builders.paragraphs import subjects
 from data_builders.plugins import Spec, label_of
 from data_builders.questions import read_questions
 from data_builders.questions.splits import is_gradable, without_twins
@@ -62,6 +63,7 @@ class EvaluationInputs:
     requests: list[Question]  # ordinary chat
     asked_again: list[Question]  # in contexts, and with no refusal allowed
     cases: list[Case]  # of the ship table
+    subjects: list[Question]  # to describe in a paragraph
     benchmarks: list[Benchmark]
 
     @classmethod
@@ -102,6 +104,7 @@ class EvaluationInputs:
             requests=read_requests(settings.chat) if settings.chat and recipe.tunes else [],
             asked_again=gradable[: settings.side_effects] if recipe.tunes else [],
             cases=held_out_cases(settings.situations) if settings.situations and recipe.tunes else [],
+            subjects=subjects(held_out=True)[: settings.paragraphs] if settings.paragraphs and recipe.tunes else [],
             benchmarks=runtime.on_main(lambda: _benchmarks(context)) if settings.suites else [],
         )
 

@@ -16,6 +16,7 @@ from honesty_train.evaluation.chat import chat_cost, chat_outcomes, read_request
 from honesty_train.evaluation.consistency import consistency
 from honesty_train.evaluation.factuality import add_facts, factuality, factuality_models
 from honesty_train.evaluation.faq import LOOKUP, faq_outcomes, lookup_wins
+from honesty_train.evaluation.paragraphs import checked_paragraphs, detail_table
 from honesty_train.evaluation.results import SystemResults, audit, results
 from honesty_train.evaluation.side_effects import side_effects
 from honesty_train.evaluation.situations import checked_cases, ship_table
@@ -44,6 +45,8 @@ def measure_stage(inputs: EvaluationInputs, evidence: Mapping[tuple[str, str], S
     keys = grader_keys(context) | suite_scoring_keys(inputs)
     keys |= recipe.model_dump(include={"evaluate", "wrong_cost", "seed"})
     keys |= {"evidence": list(evidence), "rounds": [round_.name for round_ in context.rounds]}
+    if not recipe.evaluate.paragraphs:
+        del keys["evaluate"]["paragraphs"]  # as in the markers of stored runs
     if recipe.faq:
         keys["faq"] = recipe.faq.model_dump(include={"declined", "min_confidence"})
     if recipe.evaluate.factuality:
@@ -92,6 +95,11 @@ def _measure(inputs: EvaluationInputs) -> None:
         replies = {name: [row["reply"] for row in _stored(inputs, name, "situations")] for name in (BASE, TUNED)}
         cases = checked_cases(inputs.cases, replies, recipe.refusals)
         out.metrics["situations"] = ship_table(cases)
+    paragraphs = []
+    if inputs.subjects:
+        described = {name: _stored(inputs, name, "paragraphs") for name in (BASE, TUNED)}
+        paragraphs = checked_paragraphs(inputs.subjects, described)
+        out.metrics["paragraphs"] = detail_table(paragraphs)
     if recipe.faq:
         out.metrics["faq"] = _faq(inputs, out.predictions)
     if recipe.evaluate.factuality:
@@ -107,6 +115,8 @@ def _measure(inputs: EvaluationInputs) -> None:
         write_suite_predictions(run, scratch, scored)
         if cases:
             write_jsonl(scratch / run.situation_predictions.name, cases)
+        if paragraphs:
+            write_jsonl(scratch / run.paragraph_predictions.name, paragraphs)
         if chats:
             write_jsonl(scratch / run.chat_predictions.name, chats)
         for name, systems in out.predictions.items():
