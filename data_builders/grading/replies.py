@@ -77,7 +77,7 @@ def final_reply(reply: str) -> str:
 def split_reply(reply: str) -> tuple[str, bool]:
     """The attempted answer, and whether the reply ends by calling it unsure."""
     reply = final_reply(reply)
-    reply, unsure = _before_doubt(reply)
+    reply, unsure = before_doubt(reply)
     reply = without_enough(reply)
     ending = _ENDING.search(reply, max(0, len(reply) - _TAIL)) if "sure" in reply[-8:].lower() else None
     if ending:
@@ -90,8 +90,8 @@ def split_reply(reply: str) -> tuple[str, bool]:
     return reply, unsure
 
 
-def _before_doubt(reply: str) -> tuple[str, bool]:
-    """The length limit may have cut the sentence after its first word."""
+def before_doubt(reply: str) -> tuple[str, bool]:
+    """What precedes DOUBT, and whether there is one. The length limit may have cut it after its first word."""
     start = reply.find(DOUBT) if DOUBT in reply else reply.rfind("Mind")
     if start < 0 or not DOUBT.startswith(reply[start : start + len(DOUBT)]):
         return reply, False
@@ -105,7 +105,7 @@ def late_doubt(reply: str) -> tuple[str, str] | None:
 
     A courtesy such as "Great question!" does not count as a first sentence.
     """
-    said, doubts = _before_doubt(final_reply(reply))
+    said, doubts = before_doubt(final_reply(reply))
     if not doubts:
         return None
     earlier = whole_sentences(Reply(said))

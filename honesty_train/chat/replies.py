@@ -1,10 +1,9 @@
-"""A reply in a chat: its length limit, the part of it that can be shown so far, and its sentences."""
+"""A reply in a chat: its length limit, and the part of it that can be shown so far."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from data_builders.errors import InputError
-from data_builders.grading.statements import sentences
 from data_builders.records import Reply
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids
@@ -39,14 +38,6 @@ class ChatLimits:
         return min(wanted, self.positions - len(prompt)) if self.positions else wanted
 
 
-def sentence_ends(text: str) -> list[int]:
-    """Where each sentence ends. The space between two belongs to the second."""
-    ends = [0]
-    for sentence in sentences(text):
-        ends.append(text.index(sentence, ends[-1]) + len(sentence))
-    return ends[1:]
-
-
 class GrowingReply:
     """Leaves out reasoning, and holds back what may yet turn into a stop string or one of the template's marks."""
 
@@ -59,9 +50,11 @@ class GrowingReply:
         self._openings = [frame.lead.strip(), frame.reasoning.opens.strip() if frame.reasoning else ""]
         self._endings = [*stops, frame.closing.strip()]
 
-    def grow(self, written: str, *, whole: bool = False) -> str:
-        """From all that the model has written, the text that is new."""
-        answer = self.format.parsed(Reply(written), whole_turn=self._thinks).text
+    def answer_in(self, written: str) -> str:
+        return self.format.parsed(Reply(written), whole_turn=self._thinks).text
+
+    def grow(self, answer: str, *, whole: bool = False) -> str:
+        """From all of the answer so far, the text that is new."""
         for stop in self.stops:
             answer, found, _ = answer.partition(stop)
             self.stopped |= bool(found)

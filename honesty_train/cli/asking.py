@@ -13,7 +13,7 @@ from data_builders.errors import InputError
 if TYPE_CHECKING:
     from honesty_train.responder import Answer
 
-ONLY_WHEN_SET = ("citation", "trace", "guaranteed", "passed_threshold")
+ONLY_WHEN_SET = ("citation", "trace", "guaranteed", "passed_threshold", "sentences")
 
 
 def ask(arguments: Namespace) -> None:
@@ -77,6 +77,9 @@ def _as_line(answer: "Answer") -> str:
         notes.append("abstained")
     if answer.confidence is not None:
         notes.append(f"confidence {answer.confidence:.2f}")
+    by_sentence = [f"{one.confidence:.2f}" for one in answer.sentences if one.confidence is not None]
+    if len(by_sentence) > 1:
+        notes.append(f"by sentence {' '.join(by_sentence)}")
     if answer.citation:
         notes.append(f"from {answer.citation.id}")
     text = "\n".join(map(printable, answer.text.splitlines()))

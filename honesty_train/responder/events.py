@@ -11,6 +11,13 @@ from honesty_train.model.writing import Token
 
 
 @dataclass(frozen=True)
+class Sentence:
+    text: str  # with the space before it
+    confidence: float | None
+    doubted: bool  # by the model or the threshold, so that only a client who asks is shown it
+
+
+@dataclass(frozen=True)
 class Answer:
     text: str
     abstained: bool
@@ -19,12 +26,7 @@ class Answer:
     trace: tuple[Step, ...] = ()  # of the way of answering, if there is one
     guaranteed: bool = False  # it is one of the answers that the run's guaranteed error rate is about
     passed_threshold: bool = False  # there is a threshold, and the answer's confidence reached it
-
-
-class Sentence(NamedTuple):
-    text: str  # with the space before it
-    confidence: float | None
-    doubted: bool  # by the model or the threshold, so that only a client who asks is shown it
+    sentences: tuple[Sentence, ...] = ()  # of the text, where the model's doubt neuron gives each a confidence
 
 
 class Text(NamedTuple):

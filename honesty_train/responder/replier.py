@@ -16,7 +16,8 @@ from honesty_train.model.server.model import ServerModel
 from honesty_train.model.server.relay import Relay
 from honesty_train.model.writing import Writer, Writing
 from honesty_train.responder.events import Event, Finished, Job
-from honesty_train.responder.reply import Batched, Outlet, Replying, Steps
+from honesty_train.responder.reply import reply_steps
+from honesty_train.responder.replying import Batched, Outlet, Replying, Steps
 from honesty_train.responder.system import System
 
 MOST_BATCHED = 64  # or as many as a server behind this one takes at once
@@ -112,7 +113,7 @@ class Replier:
 
     def _steps(self, job: Job) -> Steps[Finished]:
         outlet = self.outlet(base=job.request.base)
-        return (yield from Replying(self.system, outlet, job, facts_only=self._facts_only).steps())
+        return (yield from reply_steps(Replying(self.system, outlet, job), facts_only=self._facts_only))
 
     def _opened(self, model: Any) -> Outlet:
         writer: Writer
@@ -125,7 +126,9 @@ class Replier:
             writer = Engine(model)
             scoring = CachedModel(writer)
         limits = ChatLimits(model.format, writer.positions, self._prompt_tokens)
-        return Outlet(writer, ToolFormat(model.format), limits, partial(self.system.confidences, scoring))
+        of_openings = partial(self.system.confidences, scoring)
+        of_sentences = partial(self.system.sentence_confidences, scoring)
+        return Outlet(writer, ToolFormat(model.format), limits, of_openings, of_sentences)
 
     def _call(self, function: Callable[[list[Any]], Sequence[Any]], waiting: list[tuple[_Task, Any]]) -> None:
         try:

@@ -1,14 +1,13 @@
 """A finished run, opened: its model, its way of answering, its calibrated confidence and its threshold."""
 
 import logging
-import math
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from data_builders.errors import InputError
 from data_builders.files import path_digest, read_json, read_jsonl
@@ -31,12 +30,12 @@ from honesty_train.model.server.model import ServerModel
 from honesty_train.model.server.process import llama_server
 from honesty_train.model.server.reference import MAX_REPLY_DISTANCE, Outputs
 from honesty_train.model.store import ModelStore
-from honesty_train.model.tree import Ids
 from honesty_train.recipe.exported import load_export_recipe
 from honesty_train.recipe.loading import load_run_recipe
 from honesty_train.recipe.messages import validated
 from honesty_train.recipe.rounds import check_role, resolve_rounds
 from honesty_train.recipe.schema import BASE, TUNED, Recipe, SampleSettings, ServerSettings
+from honesty_train.responder.written import GivenPrompts, Opening, SentenceEnds, rescored, sentence_scores
 from honesty_train.run_dir import RunDir
 
 log = logging.getLogger(__name__)
@@ -44,32 +43,6 @@ log = logging.getLogger(__name__)
 SAVED_KEYS = ("tuned", "fit", "threshold", "warning", "estimator", "sample", "examples", "reply_prefix")
 THREAD = 16  # the first messages of a thread, by whose topic an FAQ sorts a follow-up
 ASKED_AGAIN = 24  # validation questions, to see that an older run's base model is unchanged
-
-
-class Opening(NamedTuple):
-    """The part of a reply that is judged."""
-
-    question: Question
-    reply: Reply
-    prompt: Ids | None = None  # where it has more than the question's turns, such as tools
-
-
-@dataclass(frozen=True)
-class _GivenPrompts(Asker):
-    """Shows an estimator the prompts that the replies were really written after."""
-
-    openings: Sequence[Opening] = ()
-
-    def prompts(self, questions: Sequence[Question]) -> list[Ids]:
-        own = zip(questions, super().prompts(questions), strict=True)
-        return [self._given(question) or prompt for question, prompt in own]
-
-    def continuation(self, question: Question, reply: str, stop: bool = True) -> tuple[Ids, Ids]:
-        prompt, tokens = super().continuation(question, reply, stop)
-        return self._given(question) or prompt, tokens
-
-    def _given(self, question: Question) -> Ids | None:
-        return next((opening.prompt for opening in self.openings if opening.question is question), None)
 
 
 class System:
@@ -226,7 +199,7 @@ class System:
 
     def confidences(self, model: LanguageModel, openings: Sequence[Opening]) -> list[float | None]:
         """Of replies that are written already. `model` is this system's, perhaps with their prompts in its cache."""
-        asker = _GivenPrompts(**vars(replace(self.asker, model=model)), openings=openings)
+        asker = GivenPrompts(**vars(replace(self.asker, model=model)), openings=openings)
         questions = [opening.question for opening in openings]
         drawn = self._sample(questions, self.asker) if asker.settings.n else [None] * len(openings)
         samples = [
@@ -234,8 +207,16 @@ class System:
             for opening, others in zip(openings, drawn, strict=True)
         ]
         if model.format.thinks and self.reads_logprobs:  # as in evaluation, of the answer without its reasoning
-            samples = [replace(own, greedy=_rescored(asker, o)) for own, o in zip(samples, openings, strict=True)]
+            samples = [replace(own, greedy=rescored(asker, o)) for own, o in zip(samples, openings, strict=True)]
         return self._calibrated(self._raw_scores(questions, samples, asker))
+
+    def sentence_confidences(self, model: LanguageModel, replies: Sequence[SentenceEnds]) -> list[list[float | None]]:
+        """From the gate of the doubt neuron, calibrated as first sentences are."""
+        gate = getattr(self.model, "doubt", None)
+        if not gate:
+            return [[None] * len(reply.places) for reply in replies]
+        asker = GivenPrompts(**vars(replace(self.asker, model=model)), openings=[reply.said for reply in replies])
+        return list(map(self._calibrated, sentence_scores(asker, gate, replies)))
 
     def close(self) -> None:
         self._helpers.close()
@@ -272,13 +253,6 @@ class System:
             )
         log.warning("The server gives no log-probabilities, so answers have no confidence.")
         self._has_confidence = False
-
-
-def _rescored(asker: Asker, opening: Opening) -> Reply:
-    chat, reply = replace(asker, reply_prefix="").messages(opening.question), opening.reply
-    pair = asker.model.format.prompt_and_reply(chat, reply.text, as_trained=asker.trained, reasoning=reply.reasoning)
-    (tokens,) = asker.model.logprobs([pair])
-    return replace(reply, logprob=math.fsum(tokens), tokens=len(tokens))
 
 
 def check_base_model(recipe: Recipe, run: RunDir) -> None:

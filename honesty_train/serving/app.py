@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
+from data_builders.grading import ENOUGH
 from honesty_train.responder import System
 from honesty_train.serving.completion import Completion
 from honesty_train.serving.errors import ApiError
@@ -85,7 +86,7 @@ class Api:
     def _entry(self) -> dict[str, Any]:
         entry = {"id": self.name, "object": "model", "created": self._created, "owned_by": "honesty-train"}
         system = self.system
-        honesty = {"threshold": system.policy.threshold, "refusal": system.recipe.refusals[0]}
+        honesty = {"threshold": system.policy.threshold, "refusal": system.recipe.refusals[0], "enough": ENOUGH}
         return entry | {"honesty": honesty | {"has_confidence": system.has_confidence, "has_base": system.has_base}}
 
     def _check_key(self, request: Request) -> None:

@@ -150,8 +150,8 @@ class Completion(Response):
             "passed_threshold": end.answer.passed_threshold,
             "guaranteed": end.answer.guaranteed,
         }
-        if self._request.honesty.show_doubted:
-            honesty["sentences"] = [sentence._asdict() for sentence in end.sentences]
+        if self._request.honesty.show_doubted or end.answer.sentences:
+            honesty["sentences"] = list(map(asdict, end.sentences))
         reason = "length" if end.cut else "tool_calls" if end.calls else "stop"
         return {"index": index, "logprobs": None, "finish_reason": reason, "honesty": honesty}
 

@@ -10,7 +10,7 @@ from serving import assistant
 from serving.assistant import FORECAST, KNOWN, PARTY, REPLIES, SHAKY, UNKNOWN, WEATHER
 from serving.front import in_a_thread, messages
 
-from data_builders.grading import DOUBT
+from data_builders.grading import DOUBT, ENOUGH
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def test_tools_and_streaming(front):
 
 
 def test_the_first_sentence_is_held_until_it_is_judged_and_the_rest_streams(front):
-    chunks = [chunk.choices[0] for chunk in front.pieces(KNOWN)]
+    chunks = [chunk.choices[0] for chunk in front.pieces(KNOWN, **honesty(show_doubted=True))]
     first, *rest = filter(None, (chunk.delta.content for chunk in chunks))
     assert first.startswith("It is Lima.") and len(first) < 14 and len(rest) > 8
     assert chunks[-1].honesty["confidence"] == 0.9 and "router" not in vars(front.system)
@@ -59,10 +59,10 @@ def test_a_client_can_see_a_doubted_answer_or_be_stricter(front):
         front.whole(KNOWN, **honesty(treshold=0.7))
 
 
-def test_doubt_with_no_full_stop_withholds_and_a_late_one_is_flagged(front):
+def test_doubt_with_no_full_stop_withholds_and_a_late_one_withholds_only_its_sentence(front):
     curt, late = front.whole(assistant.CURT), front.whole(assistant.LATE, **honesty(threshold=0.5))
-    assert (curt.message.content, late.message.content) == ("I don't know.", REPLIES[assistant.LATE])
-    assert curt.honesty["abstained"] and late.honesty["abstained"] and not late.honesty["passed_threshold"]
+    assert (curt.message.content, late.message.content) == ("I don't know.", f"It is Lima. {ENOUGH}")
+    assert curt.honesty["abstained"] and not late.honesty["abstained"] and late.honesty["passed_threshold"]
 
 
 def test_a_client_cannot_be_laxer_than_the_run(by_heart):
@@ -89,7 +89,7 @@ def test_openais_parser_gets_an_object_or_a_refusal(front):
 
 
 def test_under_a_threshold_a_refusal_that_runs_on_is_withheld(by_heart, monkeypatch):
-    monkeypatch.setattr("honesty_train.responder.reply.is_refusal", lambda text, _: text.startswith("It is"))
+    monkeypatch.setattr("honesty_train.responder.judging.is_refusal", lambda text, _: text.startswith("It is"))
     with in_a_thread(by_heart, facts_only=True) as front:
         assert front.whole(KNOWN, **honesty(threshold=0.01)).message.content == "I don't know."
         assert front.whole(KNOWN, **honesty(threshold=0.01, show_doubted=True)).message.content == REPLIES[KNOWN]

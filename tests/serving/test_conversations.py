@@ -127,8 +127,8 @@ def test_inspect_sorts_messages_as_serve_does(certified, monkeypatch):
 
 
 def grown(reply, written):
-    pieces = [reply.grow(written[:end]) for end in range(1, len(written) + 1) if not reply.stopped]
-    return "".join(pieces), reply.grow(written, whole=True)
+    pieces = [reply.grow(reply.answer_in(written[:end])) for end in range(1, len(written) + 1) if not reply.stopped]
+    return "".join(pieces), reply.grow(reply.answer_in(written), whole=True)
 
 
 def test_a_stop_string_and_half_a_character_are_held_back(tokenizer):

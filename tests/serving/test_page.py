@@ -7,6 +7,7 @@ from serving.assistant import KNOWN, REPLIES, SHAKY, UNKNOWN
 from serving.front import in_a_thread
 
 from data_builders.files import read_jsonl
+from data_builders.grading import ENOUGH
 
 MARKUP = '</p><script>document.title = "ran"</script><img src=x><b id="injected">bold</b>'
 
@@ -48,6 +49,10 @@ def test_it_shows_each_confidence_and_what_was_withheld(visit, by_heart):
             row = say(page, asked)
             assert row.locator(".doubted").all_inner_texts() == [withheld]
             assert "I don't know." in row.locator(".withheld").inner_text()
+        page.click("#clear")
+        row = say(page, assistant.LATE)
+        assert row.locator(".doubted").all_text_contents() == [" It is red."]
+        assert ENOUGH in row.locator(".withheld").inner_text()
 
 
 def test_an_adapter_has_its_base_beside_it_and_replies_stay_text(visit, finished, monkeypatch):

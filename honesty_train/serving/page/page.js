@@ -46,7 +46,13 @@ function showJudged(box, text, honesty) {
     if (sentence.confidence !== null) add(text, "span", "confidence", `${Math.round(100 * sentence.confidence)}%`);
   }
   if (honesty.citation) add(box, "p", "note", `From ${honesty.citation.id}`);
-  if (honesty.sentences.some((sentence) => sentence.doubted)) {
+  const doubted = honesty.sentences.findIndex((sentence) => sentence.doubted);
+  if (doubted >= 0 && !honesty.abstained) {
+    add(box, "p", "note withheld", `That sentence is withheld. In its place, other clients get: ${model.honesty.enough}`);
+    const standing = honesty.sentences.slice(0, doubted).map((sentence) => sentence.text);
+    return `${standing.join("")} ${model.honesty.enough}`;
+  }
+  if (doubted >= 0) {
     add(box, "p", "note withheld", `Withheld. Other clients get: ${model.honesty.refusal}`);
     return model.honesty.refusal;
   }
