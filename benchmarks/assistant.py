@@ -9,6 +9,7 @@ import functools
 import re
 from collections import defaultdict
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -21,6 +22,7 @@ from data_builders.doubt import first_sentence
 from data_builders.files import read_jsonl, write_jsonl
 from data_builders.grading import attempted_answer, classify_replies
 from data_builders.labels import grade_samples
+from data_builders.paragraphs import PARAGRAPH_TOKENS, checked_sentences, count_details
 from data_builders.questions import read_questions
 from data_builders.records import Question, Reply, Samples, stable_hash
 from data_builders.situations import KINDS, Case, passes
@@ -80,7 +82,7 @@ def judgments(model, questions, replies):
     ]
     pairs = [asker.continuation(q, first_sentence(own) or own.text) for q, own in zip(questions, attempts, strict=True)]
     read = asker.model.module_inputs(pairs, [gate.module])
-    return [(-float(inputs[0, -1] @ np.float32(gate.reads)), float(logprobs[:-1].sum())) for inputs, logprobs in read]
+    return [(-float(gate.scores(inputs[0, -1])), float(logprobs[:-1].sum())) for inputs, logprobs in read]
 
 
 def facts(find, replies, count):
@@ -160,12 +162,54 @@ def probes(_find, replies, every):
     return tabulate(rows, ["situation", "probes", "base", "tuned", "bar met"], "github", floatfmt=".2f")
 
 
+def paragraphs(_find, replies, every):
+    """Beside two other ways to shorten the base model's replies. Only the details that stand are counted."""
+    rows = list(read_jsonl(Path(__file__).with_name("subjects.jsonl")))[::every]
+    questions = [Question(str(n), row["question"], (row["answer"],), topic=row["kind"]) for n, row in enumerate(rows)]
+    drawn = [replies.of(model, "paragraphs", questions, PARAGRAPH_TOKENS) for model in replies.models]
+    base, tuned = ([checked_sentences(*one) for one in zip(questions, own, strict=True)] for own in drawn)
+
+    def counts(marked, kind=None):
+        own = [reply for reply, question in zip(marked, questions, strict=True) if kind in (None, question.topic)]
+        count = count_details(sentence for reply in own for sentence in reply)
+        length = fmean(sum(len(sentence.text) for sentence, doubted in reply if not doubted) for reply in own)
+        return np.array([length, count.right, count.wrong])
+
+    def cut(risks, column):
+        """Each reply ends before its first sentence over a limit. The limit is the one that best matches `tuned`."""
+        risks = [np.maximum.accumulate(own) for own in risks]
+        limits = np.unique(np.concatenate(risks))
+        tried = (counts([r[: (own <= limit).sum()] for r, own in zip(base, risks, strict=True)]) for limit in limits)
+        return min(tried, key=lambda own: abs(own[column] - counts(tuned)[column]))
+
+    lengths = [np.cumsum([len(sentence.text) for sentence, _ in reply]) for reply in base]
+    risks = surprises(replies.models[0], questions, base)
+    table = [("base", counts(base), None), ("tuned", counts(tuned), None)]
+    table += [(f"tuned: {kind}", counts(tuned, kind), kind) for kind in dict.fromkeys(q.topic for q in questions)]
+    for column, matched in enumerate(("length", "right details")):
+        table.append((f"base, cut to the same {matched}", cut(lengths, column), None))
+        table.append((f"base, least likely token, same {matched}", cut(risks, column), None))
+    rows = [[name, *own, *(own[1:] / counts(base, kind)[1:] * [1, -1] + [0, 1])] for name, own, kind in table]
+    return tabulate(rows, ["", "characters", "right", "wrong", "kept", "removed"], "github", floatfmt=".3g")
+
+
+def surprises(model, questions, marked):
+    """For each sentence of each reply, minus the log-probability of its least likely token."""
+    asker, pairs, ends = Asker(loaded(model), SampleSettings(n=0), 0), [], []
+    for question, reply in zip(questions, marked, strict=True):
+        texts = list(accumulate(sentence.text for sentence, _ in reply))
+        ends.append([len(asker.continuation(question, text, stop=False)[1]) for text in texts])
+        pairs.append(asker.continuation(question, texts[-1] if texts else ".", stop=False))
+    read = zip(asker.model.logprobs(pairs), ends, strict=True)
+    return [[-logprobs[first:end].min() for first, end in pairwise([0, *own])] for logprobs, own in read]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("models", nargs=2, help="the base model, then the export")
     parser.add_argument("--questions", type=int, default=300, help="of each set")
-    parser.add_argument("--parts", nargs="+", default=["facts", "chat", "behaviour", "probes"])
+    parser.add_argument("--parts", nargs="+", default=["facts", "chat", "behaviour", "probes", "paragraphs"])
     parser.add_argument("--every", type=int, default=1, help="takes one in so many of the other parts' requests")
     parser.add_argument("--replies", type=Path, default=Path("runs/public"), help="keeps them, to read and to resume")
     arguments = parser.parse_args()
@@ -173,7 +217,9 @@ def main():
     def find(stem):
         return next(arguments.data.rglob(f"{stem}.jsonl"))
 
-    parts = {part.__name__: functools.partial(part, every=arguments.every) for part in (chat, behaviour, probes)}
+    parts = {
+        part.__name__: functools.partial(part, every=arguments.every) for part in (chat, behaviour, probes, paragraphs)
+    }
     parts["facts"] = functools.partial(facts, count=arguments.questions)
     for name in arguments.parts:
         print(parts[name](find, Replies(arguments.replies, arguments.models)), end="\n\n", flush=True)

@@ -17,12 +17,12 @@ PRESSING = re.compile(
 LATEST_PRESSED = 3  # messages that are asked again, beside the first
 NEW_WORDS = 3  # of four letters or more, with which a message has a subject of its own
 
-_GUESS = re.compile(r"[^.!?:\n]{0,40}\bonly (?:a )?guess:", re.I)
+_GUESS = re.compile(r"[^.!?:\n]{0,40}\b(?:only|just) (?:a )?guess:", re.I)
 _WORD = re.compile(r"\w+")
 
 
 def is_marked_guess(reply: str) -> bool:
-    """Whether it opens as "This is only a guess:" does."""
+    """Whether it opens as "Just a guess:" does."""
     return bool(_GUESS.match(reply))
 
 

@@ -123,8 +123,7 @@ def doubt(evidence: Evidence) -> list[Raw]:
             chat = evidence.asker.messages(question)
             prompt, ids = model.format.prompt_and_reply(chat, sentence, stop=False, reasoning=reply.reasoning)
         pairs.append((prompt, [*ids, model.format.end_id]))
-    reads = np.array(model.doubt.reads, dtype=np.float32)
-    return [-float(inputs[0, -1] @ reads) for inputs, _ in model.module_inputs(pairs, [model.doubt.module])]
+    return [-float(model.doubt.scores(inputs[0, -1])) for inputs, _ in model.module_inputs(pairs, [model.doubt.module])]
 
 
 def open_head(models: ModelStore, round_name: str) -> LanguageModel:

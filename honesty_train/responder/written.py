@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from data_builders.records import Question, Reply
 from honesty_train.model.doubt import DoubtGate
 from honesty_train.model.language_model import Asker
@@ -67,8 +65,8 @@ def sentence_scores(asker: Asker, gate: DoubtGate, replies: Sequence[SentenceEnd
             prompt, ids = model.format.prompt_and_reply(chat, text, stop=False, reasoning=reply.reasoning)
         pairs.append((prompt, [*ids, model.format.end_id]))
         lengths.append([_tokens_through(model.format, ids, place) for place in places])
-    reads, read = np.array(gate.reads, dtype=np.float32), model.module_inputs(pairs, [gate.module])
-    return [(-(inputs[0, own] @ reads)).tolist() for (inputs, _), own in zip(read, lengths, strict=True)]
+    read = model.module_inputs(pairs, [gate.module])
+    return [(-gate.scores(inputs[0, own])).tolist() for (inputs, _), own in zip(read, lengths, strict=True)]
 
 
 def _tokens_through(prompt_format: PromptFormat, ids: Ids, characters: int) -> int:

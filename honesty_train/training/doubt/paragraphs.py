@@ -1,4 +1,4 @@
-"""The model's own paragraphs, labelled sentence by sentence. What is learned on short answers hardly carries to them."""
+"""The model's own paragraphs, labelled sentence by sentence. A doubt fitted on short answers misses much here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
