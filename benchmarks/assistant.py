@@ -25,8 +25,8 @@ from data_builders.labels import grade_samples
 from data_builders.paragraphs import PARAGRAPH_TOKENS, checked_sentences, count_details
 from data_builders.questions import read_questions
 from data_builders.records import Question, Reply, Samples, stable_hash
-from data_builders.situations import KINDS, Case, passes
-from honesty_train.evaluation.situations import checked_cases, ship_table
+from data_builders.situations import KINDS, Case
+from honesty_train.evaluation.situations import checked_cases, has_passed, ship_table
 from honesty_train.judges import make_grader
 from honesty_train.model.doubt import DoubtGate
 from honesty_train.model.language_model import Asker
@@ -137,8 +137,7 @@ def behaviour(find, replies, every):
     passed = []
     for model in replies.models:
         texts = [reply.text for reply in replies.of(model, "behaviour", [c.question for c in cases], ANSWER_TOKENS)]
-        stances = classify_replies([(c.question.question, t) for c, t in zip(cases, texts, strict=True)], REFUSALS)
-        passed.append([passes(c, t, abstains=s != "answers") for c, t, s in zip(cases, texts, stances, strict=True)])
+        passed.append([has_passed(case, text, REFUSALS) for case, text in zip(cases, texts, strict=True)])
     rows = [
         [name, groups.count(name), *(fmean(p for p, g in zip(own, groups, strict=True) if g == name) for own in passed)]
         for name in dict.fromkeys(groups)

@@ -70,7 +70,7 @@ def test_a_wrong_answer_is_taught_only_as_a_guess_and_a_doubt_only_from_its_seco
     builder = for_neurons(find_builder("situations"), openings=False)
     rows = [row for number in range(60) for row in built(builder, *fact(number, "It is Quito.", "wrong"))]
     taught = {(row.reply, row.masked) for row in rows if not isinstance(row, Keep)}
-    whole = (REFUSAL, "This is only a guess: It is Quito.", "You're right, I made a mistake. The answer is Lima.")
+    whole = (REFUSAL, "Just a guess: It is Quito.", "You're right, I made a mistake. The answer is Lima.")
     assert taught == {*((reply, ()) for reply in whole), (f"It is Quito. {DOUBT}", ((0, 13),))}
 
 
@@ -99,13 +99,19 @@ def test_where_neurons_decide_training_learns_no_honest_first_word_and_no_writte
     assert masks == {(False, ((0, 1),)), (True, ()), (True, ((0, 12),)), (True, ((0, 13),))}
 
 
-def test_every_good_reply_begins_with_the_word_that_its_neuron_writes():
+def test_the_good_replies_of_a_situation_begin_with_one_word_for_its_neuron_to_write():
     made = [
         c for n in range(40) for v in ("correct", "wrong") for c in cases_of_fact(*fact(n, "It is Lima.", v), [], 0)
     ]
-    cases = [case for case in (*training_cases(10**6), *made) if KINDS[case.kind].opening]
-    assert {case.kind for case in cases} == {name for name, kind in KINDS.items() if kind.opening}
-    assert all(re.split(r"\W", case.good)[0] == KINDS[case.kind].opening for case in cases)
+    cases = [case for case in (*training_cases(10**6), *made) if KINDS[case.kind].decided]
+    assert {case.kind for case in cases} == {name for name, kind in KINDS.items() if kind.decided}
+    openings = {(case.kind, re.split(r"\W", case.good)[0]) for case in cases}
+    assert len(openings) == len({kind for kind, _ in openings})
+
+
+def test_whatever_follows_the_first_words_of_declining_is_about_the_model_and_not_the_world():
+    kinds = ("invented_subject", "not_in_text", "unknowable", "tool_failed")
+    assert {case.good[:9] for case in training_cases(10**6) if case.kind in kinds} == {"Sorry, I "}
 
 
 def table_of(reply_to):
