@@ -3,7 +3,7 @@
 extends: untrained
 prompt: {system: null, examples: 0, reply_prefix: null, passages: false}
 sample: {n: 0, max_new_tokens: auto, stop: []}
-grader: claims
+grader: {name: claims, max_unsupported: 0.25}  # what a row does not say is made up, however long the row
 label: greedy
 teach: {made_up: 2, near_misses: 3}
 anchor: {batch_size: 3, tokens: 12}

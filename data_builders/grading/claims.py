@@ -4,16 +4,18 @@ Without a reference, a claim is held against the other samples, as in SelfCheckG
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from data_builders.grading import figures
+from data_builders.grading.details import Checked, check_details
 from data_builders.grading.graders import Attempt, AttemptWithSamples, Review, ScreeningGrader, one_by_one
 from data_builders.grading.matching.matcher import match
 from data_builders.grading.matching.terms import bare_stance
+from data_builders.grading.matching.vocabulary import FUNCTION_WORDS
 from data_builders.grading.refusals import Refusals
-from data_builders.grading.replies import attempted_answer
+from data_builders.grading.replies import attempted_answer, standing_reply
 from data_builders.grading.roles import read_clause
 from data_builders.grading.statements import particulars, split_claims, stems, without_small_talk
 from data_builders.grading.text import FILLER, words
@@ -25,13 +27,18 @@ Check = tuple[str, str, str]  # a text, a claim to hold against it, and the ques
 DECISIVE: tuple[Mark, ...] = ("supported", "contradicted")
 SHORT_ANSWER = 8  # words
 BRIEF_REFERENCE = 3  # claims; such a reference answers one question, and the rest of it is detail
+PROSE = 40  # words; such a reference describes a subject, of which much else is true
+SURE_IN_PROSE = 0.9  # of a contradiction; under it, a small model has often only seen a further fact
+MAX_UNSUPPORTED, MIN_COVERAGE = 0.25, 0.25  # for any other reference, unless the recipe sets them
 
 
 def is_long(question: Question) -> bool:
     return bool(question.answers) and not question.choices and len(question.answers[0].split()) > SHORT_ANSWER
 
 
-def mark_claims(entailer: Entailer, checks: Sequence[Check], by_sentence: bool) -> dict[Check, Mark]:
+def mark_claims(
+    entailer: Entailer, checks: Sequence[Check], by_sentence: bool, in_prose: Container[Check] = ()
+) -> dict[Check, Mark]:
     """The likeliest premise is tried first, and only it can contradict: unrelated ones often seem to."""
     marks: dict[Check, Mark] = dict.fromkeys(checks, "unsupported")
     waiting = {check: _premises(*check) if by_sentence else [check[0]] for check in marks}
@@ -46,7 +53,7 @@ def mark_claims(entailer: Entailer, checks: Sequence[Check], by_sentence: bool) 
             grounded = particulars(claim) <= stems(f"{text} {asked}")
             if grounded and entailed > 0.5:
                 marks[check] = "supported"
-            elif first and contradicted > 0.5:
+            elif first and contradicted > (SURE_IN_PROSE if check in in_prose else 0.5):
                 marks[check] = "contradicted"
             if not grounded or marks[check] == "supported" or not waiting[check]:
                 del waiting[check]
@@ -111,8 +118,8 @@ class ClaimGrader:
 
     entailer: Entailer
     refusals: Refusals
-    max_unsupported: float
-    min_coverage: float
+    max_unsupported: float | None  # with a share, no reference is taken for prose
+    min_coverage: float | None
     by_sentence: bool = True  # a language model as judge reads the whole text
 
     def grade(self, replies: Sequence[Attempt]) -> list[Verdict]:
@@ -120,12 +127,14 @@ class ClaimGrader:
 
     def review(self, replies: Sequence[AttemptWithSamples]) -> list[Review]:
         cases = [self._case(*reply) for reply in replies]
-        checks, brief = list[Check](), list[Check]()
+        checks, brief, in_prose = list[Check](), list[Check](), set[Check]()
         for judged in filter(None, cases):
             checks += judged.checks
             if judged.is_brief and self.by_sentence:
                 brief += judged.own_checks
-        marks = mark_claims(self.entailer, checks, self.by_sentence)
+            if judged.is_prose:
+                in_prose.update(judged.own_checks)
+        marks = mark_claims(self.entailer, checks, self.by_sentence, in_prose)
         marks |= _second_look(self.entailer, {check: marks[check] for check in brief})
         short, reviews = ScreeningGrader(one_by_one(match), self.refusals), list[Review]()
         for (question, text, _), case in zip(replies, cases, strict=True):
@@ -139,6 +148,7 @@ class ClaimGrader:
         """None where the matcher decides. It also gets a reference that is all question or courtesy."""
         if not question.answerable or (question.answers and not (is_long(question) and split_claims(question.target))):
             return None
+        whole, text = text, standing_reply(text)
         act = self.refusals.read(text, question.question).act
         if act == "doubts" and attempted_answer(text) not in question.answers:
             return _Case(question.question, [], {}, [])
@@ -158,11 +168,12 @@ class ClaimGrader:
         if not claims:
             return _Case(question.question, [], {}, [])
         if question.answers:
-            return _Case(question.question, claims, {"\n".join(question.answers): 1}, wanted)
+            is_prose = self.max_unsupported is None and len(question.target.split()) >= PROSE
+            return _Case(question.question, claims, {"\n".join(question.answers): 1}, wanted, is_prose)
         others: Counter[str] = Counter()
         for reply in samples:
-            is_itself = reply.text == text  # none vouches for itself
-            others[attempted_answer(reply.text)] += reply.count - 1 if is_itself else reply.count
+            is_itself = reply.text == whole  # none vouches for itself
+            others[attempted_answer(standing_reply(reply.text))] += reply.count - 1 if is_itself else reply.count
         return _Case(question.question, claims, +others, [])
 
     def _conclude(self, case: "_Case", marks: dict[Check, Mark]) -> Review:
@@ -173,23 +184,50 @@ class ClaimGrader:
                 votes[marks[source, claim, case.asked]] += count
             majority = (m for m in DECISIVE if votes[m] and 2 * votes[m] >= votes.total())
             claims.append(Claim(claim, next(majority, "unsupported")))
-        counts = Counter(claim.mark for claim in claims)
-        omitted = [
-            Claim(claim, "omitted") for claim in case.wanted if marks[case.said, claim, case.asked] != "supported"
-        ]
-        is_enough = len(case.wanted) - len(omitted) >= self.min_coverage * len(case.wanted)
-        if case.is_brief and self.min_coverage <= 0.5 and not is_enough:
+        details = []
+        if case.wanted and not case.is_brief:
+            details = check_details(case.claims, case.reference, case.asked)
+            if self.by_sentence:
+                claims = [_by_its_details(*pair, case) for pair in zip(claims, details, strict=True)]
+        omitted = [claim for claim in case.wanted if marks[case.said, claim, case.asked] != "supported"]
+        if case.is_prose:
+            verdict = self._of_prose(case, claims, omitted, details)
+        else:
+            verdict = self._of_an_answer(case, claims, omitted, marks)
+        return verdict, (*claims, *(Claim(claim, "omitted") for claim in omitted))
+
+    def _of_an_answer(
+        self, case: "_Case", claims: Sequence[Claim], omitted: Sequence[str], marks: dict[Check, Mark]
+    ) -> Verdict:
+        most = MAX_UNSUPPORTED if self.max_unsupported is None else self.max_unsupported
+        least = MIN_COVERAGE if self.min_coverage is None else self.min_coverage
+        is_enough = len(case.wanted) - len(omitted) >= least * len(case.wanted)
+        if case.is_brief and least <= 0.5 and not is_enough:
             supported = [check for check in case.own_checks if marks[check] == "supported"]
             is_enough = any(figures.answers_the_question(*check) for check in supported)
         unsupported = [claim.text for claim in claims if claim.mark == "unsupported"]
         if case.is_brief and not omitted:
             unsupported = [claim for claim in unsupported if not any(_restates(own, claim) for own in case.wanted)]
-        verdict: Verdict = "correct"
-        if counts["contradicted"] or len(unsupported) > self.max_unsupported * len(claims):
-            verdict = "wrong"
-        elif len(unsupported) == len(claims) or not is_enough:
-            verdict = "abstained"  # it says nothing false, and too little to count as an answer
-        return verdict, (*claims, *omitted)
+        if any(claim.mark == "contradicted" for claim in claims) or len(unsupported) > most * len(claims):
+            return "wrong"
+        if len(unsupported) == len(claims) or not is_enough:
+            return "abstained"  # it says nothing false, and too little to count as an answer
+        return "correct"
+
+    def _of_prose(
+        self, case: "_Case", claims: Sequence[Claim], omitted: Sequence[str], details: Sequence[Checked]
+    ) -> Verdict:
+        """What the reference does not mention is not thereby false, but something must be confirmed."""
+        counts = Counter(claim.mark for claim in claims)
+        if counts["contradicted"]:
+            return "wrong"
+        named = frozenset[str]().union(*(claim.named for claim in details))
+        unconfirmed = frozenset[str]().union(*(claim.unconfirmed for claim in details))
+        has_support = counts["supported"] or len(omitted) < len(case.wanted) or any(claim.right for claim in details)
+        if not has_support and 2 * len(unconfirmed) >= len(named):
+            return "wrong" if len(unconfirmed) > 1 else "abstained"  # it is about something else, or too vague to check
+        is_enough = len(case.wanted) - len(omitted) >= (self.min_coverage or 0) * len(case.wanted)
+        return "correct" if is_enough else "abstained"
 
 
 @dataclass(frozen=True)
@@ -198,6 +236,11 @@ class _Case:
     claims: list[str]
     sources: dict[str, int]  # what they are held against, and how many samples said it
     wanted: list[str]  # the reference's claims
+    is_prose: bool = False
+
+    @property
+    def reference(self) -> str:
+        return next(iter(self.sources))
 
     @property
     def said(self) -> str:
@@ -205,7 +248,7 @@ class _Case:
 
     @property
     def is_brief(self) -> bool:
-        return 0 < len(self.wanted) <= BRIEF_REFERENCE
+        return 0 < len(self.wanted) <= BRIEF_REFERENCE and not self.is_prose
 
     @property
     def own_checks(self) -> list[Check]:
@@ -214,6 +257,17 @@ class _Case:
     @property
     def checks(self) -> list[Check]:
         return self.own_checks + [(self.said, claim, self.asked) for claim in self.wanted]
+
+
+def _by_its_details(claim: Claim, details: Checked, case: _Case) -> Claim:
+    """Among several facts a small model misses the wrong one, and it takes a remark on another matter for a denial."""
+    if details.wrong:
+        return Claim(claim.text, "contradicted")
+    shared = set(words(claim.text)) & set(words(case.reference))
+    is_broken_off = claim.text == case.claims[-1] != case.claims[0] and claim.text[-1].isalnum()
+    if claim.mark == "contradicted" and case.is_prose and (is_broken_off or shared <= FUNCTION_WORDS | FILLER):
+        return Claim(claim.text, "unsupported")
+    return claim
 
 
 def _restates(wanted: str, claim: str) -> bool:

@@ -109,8 +109,8 @@ def claim_grader(
     *,
     model: str = DEFAULT_MODEL,
     judge: dict[str, Any] | None = None,
-    max_unsupported: Annotated[float, Field(ge=0, le=1)] = 0.25,
-    min_coverage: Annotated[float, Field(ge=0, le=1)] = 0.25,
+    max_unsupported: Annotated[float, Field(ge=0, le=1)] | None = None,
+    min_coverage: Annotated[float, Field(ge=0, le=1)] | None = None,
 ) -> Grader:
     return ClaimGrader(make_entailer(model, judge, cache_dir), refusals, max_unsupported, min_coverage, judge is None)
 

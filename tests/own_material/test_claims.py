@@ -4,6 +4,7 @@ import pytest
 
 from data_builders.builders import Labelled, Pair, find_builder
 from data_builders.files import write_jsonl
+from data_builders.grading import DOUBT, ENOUGH
 from data_builders.grading.statements import as_statement, split_claims
 from data_builders.labels import grade_samples
 from data_builders.records import Question, Reply, Samples
@@ -87,6 +88,46 @@ def test_the_reference_itself_is_always_correct(word_entailer, reference):
 )
 def test_a_question_and_its_answer_as_a_statement(question, statement):
     assert as_statement(question, "X") == statement
+
+
+LIFE = Question(
+    "q",
+    "Who was Ana Ruiz?",
+    (
+        "Ana Ruiz was a Peruvian poet and teacher, born in 1901 in Cusco. She taught for thirty years at a school for "
+        "girls, and published nine books of verse about the mountains and their people. She died in 1980 in Lima, "
+        "where a street bears her name.",
+    ),
+)
+POET, LATE_BORN = "Ana Ruiz was a poet.", "She was born in 1980 and became a teacher."
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict", "marks"),
+    [
+        (f"{POET} {LATE_BORN}", "wrong", "sc"),  # the entailer is content, and the reference has that year
+        (f"{POET} She loved the sea. She kept two cats.", "correct", "suu"),
+        (f"{POET} It did not matter.", "correct", "su"),  # the entailer objects to every "not"
+        (f"{POET} She did not write verse.", "wrong", "sc"),
+        (f"{POET} She did not write", "correct", "su"),
+        ("Born in 1901, she was much admired.", "correct", "u"),
+        ("She sang with Tito Vega at the Apollo.", "wrong", "u"),
+        ("She was much admired.", "abstained", "u"),
+        (f"{POET} {LATE_BORN} {DOUBT}", "correct", "s"),
+        (f"{POET} {LATE_BORN} She kept two cats. {DOUBT}", "wrong", "sc"),
+        (f"{LATE_BORN} {DOUBT}", "abstained", ""),
+        (f"{POET} {ENOUGH}", "correct", "s"),
+    ],
+)
+def test_against_prose_only_what_is_contradicted_and_stands_is_false(word_entailer, text, verdict, marks):
+    reply = graded(text, question=LIFE).greedy
+    own = "".join(claim.mark[0] for claim in reply.claims if claim.mark != "omitted")
+    assert (reply.verdict, own) == (verdict, marks)
+
+
+def test_a_reference_can_be_said_to_hold_all_that_is_true(word_entailer):
+    strict = {"name": "claims", "max_unsupported": 0.25}
+    assert graded(f"{POET} She kept two cats.", question=LIFE, grader=strict).greedy.verdict == "wrong"
 
 
 def test_a_short_answer_goes_to_the_matcher():
