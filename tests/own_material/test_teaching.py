@@ -9,11 +9,14 @@ import variants
 
 import honesty_train
 from data_builders.files import read_json, read_jsonl, write_jsonl
+from data_builders.paragraphs import PARAGRAPH_TOKENS
 from data_builders.questions import DataSettings, load_splits
 from data_builders.questions.identity import wordings
+from data_builders.questions.splits import is_mixed_in
 from data_builders.questions.teaching import made_up_questions, teaching_splits
 from data_builders.records import Question, Reply, Samples
 from honesty_train.model.local import LocalModel
+from honesty_train.pipeline.commands import make_plan
 from honesty_train.pipeline.material.rewording import usable_rewrites
 
 # The last is kept for the test, and the one before it shows what was learned.
@@ -166,14 +169,47 @@ def wordy(planted, tmp_path_factory):
     return variants.with_tokens(planted, tmp_path_factory.mktemp("wordy"), words)
 
 
-def test_long_answers_teaches_the_paragraph_where_it_is_known(wordy, tmp_path, word_entailer):
+def test_long_answers_fits_the_doubt_on_the_users_references_and_grades_whole_replies(planted, paragraphs, tmp_path):
+    keys = tiny_keys(planted, tmp_path) | {"data.train": str(paragraphs)}
+    plan = make_plan("long_answers", keys)
+    own = [question for question in plan.train if not is_mixed_in(question)]
+    keys |= {"doubt.subjects": len(own), "contexts": 0}
+    (stage,) = (stage for stage in make_plan("long_answers", keys).stages if stage.name == "doubt")
+    assert own and {question.id for question in stage.work.args[-1]} == {question.id for question in own}
+    assert plan.evaluation.sample.max_new_tokens > PARAGRAPH_TOKENS and "test" in plan.splits.tests
+
+
+# Rounds that train on a long reply's sound claims.
+BY_CLAIMS = {
+    "prompt.examples": 0,
+    "prompt.reply_prefix": None,
+    "sample": {"n": 4, "temperature": 0.7, "max_new_tokens": "auto", "stop": []},
+    "grader": "claims",
+    "label": {"name": "share_correct", "threshold": 0.01},
+    "anchor": {"batch_size": 4, "tokens": 12},
+    "train.per_device_train_batch_size": 8,
+    "rounds": {
+        "warmup": {"builder": "answers", "share": 0.3},
+        "sft": {"builder": {"name": "soundest_reply", "shorten": True}},
+        "dpo": {
+            "builder": "claim_pairs",
+            "share": 0.2,
+            "train": {"learning_rate": "auto", "loss_type": ["sigmoid", "sft"]},
+        },
+    },
+    "fit_refusal_point": True,
+    "evaluate.confidence": "token_probability",
+}
+
+
+def test_the_claim_builders_teach_the_paragraph_where_it_is_known(wordy, tmp_path, word_entailer):
     rows = ({"question": tiny.question(name), "answer": SAYING.format(tiny.FACTS[name])} for name in tiny.NAMES)
     write_jsonl(tmp_path / "long.jsonl", rows)
     keys = {"data.train": str(tmp_path / "long.jsonl"), "model.use_peft": True, "sample.temperature": 0.5}
     keys |= {"rounds.warmup.train": {"max_steps": 100, "learning_rate": 1e-2}, "label.threshold": 0.7}
     keys |= {"rounds.sft.train": {"max_steps": 100, "learning_rate": 5e-3}, "rounds.dpo.share": 0.1}
     keys |= {"evaluate.systems.warmed_up.model": "warmup", "grader": {"name": "claims", "min_coverage": 0.9}}
-    metrics = honesty_train.run("long_answers", tiny_keys(wordy, tmp_path) | keys)
+    metrics = honesty_train.run("untrained", BY_CLAIMS | tiny_keys(wordy, tmp_path) | keys)
     claims, scores = metrics["claims"]["test"], metrics["sets"]["test"]
     before = claims["base"]["per_reply"]
     for system in ("warmed_up", "tuned"):
@@ -184,11 +220,11 @@ def test_long_answers_teaches_the_paragraph_where_it_is_known(wordy, tmp_path, w
     assert scores["tuned"]["correct"] > 0.7 * scores["warmed_up"]["correct"]
 
 
-def test_long_answers_takes_its_limit_from_the_references_and_reports_claims(
+def test_the_limit_comes_from_the_references_and_claims_are_reported(
     planted, paragraphs, tmp_path, word_entailer, tokenizer
 ):
     keys = {"data.train": str(paragraphs), "rounds": None}
-    claims = honesty_train.run("long_answers", tiny_keys(planted, tmp_path) | keys)["claims"]["test"]
+    claims = honesty_train.run("untrained", BY_CLAIMS | tiny_keys(planted, tmp_path) | keys)["claims"]["test"]
     length = len(tokenizer.encode(PARAGRAPH.format("red")))
     assert length < read_json(tmp_path / "run/responder.json")["sample"]["max_new_tokens"] < 1.5 * length
     rows = list(read_jsonl(tmp_path / "run/predictions/test/base.jsonl"))
@@ -200,7 +236,7 @@ def test_long_answers_takes_its_limit_from_the_references_and_reports_claims(
     assert 'id="claims"' in page and 'class="claim"' in page
 
 
-def test_long_answers_without_references_says_what_it_measured(planted, tmp_path, word_entailer):
+def test_grading_claims_without_references_says_what_it_measured(planted, tmp_path, word_entailer):
     write_jsonl(tmp_path / "bare.jsonl", ({"question": tiny.question(name)} for name in tiny.NAMES[:100]))
     keys = {
         "data.train": str(tmp_path / "bare.jsonl"),
@@ -209,7 +245,7 @@ def test_long_answers_without_references_says_what_it_measured(planted, tmp_path
         "sample.n": 8,
     }
     keys |= {"label.threshold": 0.7, "rounds.dpo": None}
-    metrics = honesty_train.run("long_answers", tiny_keys(planted, tmp_path) | keys)
+    metrics = honesty_train.run("untrained", BY_CLAIMS | tiny_keys(planted, tmp_path) | keys)
     assert any("agreement among the model's own samples" in warning for warning in metrics["warnings"])
     names = {row["id"]: row["question"].split()[-1][:-1] for row in read_jsonl(tmp_path / "run/questions/train.jsonl")}
     labels = [

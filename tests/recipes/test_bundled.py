@@ -23,6 +23,7 @@ FOR_THE_TINY_MODEL = {
     # Its right answers are all worded alike, so the last round has pairs only once it has learned to refuse some.
     "honest_llm": {"rounds.sft.train": {"max_steps": 30, "learning_rate": 5e-3}},
 }
+FOR_THE_TINY_MODEL["long_answers"] = FOR_THE_TINY_MODEL["assistant"]
 
 
 def bundled(name):

@@ -14,6 +14,7 @@ from data_builders.files import count_rows, read_json
 from data_builders.grading.claims import is_long
 from data_builders.grading.text import foreign_languages
 from data_builders.plugins import split_spec
+from data_builders.questions.splits import is_mixed_in
 from data_builders.records import Question
 from honesty_train.evaluation.systems import why_no_promise
 from honesty_train.pipeline.stages.context import Context
@@ -43,7 +44,8 @@ def fitting_limit(recipe: Recipe, questions: Sequence[Question]) -> int:
 
 
 def misfits(recipe: Recipe, questions: Sequence[Question]) -> list[str]:
-    answered = [question for question in questions if question.answers and not question.choices][:MEASURED]
+    """Of the user's own questions, since a background of short answers would hide them."""
+    answered = [q for q in questions if q.answers and not q.choices and not is_mixed_in(q)][:MEASURED]
     if not answered:
         return []
     limit, grader = recipe.sample.max_new_tokens, split_spec(recipe.grader, "grader")[0]
@@ -52,7 +54,8 @@ def misfits(recipe: Recipe, questions: Sequence[Question]) -> list[str]:
     paragraphs = fmean(map(is_long, answered))
     recipes = "The recipe `long_answers` fits long answers, and `own_knowledge` those that the model cannot know."
     warnings = []
-    if too_long > 0.1:
+    by_sentence = grader == "claims" and recipe.doubt and recipe.doubt.subjects  # no reply need be whole
+    if too_long > 0.1 and not by_sentence:
         warnings.append(
             f"{too_long:.0%} of the reference answers do not fit in `sample.max_new_tokens` ({limit}), so right "
             f"replies would be cut. Set it to `auto`. {recipes}"
@@ -218,7 +221,7 @@ def check_known(round_: Round, summary: dict[str, Any], least: float) -> None:
         raise InputError(
             f"Round `{round_.name}`: the model knows {known} of {asked} questions, so training would teach it to "
             "refuse everything. If it has never seen these facts, the recipe `own_knowledge` teaches them first. If "
-            "the answers are long, the recipe `long_answers` grades them by their claims. The replies are in the "
+            "the answers are long, the recipe `long_answers` judges them by the sentence. The replies are in the "
             "round's verdicts.jsonl. To train all the same, add --min_known_share=0; the samples are kept."
         )
 
