@@ -36,6 +36,7 @@ LARGEST_VALUE = 1e4  # that the neuron may put out, well within float16
 TRIED_TEXTS = 8
 HALVINGS = 7  # the most, of the strongest vector that is tried
 SEARCH_STEPS = 40
+SURE_LOSS = 0.02  # at which the search ends sooner
 HEAD_LEAD = 1000.0  # logits for each unit of the score
 
 
@@ -91,7 +92,7 @@ class SpareNeurons:
 
     @torch.no_grad()
     def __init__(self, model: Any, site: Site, states: np.ndarray) -> None:
-        self.model, self.site = model, site
+        self.model, self.site, self._vectors = model, site, dict[int, Tensor]()
         self._gate = model.get_submodule(site.gate)
         if site.down is None:
             return
@@ -111,9 +112,10 @@ class SpareNeurons:
         if self.site.down is None:
             outputs, width = shape_of(self._gate)
             return Neuron(self.site, _one_hot(token, outputs), torch.zeros(width), HEAD_LEAD, [])
-        vector = _forcing_vector(self.model, self._down, token, texts)
+        vector = _forcing_vector(self.model, self._down, token, texts, self._vectors.get(token))
         if vector is None:
             return None
+        self._vectors[token] = vector
         column_length = COLUMN_LENGTH * float(self._columns.norm(dim=0).median())
         largest = max(float(vector.norm()) / column_length, float(vector.abs().max()) / 2)
         vector = vector / max(UNDECIDED, largest * HIGHEST_SCORE / LARGEST_VALUE)
@@ -175,10 +177,10 @@ class _Trial:
             return self.at_ends(self.model.get_decoder()(input_ids=self.ids, use_cache=False)[0])
 
 
-def _forcing_vector(model: Any, down: Any, token: int, texts: Sequence[Ids]) -> Tensor | None:
+def _forcing_vector(model: Any, down: Any, token: int, texts: Sequence[Ids], earlier: Tensor | None) -> Tensor | None:
     """What to add to the layer's output at a text's end. That vector, and any multiple of it, brings the token.
 
-    The token's own embedding does in most models. Where a norm follows the MLP, a better one is searched for.
+    The token's own embedding does in most models, or else one that served `earlier`. Otherwise one is searched for.
     """
     trial = _Trial(model, down, texts)
 
@@ -189,7 +191,7 @@ def _forcing_vector(model: Any, down: Any, token: int, texts: Sequence[Ids]) -> 
         return bool((logits(added).argmax(1) == token).all())
 
     embeddings = model.get_output_embeddings().weight.detach()
-    direction = (embeddings[token].float() - embeddings.mean(0).float()).cpu()
+    direction = (embeddings[token].float() - embeddings.mean(0).float()).cpu() if earlier is None else earlier
     logits(0 * direction)
     strong = 256 * trial.usual_length
     if not brings_token(strong * direction / direction.norm()):
@@ -200,6 +202,8 @@ def _forcing_vector(model: Any, down: Any, token: int, texts: Sequence[Ids]) -> 
                 with torch.enable_grad():
                     added = strong * direction / direction.norm()
                 loss = -logits(added).log_softmax(1)[:, token].mean()
+                if loss < SURE_LOSS:
+                    break
                 (direction.grad,) = torch.autograd.grad(loss, direction)
             optimiser.step()
         if not brings_token(strong * (direction / direction.norm()).detach()):
