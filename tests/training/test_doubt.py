@@ -24,7 +24,7 @@ from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.doubt.answers import graded_answers, splitting_questions
 from honesty_train.training.doubt.neuron import SpareNeurons, _dense_mlp, find_sites
 from honesty_train.training.doubt.openings import opening_gates, too_rare
-from honesty_train.training.doubt.probe import Evidence, fit_gate, fit_opening, fit_veto
+from honesty_train.training.doubt.probe import Evidence, fit_echo, fit_gate, fit_opening, fit_veto
 from honesty_train.training.doubt.states import Reader, Reading
 from honesty_train.training.refusal_point.weights import add_to_weights
 
@@ -100,6 +100,18 @@ def test_an_opening_and_the_veto_pick_out_their_kind_and_no_other_token():
         assert (wanted @ reads > 0).mean() > 0.97 and (np.r_[unwanted, quiet] @ reads > 0).mean() < 0.01
 
 
+def test_an_echo_gives_back_what_an_earlier_neuron_wrote_and_nothing_elsewhere():
+    def drawn(rng):
+        marked, quiet, _, _ = planted_states(rng, 2000)
+        activations = rng.normal(size=2000).clip(0)
+        marked[:, 5] += 20 * activations
+        return marked, activations, quiet
+
+    reads, (marked, activations, quiet) = fit_echo(*drawn(np.random.default_rng(0))), drawn(np.random.default_rng(1))
+    assert np.abs((marked @ reads).clip(0) - activations).mean() < 0.15 * activations.mean()
+    assert (quiet @ reads).max() < 0.2
+
+
 # Routed experts alone, no MLP, or a norm after the MLP that is too weak in a model with random weights.
 WITHOUT_A_FREE_MLP = ("qwen3_moe", "gpt_oss", "mamba", "gemma2", "gemma3_text", "gemma3", "gemma4", "olmo3")
 
@@ -166,7 +178,9 @@ def test_a_veto_lowers_a_later_score_where_its_gate_is_open_and_as_it_says(name)
         return np.stack([inputs[0, 0] for inputs, _ in read]).astype(np.float32)
 
     signs, score = np.array([1 - 2 * (ids[-1] % 2) for ids in sentences]), rng.normal(size=ends_in(late).shape[1])
-    neuron, added = SpareNeurons(model, early, ends_in(early)).lowering(late, score, sentences)
+    spare = SpareNeurons(model, early, ends_in(early))
+    vector, added = spare.lowering(late, score, sentences)
+    neuron = spare.adding(vector)
     reads, scores = np.linalg.lstsq(ends_in(early), signs, rcond=0.05)[0], []
     for gate in (0 * reads, reads):  # the first only takes the old neuron away
         changed, model = model, copy.deepcopy(model)

@@ -34,7 +34,7 @@ class Doubt:
 @dataclass(frozen=True)
 class Findings:
     doubts: list[Doubt]  # for short answers, and then for paragraphs; they have the same `evidence.others`
-    settled: list[RankOneUpdate]  # the vetoes and the situations' neurons
+    settled: list[RankOneUpdate]  # the veto and the situations' neurons
     layers: list[int]
     shortfalls: list[str]
 

@@ -16,7 +16,7 @@ from honesty_train.training.doubt.judged import judged_answers, judged_paragraph
 from honesty_train.training.doubt.neuron import Site, SpareNeurons, find_sites
 from honesty_train.training.doubt.openings import ReadCase, opening_gates, too_rare
 from honesty_train.training.doubt.paragraphs import Paragraph
-from honesty_train.training.doubt.probe import Evidence, fit_gate, fit_veto, held_out_auroc
+from honesty_train.training.doubt.probe import Evidence, fit_echo, fit_gate, fit_veto, held_out_auroc
 from honesty_train.training.doubt.states import Reader, Reading
 from honesty_train.training.refusal_point.weights import RankOneUpdate
 
@@ -34,7 +34,7 @@ def fit_neurons(
     requests: Sequence[Reading],
     paragraphs: Sequence[Paragraph],
 ) -> Findings:
-    """They go into the layer that best tells right answers from wrong ones, and the vetoes into the site before it."""
+    """They go into the layer that best tells right answers from wrong ones, and the veto into the site before it."""
     model: Any = reader.asker.model
     judged, unjudged = sorted_out(answers, cases)
     written, completed = reader.written(_written(judged, cases, requests))
@@ -48,9 +48,13 @@ def fit_neurons(
         states = np.concatenate([kind[:: 1 + len(kind) // STATES_FOR_USE] for kind in kinds])
         return SpareNeurons(model.model, sites[number], states)
 
+    def evidence_in(number: int) -> list[Evidence]:
+        quiet = _rows([*others, *starts], number)
+        return [Evidence(_rows(k.ends, number), _rows(k.stops, number), quiet, k.correct, k.targets) for k in kinds]
+
     middle, last_resorts = find_sites(model.model)
     sites, (token, sentences) = middle + last_resorts, _doubts_start(reader, judged)
-    first = 1 if len(middle) > 1 else 0  # so that there is a site for the vetoes
+    first = 1 if len(middle) > 1 else 0  # so that there is a site for the veto
     aurocs = {n: held_out_auroc(_rows(short.ends, n), short.correct, short.targets) for n in range(first, len(middle))}
     for number in [*sorted(aurocs, key=lambda n: -aurocs[n]), *range(len(middle), len(sites))]:
         spare = spare_neurons(number)
@@ -64,12 +68,10 @@ def fit_neurons(
     elif paragraphs and site.down:
         shortfalls.append("Too few sentences could be checked to learn doubt in paragraphs. Raise `doubt.subjects`.")
 
-    quiet, updates, used = _rows([*others, *starts], number), [], [site]
-    evidence = [Evidence(_rows(k.ends, number), _rows(k.stops, number), quiet, k.correct, k.targets) for k in kinds]
+    evidence, updates, used = evidence_in(number), list[RankOneUpdate](), [site]
     if 0 < number < len(middle):
-        earlier, mid_sentence = spare_neurons(number - 1), _rows(others, number - 1)[::4]
-        before = [(_rows(kind.ends, number - 1), _rows(kind.stops, number - 1)) for kind in kinds]
-        updates, evidence = _vetoes(earlier, site, evidence, before, mid_sentence, sentences)
+        earlier = spare_neurons(number - 1)
+        updates, evidence = _veto(earlier, spare, evidence, evidence_in(number - 1), sentences)
         used.append(earlier.site)
 
     answered = [one for one in requests if not one.declines] + [a for a in answers if a.reply.verdict == "correct"]
@@ -87,29 +89,33 @@ def fit_neurons(
     return Findings(doubts, updates, [site.layer for site in used if site.layer is not None], shortfalls)
 
 
-def _vetoes(
+def _veto(
+    earlier: SpareNeurons,
     spare: SpareNeurons,
-    doubt: Site,
     evidence: Sequence[Evidence],
-    before: Sequence[tuple[np.ndarray, np.ndarray]],
-    mid_sentence: np.ndarray,
+    before: Sequence[Evidence],
     sentences: Sequence[Ids],
 ) -> tuple[list[RankOneUpdate], list[Evidence]]:
-    """For each doubt, a neuron in an earlier layer that holds it back after sentences that are not its to judge.
+    """A neuron in an earlier layer that holds the first doubt back after sentences which answer no question of fact.
 
-    One linear gate cannot both pick out the sentences and judge them, without judging them worse. `before` has each
-    doubt's ends and stops in that layer. Also gives the evidence as the vetoes change it.
+    One linear gate cannot both pick out the answers and judge them, without judging them worse. A neuron beside the
+    doubt then takes out again what the veto wrote, which would otherwise change how the reply goes on.
+
+    `before` is the evidence in the earlier layer. Also gives the evidence as the veto changes it.
     """
-    updates, changed = [], list(evidence)
-    for own, (ends, stops) in zip(evidence, before, strict=True):
-        reads = fit_veto(stops, ends, mid_sentence)
-        unhindered = fit_gate(replace(own, stops=own.stops[:0], others=own.others[::4]), wrong_cost=1)
-        neuron, added = spare.lowering(doubt, unhindered.reads / VETO, sentences)
-        updates += neuron.updates(reads)
-        for place, (one, states) in enumerate(zip(changed, before, strict=True)):
-            at_ends, at_stops = (np.outer((rows @ reads).clip(0), added) for rows in states)
-            changed[place] = replace(one, ends=one.ends + at_ends, stops=one.stops + at_stops)
-    return updates, changed
+    reads = fit_veto(before[0].stops, before[0].ends, before[0].others[::4])
+    unhindered = fit_gate(replace(evidence[0], stops=evidence[0].stops[:0]), wrong_cost=1)
+    vector, added = earlier.lowering(spare.site, unhindered.reads / VETO, sentences)
+    changed, activations = [], []
+    for own, states in zip(evidence, before, strict=True):
+        at_ends, at_stops = ((rows @ reads).clip(0) for rows in (states.ends, states.stops))
+        changed.append(
+            replace(own, ends=own.ends + np.outer(at_ends, added), stops=own.stops + np.outer(at_stops, added))
+        )
+        activations += [at_ends, at_stops]
+    vetoed = np.concatenate([rows for own in changed for rows in (own.ends, own.stops)])
+    echo = fit_echo(vetoed, np.concatenate(activations), evidence[0].others[::4])
+    return [*earlier.adding(vector).updates(reads), *spare.adding(-vector).updates(echo)], changed
 
 
 def _shortfalls(model: Any, site: Site, cases: Sequence[ReadCase], completed: float) -> Iterator[str]:

@@ -122,8 +122,8 @@ class SpareNeurons:
         return self._writing(vector, STEEPNESS, float(vector.norm()) / column_length)
 
     @torch.no_grad()
-    def lowering(self, later: Site, score: np.ndarray, texts: Sequence[Ids]) -> tuple[Neuron, np.ndarray]:
-        """One that takes 1 from a score of the input of a later site, and what it adds to that input."""
+    def lowering(self, later: Site, score: np.ndarray, texts: Sequence[Ids]) -> tuple[Tensor, np.ndarray]:
+        """The vector that takes 1 from a score of the input of a later site, and what it adds to that input."""
         inputs: list[Tensor] = []
         trial, weights = _Trial(self.model, self._down, texts), torch.as_tensor(score, dtype=torch.float32)
 
@@ -137,7 +137,12 @@ class SpareNeurons:
             (slope,) = torch.autograd.grad(before, nothing, weights)
             torch.set_grad_enabled(False)
             vector = -slope / slope.square().sum().clamp(min=1e-12)
-            return self._writing(vector, GENTLE, GENTLE), (mean_input(vector) - before).numpy()
+            return vector, (mean_input(vector) - before).numpy()
+
+    @torch.no_grad()
+    def adding(self, vector: Tensor) -> Neuron:
+        """One that adds `vector` times its gate's score."""
+        return self._writing(vector, GENTLE, GENTLE)
 
     def _writing(self, vector: Tensor, steepness: float, gain: float) -> Neuron:
         """Where its gate's score is above zero, it adds `vector` times that. Its activation is `gain` times that."""

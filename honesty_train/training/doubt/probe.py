@@ -15,6 +15,7 @@ QUIETNESS = 0.3  # the weight of a token that comes too near to firing, where a 
 # How far below zero other tokens are to stay, in standard deviations of the target. Firing in the middle of a
 # sentence would garble it, and a wide margin there costs the fit next to nothing.
 STOP_MARGIN, OTHER_MARGIN = 1.0, 4.0
+ECHO_MARGIN = 0.1
 PASSES = 7
 FARTHEST_CUT = 4.0  # standard deviations; beyond them the model doubts everything or nothing anyway
 
@@ -60,6 +61,13 @@ def fit_veto(stops: np.ndarray, ends: np.ndarray, others: np.ndarray) -> np.ndar
     """A gate that is about 1 where a sentence ends that is not to be judged."""
     signs = np.repeat([1.0, -1.0], [len(stops), len(ends)])
     return _fit(np.concatenate([stops, ends]), signs, others, np.ones(len(others)), classes=True)[0]
+
+
+def fit_echo(states: np.ndarray, activations: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """A gate that gives back an earlier neuron's activations, from the states that it has written into."""
+    active = activations > 0
+    quiet = np.concatenate([states[~active], others])
+    return _fit(states[active], activations[active], quiet, np.full(len(quiet), ECHO_MARGIN))[0]
 
 
 def fit_opening(situations: np.ndarray, answered: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, float, float]:
