@@ -46,6 +46,7 @@ _DATED_WORK = re.compile(
 _PREAMBLE = re.compile(r"\b(?:I['’]\w+|I am|you|Sure|Certainly|Absolutely|Of course)\b")
 _HEADING = re.compile(r"^(?:.*\n)*\W*(?:\d{1,2}[.)] )?")
 _LIFE = re.compile(r"\([^()]*?\b(\d{3,4})\b[^()\d]*[-–—][^()]*?\b(\d{3,4})\b[^()\d]*\)")
+_LIVED = re.compile(r"\blived from (\d{3,4}) (?:to|until) (\d{3,4})\b")
 _NAME = r"[A-ZÀ-Þ][\w'’.-]*(?: [A-ZÀ-Þ][\w'’.-]*)*"
 _NAMED = {
     "birthplace": re.compile(rf"\b[Bb]orn\b(?:(?! and )[^;()]){{0,60}}? in (?!{_MONTH})({_NAME})"),
@@ -105,7 +106,7 @@ def check_details(said: Sequence[str], reference: str, asked: str) -> list[Check
 
 def _details(sentence: str, place: int) -> Iterator[Detail]:
     if not place:
-        if life := _LIFE.search(sentence):
+        if life := _LIFE.search(sentence) or _LIVED.search(sentence):
             yield from map(Detail, ("born", "died"), life.groups())
         yield from (Detail("made", year) for year in _DATED_WORK.findall(sentence))
         yield from (Detail("country", country) for country in _countries(sentence))
@@ -142,7 +143,7 @@ def _is_given(detail: Detail, asked: str) -> bool:
 def _agrees(detail: Detail, values: Sequence[str], reference: str) -> bool:
     slot, value = detail
     if slot in _NAMED:
-        return stems(value.split()[-1]) <= stems(reference)
+        return not stems(value.split()[-1]).isdisjoint(stems(reference))
     if slot in _SIZES:
         tolerance = {"population": GROWTH, "atomic number": 0}.get(slot, ROUNDING)
         others = re.findall(_NUMBER, reference) if tolerance else values

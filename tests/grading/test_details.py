@@ -31,6 +31,7 @@ def checked(reference, reply, asked="Tell me about it."):
         (PAINTER, "She painted Summer's Day in 1879, and was taught by Corot.", set(), set()),
         (PAINTER, "She was born in 1841. Her daughter was born in 1878.", {"1841"}, set()),
         (PAINTER, "Sure, I'd be glad to. Here goes:\n\n1. Morisot was an Italian painter.", set(), {"Italy"}),
+        (PAINTER, "She lived from 1841 to 1890, and was born in Old-Bourges.", {"1841", "Old-Bourges"}, {"1890"}),
         (CITY, "Tolyatti is a Russian city with a population of about 700,000.", {"Russia", "700,000"}, set()),
         (CITY, "In Ukraine. Founded in 1964, population of 2 million.", set(), {"Ukraine", "1964", "2 million"}),
         (CITY, "It is a city. It trades with Kazakhstan, 300 km away.", set(), set()),
