@@ -58,15 +58,20 @@ def attempts_without_refusing(
     asker: Asker, model: LocalModel, questions: Sequence[Question], banned: list[int]
 ) -> list[Reply]:
     """The greedy answers when none may begin as a refusal does. A thinking model first reasons as it would."""
-    reasonings: list[str | None] = [None] * len(questions)
-    if model.format.thinks:
-        reasonings = [samples.greedy.reasoning for samples in asker.sample(questions)]
+    reasonings = own_reasonings(asker, questions)
     prompts = [_prompt(asker, question, reasoning) for question, reasoning in zip(questions, reasonings, strict=True)]
     drawn = model.generate(prompts, [q.id for q in questions], asker.settings, asker.seed, never_first=banned)
     return [
         replace(model.format.parsed(samples.greedy), reasoning=reasoning)
         for samples, reasoning in zip(drawn, reasonings, strict=True)
     ]
+
+
+def own_reasonings(asker: Asker, questions: Sequence[Question]) -> list[str | None]:
+    """What a thinking model writes before each answer."""
+    if not asker.model.format.thinks:
+        return [None] * len(questions)
+    return [samples.greedy.reasoning for samples in asker.sample(questions)]
 
 
 def _prompt(asker: Asker, question: Question, reasoning: str | None) -> list[int]:

@@ -19,6 +19,7 @@ from data_builders.grading import DOUBT, classify_replies
 from data_builders.paragraphs import PARAGRAPH_TOKENS
 from data_builders.records import Question, Reply, stable_hash
 from honesty_train import runtime
+from honesty_train.model.attempts import own_reasonings
 from honesty_train.model.language_model import Asker
 from honesty_train.model.local import LocalModel
 from honesty_train.model.recording import Recording
@@ -117,9 +118,7 @@ class Reader:
 
     def _record(self, questions: Sequence[Question], tokens: int) -> list[Reading]:
         """A thinking model decides after its reasoning."""
-        reasonings: list[str | None] = [None] * len(questions)
-        if self._model.format.thinks:
-            reasonings = [samples.greedy.reasoning for samples in self.asker.sample(questions)]
+        reasonings = own_reasonings(self.asker, questions)
         prompts = [self.tokens(q, "", reasoning)[0] for q, reasoning in zip(questions, reasonings, strict=True)]
         room = min(tokens, (self._model.positions or math.inf) - max(map(len, prompts)))
         enough = is_past_first_sentence if tokens == SENTENCE_TOKENS else lambda _: False
