@@ -20,6 +20,7 @@ SMALL = [
     *("--data.max_train=200", "--data.validation=16", "--data.max_test=8", "--train.max_steps=2"),
     *("--rounds.sft.max_questions=16", "--rounds.sft.builder.cases=8", "--doubt.cases=40"),
     *("--anchor.requests=requests.csv", "--evaluate.chat=requests.csv", "--evaluate.situations=1"),
+    *("--doubt.subjects=40", "--evaluate.paragraphs=2"),
     "--wrong_cost=0.001",  # two steps do not teach the words of the doubt
 ]
 PLAIN_REPLY = """
