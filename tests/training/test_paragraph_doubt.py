@@ -64,7 +64,9 @@ def test_each_stored_doubt_opens_at_its_own_share_of_the_cost(tmp_path):
         doubts.append(Doubt(neuron, evidence, share))
     Findings(doubts, [update], [0], []).save(tmp_path)
 
-    updates, gate, _ = set_doubt(tmp_path, wrong_cost=2)
+    assert "next to none" in set_doubt(tmp_path, wrong_cost=0.02)[2][0]
+    updates, gate, shortfalls = set_doubt(tmp_path, wrong_cost=2)
+    assert not shortfalls
     assert sorted(own.layer for own in updates) == ["down"] * 3 + ["gate"] * 2
     gate.save(tmp_path)
     for place, odds in enumerate((2, 0.5)):

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 ARRAYS, NEURON = "states.safetensors", "neuron.json"
 LEAST_AUROC = 0.6
+LEAST_DOUBTED = 0.1  # of the wrong sentences of paragraphs
 TOLERATED_FIRING = 0.002  # of the other tokens
 
 
@@ -87,6 +88,11 @@ def set_doubt(folder: Path, wrong_cost: float) -> tuple[list[RankOneUpdate], Dou
         shortfalls.append(
             f"The model hardly tells its right answers from its wrong ones (AUROC {gates[0].auroc:.2f}), so "
             "`wrong_cost` sets how many it doubts, and not which. Raise `doubt.questions`, or take a larger model."
+        )
+    if any(gate.wrong_doubted < LEAST_DOUBTED for gate in gates[1:]):
+        shortfalls.append(
+            "The model doubts next to none of the wrong sentences in its paragraphs. Raise `doubt.subjects` or "
+            "`wrong_cost`, or give it less known subjects with references of your own."
         )
     if (fired := sum(gate.quiet_fired for gate in gates)) > TOLERATED_FIRING:
         shortfalls.append(
