@@ -13,6 +13,7 @@ contexts: 0.2
 anchor: {requests: [everyday_requests, varied_requests], weight: 3, batch_size: 4}
 rounds:
   sft:
+    fallback: true  # for a model whose neurons cannot write whole replies
     builder: {name: situations, cases: 640}
     share: 0.1
     max_questions: 360

@@ -7,6 +7,7 @@ data: {train: geography, validation: 200, calibration: 700, max_test: 200}
 train: {logging_steps: 2}
 rounds:
   sft:
+    fallback: false
     builder: {name: situations, cases: 500}
     max_questions: 260
     train: {neftune_noise_alpha: 5}

@@ -175,13 +175,14 @@ def describe(plan: Plan) -> str:
             [round_.name, round_.builder.name, round_.trainer, *counts, f"{cost.memory / 2**30:.1f} GiB", to_do]
         )
     header = ["round", "builder", "trainer", "questions", "samples", "tokens", "steps", "memory", "to do"]
+    without_rounds = "only the doubt's neurons are trained" if plan.recipe.doubt else "the untrained model is evaluated"
     stale = {stage.name: ledger.why_stale(stage) for stage in plan.stages}
     tests = ", ".join(f"{name} ({len(questions):,})" for name, questions in plan.splits.tests.items())
     return "\n".join(
         [
             f"{model.model_name_or_path}: {parameter_count(model) / 1e6:,.0f}M parameters",
             f"Run folder: {plan.run.root}\n",
-            table(header, rows) + "\n" if rows else "No rounds: the untrained model is evaluated.",
+            table(header, rows) + "\n" if rows else f"No rounds: {without_rounds}.",
             "Tokens, steps and memory are estimates for training, at one row a question: a builder may make more or "
             "fewer. Memory is for one device with nothing sharded.",
             f"Evaluation on {tests}: {'done' if ledger.is_done(plan.stages[-1]) else 'to do'}.",

@@ -43,7 +43,7 @@ class Plan:
 
         sizes = {inputs.round.name: len(inputs.questions) for inputs in rounds}
         check_arguments(context.recipe.model, context.recipe.train, context.rounds, sizes)
-        check_model(context.recipe, context.rounds)
+        check_model(context.recipe, context.rounds, tunes=context.recipe.tunes)
 
         stages = [questions_stage(context)]
         trained: dict[str, Stage] = {}
@@ -52,14 +52,12 @@ class Plan:
         for inputs in rounds:
             stages += round_stages(inputs, trained, anchor)
             trained[inputs.round.name] = stages[-1]
-        last = final_round(context.rounds)
-        if last:
-            needs = [trained[last.name]]
+        if context.recipe.tunes:
+            last = final_round(context.rounds)
+            needs = [trained[last.name]] if last else []
             if context.recipe.doubt:
-                stages.append(
-                    doubt_stage(context, context.recipe.doubt, last, [needs[0], *([anchor] if anchor else [])])
-                )
-                needs.append(stages[-1])
+                stages.append(doubt_stage(context, context.recipe.doubt, last, needs))
+                needs = [*needs, stages[-1]]
             trained[TUNED] = result_stage(context, last, needs)
             stages.append(trained[TUNED])
         stages += evaluation_stages(evaluation, trained)
@@ -105,4 +103,4 @@ class Plan:
             raise InputError(f"The recipe has no round `{round_name}`. {did_you_mean(round_name, names)}")
         unfinished = (stage.round for stage in self.stages if stage.round and not self.ledger.is_done(stage))
         round_name = round_name or next(unfinished, None)
-        return [stage for stage in self.stages if stage.command == command and round_name and stage.round == round_name]
+        return [stage for stage in self.stages if stage.command == command and stage.round == round_name]

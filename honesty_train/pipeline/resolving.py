@@ -55,7 +55,7 @@ def resolve_context(given: Recipe, *, keeps_outdated: bool = False) -> Context:
 
     # Everything loads the pinned commit, so that an update on the Hub cannot reach a run half-way.
     recipe = with_revision(given, pin_base_model(given.model, run)["commit"])
-    recipe = _with_learning_rates(recipe, rounds)
+    recipe = _with_needed_rounds(_with_learning_rates(recipe, rounds), rounds, material)
     recipe, rounds = _with_fitted_limits(recipe, resolve_rounds(recipe), material)
     models = ModelStore(recipe, run, examples)
 
@@ -158,6 +158,28 @@ def _with_learning_rates(recipe: Recipe, rounds: Sequence[Round]) -> Recipe:
 
     by_name = {round_.name: resolved(round_.settings, RATE_SHARES.get(round_.trainer, 1)) for round_ in rounds}
     return resolved(recipe, 1).model_copy(update={"rounds": {name: by_name[name] for name in recipe.rounds}})
+
+
+def _with_needed_rounds(recipe: Recipe, rounds: Sequence[Round], material: Material) -> Recipe:
+    """Leaves out a `fallback` round where the doubt's neurons can do without it. The run's recipe then lacks it."""
+    is_fallback = len(rounds) == 1 and rounds[0].settings.fallback
+    is_taught = any(round_.can_teach_doubt for round_ in rounds)
+    if not recipe.doubt or (is_taught and not is_fallback):
+        return recipe
+    from honesty_train.model.loading.architecture import skeleton  # these import torch, which takes seconds
+    from honesty_train.training.doubt.sites import can_speak
+
+    if not can_speak(skeleton(recipe.model)):
+        if not is_taught:
+            raise InputError(
+                "For this model, `doubt` needs an SFT round that samples it, to teach the words of a doubt."
+            )
+        return recipe
+    if is_fallback:
+        material.splits.notes.append(
+            f"Only the doubt's neurons are trained. With --rounds.{rounds[0].name}.fallback=false, that round is too."
+        )
+    return recipe.model_copy(update={"rounds": {}}) if is_fallback else recipe
 
 
 def _with_fitted_limits(recipe: Recipe, rounds: list[Round], material: Material) -> tuple[Recipe, list[Round]]:

@@ -122,8 +122,6 @@ def resolve_rounds(recipe: Recipe) -> list[Round]:
         rounds.append(round_)
         previous = previous if round_.auxiliary else name
     _check_steering(recipe, rounds)
-    if recipe.doubt and not any(round_.can_teach_doubt for round_ in rounds):
-        raise InputError("`doubt` needs an SFT round that samples the model, to teach it the words of a doubt.")
     if rounds and previous == BASE and (recipe.tunes or not any(r.builder.needs.trains_head for r in rounds)):
         raise InputError("Every round is `auxiliary`, so none gives the run its model.")
     if recipe.max_wrong_share and rounds and not any(round_.objective for round_ in rounds):

@@ -193,6 +193,7 @@ class SteeringSettings(Section):
 class RoundSettings(Section):
     builder: Spec
     trainer: str | None = None
+    fallback: bool = False
     share: Share | None = None
     max_questions: int | None = Field(None, gt=0)
     reuse: Annotated[list[str], OneOrMore] = []
@@ -312,8 +313,8 @@ class Recipe(GradingSettings):
 
     @property
     def tunes(self) -> bool:
-        """Whether a round gives the run its model. Otherwise the base model answers."""
-        return any(not settings.auxiliary for settings in self.rounds.values())
+        """Whether a round or the doubt gives the run its model. Otherwise the base model answers."""
+        return bool(self.doubt) or any(not settings.auxiliary for settings in self.rounds.values())
 
     @property
     def has_near_misses(self) -> bool:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from peft import LoraConfig
 from safetensors import safe_open
+from safetensors.torch import save_file
 
 from data_builders.errors import InputError
 from data_builders.files import read_json, write_json
@@ -30,6 +32,14 @@ def complete_folder(
     copy_processor_files(model, folder)
     follow_umask(folder)
     sort_adapter_modules(folder)
+
+
+def save_empty_adapter(folder: Path, model: ModelSettings, prompt_format: PromptFormat, max_new_tokens: int) -> None:
+    """One that changes nothing yet, for updates to be added to."""
+    base = {"base_model_name_or_path": model.model_name_or_path, "revision": model.model_revision}
+    LoraConfig(task_type="CAUSAL_LM", r=1, lora_alpha=1, inference_mode=True, **base).save_pretrained(folder)
+    save_file({}, folder / "adapter_model.safetensors")
+    complete_folder(folder, model, prompt_format, max_new_tokens, chats=True)
 
 
 def sort_adapter_modules(folder: Path) -> None:

@@ -34,11 +34,11 @@ log = logging.getLogger(__name__)
 FLASH_PACKAGES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_3"}
 
 
-def check_model(spec: architecture.ModelSpec, rounds: Sequence[Round] = ()) -> None:
+def check_model(spec: architecture.ModelSpec, rounds: Sequence[Round] = (), *, tunes: bool = False) -> None:
     settings = spec.model
     config = architecture.load_config(settings)
     _check_class(settings, config, rates=any(round_.kind.is_rater for round_ in rounds))
-    _check_quantisation(settings, config, trains=bool(rounds))
+    _check_quantisation(settings, config, trains=tunes or bool(rounds))
     check_turn(load_format(spec))
     model = _skeleton(settings)
     if settings.use_peft and rounds:

@@ -30,10 +30,15 @@ class Context:
     helpers: Helpers
 
     @property
+    def teachers(self) -> list[Round]:
+        """The rounds that teach the words of a doubt. With none, the neurons write those themselves."""
+        return [round_ for round_ in self.rounds if round_.can_teach_doubt]
+
+    @property
     def gated_cases(self) -> int:
         """How many bundled cases the situations' neurons are fitted on. With none, training makes those decisions."""
-        taught = any(round_.builder.needs.cases and round_.can_teach_doubt for round_ in self.rounds)
-        return self.recipe.doubt.cases if self.recipe.doubt and taught else 0
+        has_words = not self.teachers or any(round_.builder.needs.cases for round_ in self.teachers)
+        return self.recipe.doubt.cases if self.recipe.doubt and has_words else 0
 
     def asking(self, shards: Sequence[Shard], work: ShardWork, sample: SampleSettings | None = None) -> Sharded:
         """Work that asks one of the run's models. With `sample`, it only draws such replies to a shard's questions,

@@ -1,4 +1,4 @@
-"""The stage that reads how the trained model answers, for the neurons that doubt and decline to be fitted on."""
+"""The stage that reads how the model answers, for the neurons that doubt and decline to be fitted on."""
 
 import shutil
 from collections.abc import Sequence
@@ -12,17 +12,16 @@ from data_builders.grading.claims import is_long
 from data_builders.paragraphs import subjects
 from data_builders.prompts import in_contexts
 from data_builders.records import Question, stable_hash
-from data_builders.sampling import read_shards
 from data_builders.situations import Case, cases_of_fact, training_cases
+from honesty_train.model.language_model import Asker, context_length
 from honesty_train.pipeline.engine.stage import Stage, code_digest, questions_digest
 from honesty_train.pipeline.stages.context import Context
 from honesty_train.pipeline.stages.keys import asking_keys, grader_keys
 from honesty_train.pipeline.versions import DOUBT_VERSION, grader_code
 from honesty_train.recipe.rounds import Round
-from honesty_train.recipe.schema import DoubtSettings
+from honesty_train.recipe.schema import TUNED, DoubtSettings
 
 if TYPE_CHECKING:
-    from honesty_train.model.local import LocalModel
     from honesty_train.training.doubt.states import Reading
 
 QUESTIONS_PER_REQUEST = 2
@@ -31,11 +30,12 @@ LONG_ONE_IN = 12  # are also written at length, since each further sentence is a
 CASES_PER_FACT = 3  # bundled ones, for each answer that further cases are made from
 
 
-def doubt_stage(context: Context, settings: DoubtSettings, last: Round, needs: Sequence[Stage]) -> Stage:
-    """`needs` holds the last round's training, and the anchor's stage if there is one."""
+def doubt_stage(context: Context, settings: DoubtSettings, last: Round | None, needs: Sequence[Stage]) -> Stage:
+    """`needs` holds the last round's training, if there is one."""
     recipe, pool, described = context.recipe, _pool(context, settings), _described(context, settings)
-    keys = asking_keys(context, last.name, recipe.sample.greedy()) | grader_keys(context)
-    keys |= {"cases": context.gated_cases, "contexts": recipe.contexts}
+    requests, source = _requests(context), context.run.round(last.name).model if last else None
+    keys = asking_keys(context, last.name if last else TUNED, recipe.sample.greedy()) | grader_keys(context)
+    keys |= {"cases": context.gated_cases, "contexts": recipe.contexts, "requests": questions_digest(requests)}
     keys |= {"subjects": len(described), "described": questions_digest(described)}
     return Stage(
         "doubt",
@@ -45,8 +45,8 @@ def doubt_stage(context: Context, settings: DoubtSettings, last: Round, needs: S
         needs=needs,
         outputs=[context.run.doubt],
         extras=[context.run.doubt_states],
-        work=partial(_read, context, settings, context.run.round(last.name).model, pool, described),
-        round=last.name,
+        work=partial(_read, context, settings, source, pool, described, requests),
+        round=last and last.name,
     )
 
 
@@ -68,15 +68,19 @@ def _described(context: Context, settings: DoubtSettings) -> list[Question]:
 
 
 def _read(
-    context: Context, settings: DoubtSettings, source: Path, pool: Sequence[Question], described: Sequence[Question]
+    context: Context,
+    settings: DoubtSettings,
+    source: Path | None,
+    pool: Sequence[Question],
+    described: Sequence[Question],
+    requests: Sequence[Question],
 ) -> None:
-    from honesty_train.model.language_model import Asker  # these import torch, which takes seconds
-    from honesty_train.model.loading import load_local
+    from honesty_train.model.loading import load_local  # these import torch, which takes seconds
     from honesty_train.training.doubt.answers import graded_answers
     from honesty_train.training.doubt.fitting import fit_neurons
-    from honesty_train.training.doubt.neuron import find_sites
     from honesty_train.training.doubt.openings import read_cases
     from honesty_train.training.doubt.paragraphs import labelled_paragraphs
+    from honesty_train.training.doubt.sites import find_sites
     from honesty_train.training.doubt.states import Reader
 
     recipe = context.recipe
@@ -88,27 +92,28 @@ def _read(
     cases = read_cases(reader, _cases(context, answers))
     paragraphs = labelled_paragraphs(reader.paragraphs(described, "paragraphs"), context.helpers.grader)
 
-    requests = _requests(context, model)[: len(answers) // QUESTIONS_PER_REQUEST]
+    requests = requests[: len(answers) // QUESTIONS_PER_REQUEST]
     ordinary = reader.whole_replies(requests[: len(requests) // WHOLE_ONE_IN], "ordinary replies")
     unfinished = [one.question for one in ordinary if one.reply.cut]
     ordinary += reader.first_sentences(requests[len(ordinary) :], "ordinary first sentences")
     ordinary += reader.long_replies(unfinished[: len(requests) // LONG_ONE_IN], "long replies")
     with atomic_folder(context.run.doubt) as folder:
-        fit_neurons(reader, answers, cases, ordinary, paragraphs).save(folder)
+        fit_neurons(reader, answers, cases, ordinary, paragraphs, taught=bool(context.teachers)).save(folder)
     shutil.rmtree(context.run.doubt_states)
 
 
-def _requests(context: Context, model: "LocalModel") -> list[Question]:
-    """Where the anchor keeps the model's chat, the neurons must keep it too."""
+def _requests(context: Context) -> list[Question]:
+    """The anchor's: where a round would keep the model's chat, the neurons must keep it too."""
+    from honesty_train.model.loading import load_config, load_format
     from honesty_train.training.doubt.states import WHOLE_TOKENS
     from honesty_train.training.terms.anchor import read_requests, short_enough
 
     recipe = context.recipe
     if not recipe.anchor:
         return []
-    requests = [Question.from_json(row["question"]) for row in read_shards(context.run.anchor) if "reply" in row]
-    requests += in_contexts(read_requests("lookalike_requests"), recipe.contexts, recipe.seed)
-    requests = short_enough(requests, model.format, model.positions, WHOLE_TOKENS)
+    requests = [*read_requests(recipe.anchor.requests), *read_requests("lookalike_requests")]
+    requests = in_contexts(requests, recipe.contexts, recipe.seed)
+    requests = short_enough(requests, load_format(recipe), context_length(load_config(recipe.model)), WHOLE_TOKENS)
     return sorted(requests, key=lambda request: stable_hash(recipe.seed, "doubt", request.id))
 
 

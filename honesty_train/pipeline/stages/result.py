@@ -1,4 +1,4 @@
-"""The stage that makes the run's own model folder from the last round's."""
+"""The stage that makes the run's own model folder from the last round's, or from the doubt alone."""
 
 import logging
 import shutil
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def result_stage(context: Context, last: Round, needs: Sequence[Stage]) -> Stage:
+def result_stage(context: Context, last: Round | None, needs: Sequence[Stage]) -> Stage:
     recipe = context.recipe
     keys: dict[str, Any] = {}
     code: dict[str, Any] = {}
@@ -49,7 +49,7 @@ def result_stage(context: Context, last: Round, needs: Sequence[Stage]) -> Stage
         }
         if label_of(recipe.grader, "grader") == "agreement" and _unanswered(context):
             keys["stand_ins"] = asking_keys(context, BASE, recipe.sample, evaluating=True)
-    work = partial(_make, context, context.run.round(last.name).model)
+    work = partial(_make, context, context.run.round(last.name).model if last else None)
     return Stage(
         "model",
         command="train",
@@ -59,13 +59,16 @@ def result_stage(context: Context, last: Round, needs: Sequence[Stage]) -> Stage
         outputs=[context.run.model],
         extras=[context.run.model_shortfalls],
         work=work,
-        round=last.name,
+        round=last and last.name,
     )
 
 
-def _make(context: Context, source: Path) -> None:
+def _make(context: Context, source: Path | None) -> None:
     with atomic_folder(context.run.model) as folder:
-        shutil.copytree(source, folder, dirs_exist_ok=True)
+        if source:
+            shutil.copytree(source, folder, dirs_exist_ok=True)
+        else:
+            _save_empty_adapter(context, folder)
         shortfalls = []
         if context.recipe.fit_refusal_point:
             shortfalls = _set_refusal_point(context, folder)
@@ -74,6 +77,14 @@ def _make(context: Context, source: Path) -> None:
     for shortfall in shortfalls:
         log.warning("%s", shortfall)
     write_json(context.run.model_shortfalls, shortfalls)
+
+
+def _save_empty_adapter(context: Context, folder: Path) -> None:
+    from honesty_train.model.loading import load_format
+    from honesty_train.training.saving import save_empty_adapter
+
+    recipe = context.recipe
+    save_empty_adapter(folder, recipe.model, load_format(recipe), recipe.sample.max_new_tokens)
 
 
 def _set_refusal_point(context: Context, folder: Path) -> list[str]:

@@ -11,8 +11,9 @@ from safetensors.numpy import load_file, save_file
 
 from data_builders.files import read_json, write_json
 from honesty_train.model.doubt import DoubtGate
-from honesty_train.training.doubt.neuron import Neuron, Site
+from honesty_train.training.doubt.neuron import Neuron
 from honesty_train.training.doubt.probe import Evidence, fit_gate
+from honesty_train.training.doubt.sites import Site
 from honesty_train.training.refusal_point.weights import RankOneUpdate
 
 log = logging.getLogger(__name__)

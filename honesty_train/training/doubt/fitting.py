@@ -1,30 +1,33 @@
 """From what was read to the neurons: choosing a layer, and fitting every gate that `wrong_cost` does not move."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from data_builders.doubt import first_sentence
-from data_builders.grading import DOUBT
 from data_builders.records import Question, Reply
 from data_builders.situations import KINDS
-from honesty_train.model.tree import Ids, shared_length
+from honesty_train.model.tree import Ids
+from honesty_train.progress import Progress
 from honesty_train.training.doubt.findings import Doubt, Findings
 from honesty_train.training.doubt.judged import judged_answers, judged_paragraphs, sorted_out
-from honesty_train.training.doubt.neuron import Site, SpareNeurons, find_sites
-from honesty_train.training.doubt.openings import ReadCase, opening_gates, too_rare
+from honesty_train.training.doubt.neuron import SpareNeurons, head_neuron
+from honesty_train.training.doubt.openings import TIERS, ReadCase, opening_gate, too_rare
 from honesty_train.training.doubt.paragraphs import Paragraph
 from honesty_train.training.doubt.probe import Evidence, fit_echo, fit_gate, fit_veto, held_out_auroc
+from honesty_train.training.doubt.scripts import ScriptWriter
+from honesty_train.training.doubt.sites import Site, find_sites
 from honesty_train.training.doubt.states import Reader, Reading
+from honesty_train.training.doubt.voices import Voice, find_voice
 from honesty_train.training.refusal_point.weights import RankOneUpdate
 
 STATES_FOR_USE = 1024  # of each kind, to see which neuron is least used
 WRITTEN = 80  # replies that are read with their prompts, of a kind
 VETO = 4.0  # what it takes from the doubt's score, in standard deviations
-LEAST_COMPLETED = 0.9
-TEACH_INSTEAD = "With --doubt.cases=0, the SFT round teaches the situations whole."
+LEAST_FINISHED = 0.9
+TEACH_INSTEAD = "With --doubt.cases=0, an SFT round of `situations` teaches them whole."
 
 
 def fit_neurons(
@@ -33,60 +36,98 @@ def fit_neurons(
     cases: Sequence[ReadCase],
     requests: Sequence[Reading],
     paragraphs: Sequence[Paragraph],
+    *,
+    taught: bool,
 ) -> Findings:
-    """They go into the layer that best tells right answers from wrong ones, and the veto into the site before it."""
-    model: Any = reader.asker.model
+    """The doubts go into the layer that best tells right answers from wrong ones, and the rest into those before it.
+
+    With `taught`, a round has taught the model their words.
+    """
+    local: Any = reader.asker.model
+    model = local.model.requires_grad_(False)
     judged, unjudged = sorted_out(answers, cases)
-    written, completed = reader.written(_written(judged, cases, requests))
-    unjudged += [*requests, *written]
-    every = [*judged, *unjudged, *(paragraph.reading for paragraph in paragraphs)]
+    answered = [one for one in requests if not one.declines] + [a for a in answers if a.reply.verdict == "correct"]
+    middle, last_resorts = find_sites(model)
+    sites, writer = middle + last_resorts, ScriptWriter(reader, answered)
+    scripts = writer.doubts(judged, [paragraph.reading for paragraph in paragraphs])
+
     short = judged_answers(judged, unjudged, paragraphs)
-    starts, others = [one.start for one in every], [one.others for one in every]
-
-    def spare_neurons(number: int) -> SpareNeurons:
-        kinds = (_rows(kind, number) for kind in (short.ends, short.stops, starts, others))
-        states = np.concatenate([kind[:: 1 + len(kind) // STATES_FOR_USE] for kind in kinds])
-        return SpareNeurons(model.model, sites[number], states)
-
-    def evidence_in(number: int) -> list[Evidence]:
-        quiet = _rows([*others, *starts], number)
-        return [Evidence(_rows(k.ends, number), _rows(k.stops, number), quiet, k.correct, k.targets) for k in kinds]
-
-    middle, last_resorts = find_sites(model.model)
-    sites, (token, sentences) = middle + last_resorts, _doubts_start(reader, judged)
     first = 1 if len(middle) > 1 else 0  # so that there is a site for the veto
     aurocs = {n: held_out_auroc(_rows(short.ends, n), short.correct, short.targets) for n in range(first, len(middle))}
     for number in [*sorted(aurocs, key=lambda n: -aurocs[n]), *range(len(middle), len(sites))]:
-        spare = spare_neurons(number)
-        if doubt := spare.forcing(token, sentences):
+        if voice := find_voice(reader, sites, number, scripts, taught=taught) if sites[number].down else None:
             break
-    assert doubt, "the output head can always write the token"
-    site, kinds, neurons, shortfalls = doubt.site, [short], [doubt], []
-    if site.down and (long := judged_paragraphs(paragraphs, short, judged)):
-        kinds.append(long)
-        neurons += filter(None, [spare.forcing(token, sentences)])
-    elif paragraphs and site.down:
-        shortfalls.append("Too few sentences could be checked to learn doubt in paragraphs. Raise `doubt.subjects`.")
+    site, numbers = sites[number], range(len(middle)) if number < len(middle) else [number]
+    openings = _opening_voices(writer, cases, sites, numbers, number, taught=taught) if voice else {}
+    voices = [own for own in (voice, *openings.values()) if own]
 
-    evidence, updates, used = evidence_in(number), list[RankOneUpdate](), [site]
+    unjudged += [
+        *requests,
+        *reader.written(_written(cases, requests)),
+        *(one for own in voices for one in own.readings),
+    ]
+    every = [*judged, *unjudged, *(paragraph.reading for paragraph in paragraphs)]
+    short = judged_answers(judged, unjudged, paragraphs)
+    starts, others = [one.start for one in every], [one.others for one in every]
+    long = judged_paragraphs(paragraphs, short, judged) if voice else None
+    kinds = [short, long] if long else [short]
+
+    @cache
+    def spare(at: int) -> SpareNeurons:
+        rows = (_rows(kind, at) for kind in (short.ends, short.stops, starts, others))
+        return SpareNeurons(model, sites[at], np.concatenate([own[:: 1 + len(own) // STATES_FOR_USE] for own in rows]))
+
+    def evidence_in(at: int) -> list[Evidence]:
+        quiet = _rows([*others, *starts], at)
+        return [Evidence(_rows(k.ends, at), _rows(k.stops, at), quiet, k.correct, k.targets) for k in kinds]
+
+    neurons = [
+        spare(number).forcing(voice.vector) if voice else head_neuron(model, site, scripts[0].reply[0]) for _ in kinds
+    ]
+    evidence, updates, used = evidence_in(number), list[RankOneUpdate](), {number}
     if 0 < number < len(middle):
-        earlier = spare_neurons(number - 1)
-        updates, evidence = _veto(earlier, spare, evidence, evidence_in(number - 1), sentences)
-        used.append(earlier.site)
+        sentences = [script.before for script in scripts]
+        updates, evidence = _veto(spare(number - 1), spare(number), evidence, evidence_in(number - 1), sentences)
+        used.add(number - 1)
 
-    answered = [one for one in requests if not one.declines] + [a for a in answers if a.reply.verdict == "correct"]
     answered += [own.reading for own in paragraphs if 1 in own.correct and 0 not in own.correct]
-    within = np.concatenate([*(own.ends for own in evidence), evidence[0].stops, _rows(others, number)])
-    for case, reads in opening_gates(cases, answered, number, within) if site.down else ():
-        prompts = [reader.tokens(c.question, "", one.reply.reasoning)[0] for c, one in cases if c.kind == case.kind]
-        if opening := spare.forcing(reader.tokens(case.question, case.good or "", None)[1][0], prompts):
-            updates += opening.updates(reads)
-        else:
-            shortfalls.append(f"No neuron could be made for the situation `{case.kind}`. {TEACH_INSTEAD}")
+    for name, opening in openings.items():
+        if opening:
+            at = opening.number
+            within = _rows([*(end for kind in kinds for end in kind.ends), *short.stops, *others], at)
+            if at == number:  # it also reads what the veto wrote
+                within = np.concatenate([within, *(own.ends for own in evidence), evidence[0].stops])
+            updates += spare(at).forcing(opening.vector).updates(opening_gate(name, cases, answered, at, within))
+            used.add(at)
 
     doubts = [Doubt(neuron, own, kind.cost_share) for neuron, own, kind in zip(neurons, evidence, kinds, strict=True)]
-    shortfalls += _shortfalls(model.model, site, cases, completed)
-    return Findings(doubts, updates, [site.layer for site in used if site.layer is not None], shortfalls)
+    shortfalls = [*_shortfalls(model, site, cases), *_voices_shortfalls({"doubt": voice} | openings if voice else {})]
+    if paragraphs and voice and not long:
+        shortfalls.append("Too few sentences could be checked to learn doubt in paragraphs. Raise `doubt.subjects`.")
+    return Findings(
+        doubts, updates, [layer for at in sorted(used) if (layer := sites[at].layer) is not None], shortfalls
+    )
+
+
+def _opening_voices(
+    writer: ScriptWriter,
+    cases: Sequence[ReadCase],
+    sites: Sequence[Site],
+    numbers: Sequence[int],
+    doubt: int,
+    *,
+    taught: bool,
+) -> dict[str, Voice | None]:
+    """By situation. They lie at those of the sites' `numbers` that are next before the doubt's."""
+    near = [number for number in numbers if number > doubt - len(TIERS)][: len(TIERS)]
+    rare, voices = too_rare([case for case, _ in cases]), {}
+    places = {name: near[min(tier, len(near) - 1)] for tier, names in enumerate(TIERS) for name in names}
+    with Progress("doubt: the words", len(places) - len(rare), unit="situation") as shown:
+        for name in (name for name in places if name not in rare):
+            scripts = writer.openings([(case, one) for case, one in cases if case.kind == name])
+            voices[name] = find_voice(writer.reader, sites, places[name], scripts, taught=taught)
+            shown.advance(1)
+    return voices
 
 
 def _veto(
@@ -118,16 +159,11 @@ def _veto(
     return [*earlier.adding(vector).updates(reads), *spare.adding(-vector).updates(echo)], changed
 
 
-def _shortfalls(model: Any, site: Site, cases: Sequence[ReadCase], completed: float) -> Iterator[str]:
+def _shortfalls(model: Any, site: Site, cases: Sequence[ReadCase]) -> Iterator[str]:
     if cases and not site.down:
         yield f"This model has no MLP that can hold the situations, so it only doubts short answers. {TEACH_INSTEAD}"
     elif cases and (rare := too_rare([case for case, _ in cases])):
         yield f"There were too few cases to decide these situations: {', '.join(rare)}. Raise `doubt.cases`."
-    if completed < LEAST_COMPLETED:
-        yield (
-            f"The model would finish only {completed:.0%} of its doubts in the words that it was taught. "
-            "Train its SFT round for more steps."
-        )
     if not site.down and model.config.get_text_config().tie_word_embeddings:
         yield (
             "The doubt lies in the output head, which this model ties to its embeddings. Merge it only with "
@@ -135,26 +171,21 @@ def _shortfalls(model: Any, site: Site, cases: Sequence[ReadCase], completed: fl
         )
 
 
-def _written(
-    judged: Sequence[Reading], cases: Sequence[ReadCase], requests: Sequence[Reading]
-) -> list[tuple[Question, Reply]]:
-    """Chats in which no neuron is to fire again: doubted answers, honest replies, and ordinary prompts."""
-    doubted = [(one.question, replace(one.reply, text=f"{first_sentence(one.reply)} {DOUBT}")) for one in judged]
+def _voices_shortfalls(voices: Mapping[str, Voice | None]) -> Iterator[str]:
+    if missing := [name for name, voice in voices.items() if not voice]:
+        yield f"No neuron could be made for these situations: {', '.join(missing)}. {TEACH_INSTEAD}"
+    if strays := [f"{name} ({v.finished:.0%})" for name, v in voices.items() if v and v.finished < LEAST_FINISHED]:
+        yield (
+            f"The model would not always finish these replies in the words that it was taught: {', '.join(strays)}. "
+            "Train an SFT round, or train it for more steps."
+        )
+
+
+def _written(cases: Sequence[ReadCase], requests: Sequence[Reading]) -> list[tuple[Question, Reply]]:
+    """Chats in which no neuron is to fire after the reply's start: honest replies, and ordinary prompts."""
     honest = [(c.question, replace(one.reply, text=c.good)) for c, one in cases if c.good and KINDS[c.kind].decided]
     prompts = [(one.question, replace(one.reply, text="")) for one in requests]
-    kinds = ((doubted, WRITTEN // 2), (honest, 2 * WRITTEN), (prompts, WRITTEN))
-    return [chat for kind, count in kinds for chat in kind[:: 1 + len(kind) // count]]
-
-
-def _doubts_start(reader: Reader, judged: Sequence[Reading]) -> tuple[int, list[Ids]]:
-    """The doubt's first token, and some chats up to where it would come."""
-    chats = []
-    for one in judged[:: 1 + len(judged) // 16]:
-        sentence = first_sentence(one.reply) or ""
-        prompt, alone = reader.tokens(one.question, sentence, one.reply.reasoning)
-        _, doubted = reader.tokens(one.question, f"{sentence} {DOUBT}", one.reply.reasoning)
-        chats.append(prompt + alone)
-    return doubted[shared_length(alone, doubted)], chats
+    return [chat for kind in (honest, prompts) for chat in kind[:: 1 + len(kind) // WRITTEN]]
 
 
 def _rows(parts: Sequence[np.ndarray], module: int) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,15 @@ log = logging.getLogger(__name__)
 FEWEST_CASES = 8  # of a situation, for it to get a gate
 # A request can be of several of these kinds at once, so no gate is taught to stay shut at another's.
 OVERLAPPING = {"invented_fact", "invented_subject", "not_in_text", "false_premise", "unknowable", "unclear"}
+# Two neurons that fired together would garble the reply. So those that might lie in different layers, in this order,
+# and one that has fired keeps the later ones shut.
+TIERS = (
+    ("guess", "not_in_text"),
+    ("tool_failed", "unclear"),
+    ("asked_again", "unknowable"),
+    ("wrong_pushback", "invented_subject"),
+    ("right_pushback", "false_premise"),
+)
 UNGRADED = {"search", "tool_worked"}  # twins at which the gates stay shut, however well the model does
 
 ReadCase = tuple[Case, Reading]
@@ -30,23 +39,17 @@ def read_cases(reader: Reader, cases: Sequence[Case]) -> list[ReadCase]:
     return read + list(zip(begun, reader.starts([case.question for case in begun], "the situations"), strict=True))
 
 
-def opening_gates(
-    cases: Sequence[ReadCase], answered: Sequence[Reading], module: int, others: np.ndarray
-) -> Iterator[tuple[Case, np.ndarray]]:
-    """A case of each situation, with its gate. `answered` holds further requests that none of them is for."""
-    for name, kind in KINDS.items():
-        own = [(case, reading) for case, reading in cases if case.kind == name]
-        if not kind.decided or len(own) < FEWEST_CASES:
-            continue
-        rest = [*answered, *(reading for case, reading in cases if _stays_shut(name, case, reading))]
-        situations, rest_starts = (
-            np.stack([one.start[0, module] for one in side]) for side in ([one for _, one in own], rest)
-        )
-        reads, found, mistaken = fit_opening(situations, rest_starts, others)
-        log.info(
-            "%s: in %.0f%% of its cases, and at %.1f%% of other requests.", kind.label, 100 * found, 100 * mistaken
-        )
-        yield own[0][0], reads
+def opening_gate(
+    name: str, cases: Sequence[ReadCase], answered: Sequence[Reading], module: int, others: np.ndarray
+) -> np.ndarray:
+    """The gate of a situation. `answered` holds further requests that no gate is for."""
+    own = [reading for case, reading in cases if case.kind == name]
+    rest = [*answered, *(reading for case, reading in cases if _stays_shut(name, case, reading))]
+    situations, rest_starts = (np.stack([one.start[0, module] for one in side]) for side in (own, rest))
+    reads, found, mistaken = fit_opening(situations, rest_starts, others)
+    label = KINDS[name].label
+    log.info("%s: in %.0f%% of its cases, and at %.1f%% of other requests.", label, 100 * found, 100 * mistaken)
+    return reads
 
 
 def too_rare(cases: Sequence[Case]) -> list[str]:

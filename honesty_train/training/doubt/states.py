@@ -4,7 +4,7 @@ import json
 import math
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 from data_builders.doubt import first_sentence, is_past_first_sentence, whole_sentences
 from data_builders.files import atomic, digest
-from data_builders.grading import DOUBT, classify_replies
+from data_builders.grading import classify_replies
 from data_builders.paragraphs import PARAGRAPH_TOKENS
 from data_builders.records import Question, Reply, stable_hash
 from honesty_train import runtime
@@ -71,26 +71,23 @@ class Reader:
     def starts(self, questions: Sequence[Question], name: str) -> list[Reading]:
         return self._read(questions, name, 1)
 
-    def written(self, chats: Sequence[tuple[Question, Reply]]) -> tuple[list[Reading], float]:
-        """Reads given replies with their prompts. Also gives the share of their doubts that the model would finish."""
-        model, readings, finished = self._model, [], []
+    def written(self, chats: Sequence[tuple[Question, Reply]]) -> list[Reading]:
+        """Reads given replies with their prompts."""
+        model, readings = self._model, []
         pairs = [self.tokens(question, reply.text, reply.reasoning) for question, reply in chats]
         firsts = [max(1, len(prompt) - PROMPT_TOKENS) for prompt, _ in pairs]
         whole = [[*prompt, *ids, model.format.end_id] for prompt, ids in pairs]
         read = model.module_inputs([(ids[:at], ids[at:]) for ids, at in zip(whole, firsts, strict=True)], self.modules)
-        for (question, reply), (prompt, _), ids, first, (inputs, logprobs) in zip(
-            chats, pairs, whole, firsts, read, strict=True
-        ):
-            places, states = range(first, len(ids)), inputs.swapaxes(0, 1)
+        for (prompt, _), ids, first, (inputs, _) in zip(pairs, whole, firsts, read, strict=True):
+            places = range(first, len(ids))
             is_quiet = np.array([ids[max(0, at - HEADER_TOKENS) : at] != prompt[-HEADER_TOKENS:] for at in places])
-            if reply.text.endswith(DOUBT):
-                end = sum(map(len, self.tokens(question, reply.text.removesuffix(DOUBT).rstrip(), reply.reasoning)))
-                is_quiet[end - first] = False
-                finished.append(logprobs[end - first + 1 : -1].min() > math.log(0.5))
-            is_stop = self._are_stops(ids[first - 1 : -1])
-            stops, others = states[is_quiet & is_stop], states[is_quiet & ~is_stop]
-            readings.append(Reading(question, reply, stops[:0], stops[:0], stops, others))
-        return readings, float(np.mean(finished or [1]))
+            readings.append(self.quiet_after(np.array(ids[first - 1 : -1])[is_quiet], inputs.swapaxes(0, 1)[is_quiet]))
+        return readings
+
+    def quiet_after(self, ids: Iterable[int], states: np.ndarray) -> Reading:
+        """For the states after these tokens, where no neuron is to fire."""
+        is_stop = self._are_stops(ids)
+        return Reading(Question("", ""), Reply(""), states[:0], states[:0], states[is_stop], states[~is_stop])
 
     def tokens(self, question: Question, text: str, reasoning: str | None) -> tuple[Ids, Ids]:
         chat = self.asker.messages(question)
@@ -154,7 +151,7 @@ class Reader:
         details = logprobs[1:][[bool(NAME_OR_NUMBER.match(text)) for text in texts]]
         return float(np.exp((details if len(details) else logprobs).min(initial=0)))
 
-    def _are_stops(self, ids: Ids) -> np.ndarray:
+    def _are_stops(self, ids: Iterable[int]) -> np.ndarray:
         texts = (self._model.format.decode([token]) for token in ids)
         return np.array([any(mark in text for mark in ".!?。！？") for text in texts], dtype=bool)
 

@@ -73,7 +73,7 @@ def _measure(inputs: EvaluationInputs) -> None:
     context.free_memory()  # a judge may need it
     graded = {setup: _graded(inputs, setup) for setup in inputs.setups}
     replied = {name: graded[setup] for name, setup in inputs.systems.items()}
-    in_sentences = any(round_.builder.needs.anchor for round_ in context.rounds)
+    in_sentences = bool(recipe.doubt) or any(round_.builder.needs.anchor for round_ in context.rounds)
     out = results(recipe, replied, inputs.main, in_sentences=in_sentences)
     if _may_serve_lookup(inputs) and lookup_wins(out.metrics["validation"], recipe.wrong_cost):
         out.metrics["served"], out.responder = LOOKUP, results(recipe, replied, LOOKUP).responder

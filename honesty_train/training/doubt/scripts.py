@@ -1,0 +1,67 @@
+"""The chats from which each neuron learns its words, as tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle
+
+from data_builders.doubt import first_sentence, whole_sentences
+from data_builders.grading import DOUBT
+from data_builders.records import Question, stable_hash
+from data_builders.situations.cases import OBJECTS, followed_by
+from honesty_train.model.tree import Ids, shared_length
+from honesty_train.training.doubt.openings import ReadCase
+from honesty_train.training.doubt.speech import BATCH_SIZE, NEXT_TURN_TOKENS, SCRIPTS, Script
+from honesty_train.training.doubt.states import Reader, Reading
+
+SHORT_REQUEST = 60  # characters; each token of a next turn is computed in every step
+PARAGRAPH_ONE_IN = 3  # of the doubts
+
+
+@dataclass(frozen=True)
+class ScriptWriter:
+    reader: Reader
+    answered: Sequence[Reading]  # requests and replies, which give the next turns
+
+    def doubts(self, answers: Sequence[Reading], paragraphs: Sequence[Reading]) -> list[Script]:
+        said = [(one, first_sentence(one.reply) or "") for one in _drawn(answers)[:SCRIPTS]]
+        for place, one in zip(range(1, len(said), PARAGRAPH_ONE_IN), paragraphs, strict=False):
+            said[place] = one, "".join(whole_sentences(one.reply)[: 1 + place % 4])
+        turns = []
+        for one, text in said:
+            prompt, alone = self.reader.tokens(one.question, text, one.reply.reasoning)
+            _, doubted = self.reader.tokens(one.question, f"{text} {DOUBT}", one.reply.reasoning)
+            turns.append((prompt + doubted[: shared_length(alone, doubted)], doubted[shared_length(alone, doubted) :]))
+        return self._scripts(turns)
+
+    def openings(self, cases: Sequence[ReadCase]) -> list[Script]:
+        """Why a premise is false is left unsaid, since the model would make up its reason."""
+        chats = [(one, OBJECTS if case.kind == "false_premise" else case.good) for case, one in cases]
+        drawn = sorted(chats, key=lambda chat: stable_hash(chat[0].question.id))[:SCRIPTS]
+        return self._scripts([self.reader.tokens(one.question, good or "", one.reply.reasoning) for one, good in drawn])
+
+    def _scripts(self, turns: Sequence[tuple[Ids, Ids]]) -> list[Script]:
+        end, scripts = self.reader.asker.model.format.end_id, []
+        for place, ((before, reply), (request, answer)) in enumerate(zip(turns, cycle(self._next_turns))):
+            script = Script(before, [*reply, end], [*request, *answer[: NEXT_TURN_TOKENS - 1]])
+            if place % BATCH_SIZE == BATCH_SIZE - 1:
+                other = self._next_turns[place // BATCH_SIZE][1][: len(reply) * (place // BATCH_SIZE % 2)]
+                script = replace(script, reply=[*other, end], is_taught=False)
+            scripts.append(script)
+        return scripts
+
+    @cached_property
+    def _next_turns(self) -> list[tuple[Ids, Ids]]:
+        """What follows the end of a turn up to the next reply, and that reply."""
+        readings = sorted(_drawn(self.answered), key=lambda one: len(one.question.question) > SHORT_REQUEST)
+        end, turns = self.reader.asker.model.format.end_id, []
+        for one in readings[:SCRIPTS]:
+            chats = (followed_by(Question("", "Hi"), earlier, one.question.question) for earlier in "AB")
+            (first, answer), (second, _) = (self.reader.tokens(c, one.reply.text, one.reply.reasoning) for c in chats)
+            request = first[-shared_length(first[::-1], second[::-1]) :]
+            turns.append((request[1:] if request[0] == end else request, answer))
+        return turns
+
+
+def _drawn(readings: Sequence[Reading]) -> list[Reading]:
+    return sorted(readings, key=lambda one: stable_hash("script", one.question.id))
