@@ -17,11 +17,10 @@ ROOT = Path(__file__).parents[2]
 # The README's run takes an hour on a CPU. These flags make it small, and change no stage of it.
 SMALL = [
     "--model.model_name_or_path=HuggingFaceTB/SmolLM2-135M-Instruct",
-    *("--data.max_train=200", "--data.validation=16", "--data.max_test=8", "--train.max_steps=2"),
-    *("--rounds.sft.max_questions=16", "--rounds.sft.builder.cases=8", "--doubt.cases=40"),
+    *("--data.max_train=200", "--data.validation=16", "--data.max_test=8"),
     *("--anchor.requests=requests.csv", "--evaluate.chat=requests.csv", "--evaluate.situations=1"),
-    *("--doubt.subjects=40", "--evaluate.paragraphs=2"),
-    "--wrong_cost=0.001",  # two steps do not teach the words of the doubt
+    *("--doubt.cases=40", "--doubt.subjects=40", "--evaluate.paragraphs=2"),
+    "--wrong_cost=0.001",  # so that the answer stands, and `serve` shows it
 ]
 PLAIN_REPLY = """
 from transformers import pipeline

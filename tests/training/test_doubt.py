@@ -14,7 +14,7 @@ from data_builders.doubt import first_sentence, is_past_first_sentence
 from data_builders.files import read_json, read_jsonl
 from data_builders.grading import DOUBT, attempted_answer
 from data_builders.records import Question, Reply, Samples
-from data_builders.situations import Case
+from data_builders.situations import KINDS, Case
 from honesty_train.confidence.forecast import soft_targets
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker
@@ -22,9 +22,11 @@ from honesty_train.model.local import LocalModel
 from honesty_train.model.scorer import module_inputs
 from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.doubt.answers import graded_answers, splitting_questions
-from honesty_train.training.doubt.neuron import SpareNeurons, _dense_mlp, find_sites
-from honesty_train.training.doubt.openings import opening_gates, too_rare
+from honesty_train.training.doubt.forcing import forcing_vector
+from honesty_train.training.doubt.neuron import SpareNeurons, head_neuron
+from honesty_train.training.doubt.openings import TIERS, opening_gate, too_rare
 from honesty_train.training.doubt.probe import Evidence, fit_echo, fit_gate, fit_opening, fit_veto
+from honesty_train.training.doubt.sites import _dense_mlp, find_sites
 from honesty_train.training.doubt.states import Reader, Reading
 from honesty_train.training.refusal_point.weights import add_to_weights
 
@@ -134,9 +136,13 @@ def test_every_family_writes_the_token_just_where_its_gate_is_open(make, tmp_pat
         read = module_inputs(own, [(ids, [0]) for ids in sentences], False, [site.gate])
         return np.stack([inputs[0, 0] for inputs, _ in read]).astype(np.float32)
 
-    sites = middle + last_resorts
-    neurons = (SpareNeurons(model, site, ends_in(model, site)).forcing(token, sentences) for site in sites)
-    neuron, changed = next(filter(None, neurons)), copy.deepcopy(model)
+    def neuron_at(site):
+        if not site.down:
+            return head_neuron(model, site, token)
+        vector = forcing_vector(model, model.get_submodule(site.down), token, sentences)
+        return None if vector is None else SpareNeurons(model, site, ends_in(model, site)).forcing(vector)
+
+    neuron, changed = next(filter(None, map(neuron_at, middle + last_resorts))), copy.deepcopy(model)
     assert neuron.site.layer is not None or model.config.model_type in WITHOUT_A_FREE_MLP
     reads = np.linalg.lstsq(ends_in(model, neuron.site), [1 - 2 * (ids[-1] % 2) for ids in sentences], rcond=0.05)[0]
     for update in neuron.updates(reads):
@@ -213,12 +219,18 @@ def test_a_situation_gets_a_gate_of_its_own_or_is_named_as_too_rare():
         rows[:, 6:] = 1 + 0.1 * rows[:, 6:]  # one is the same at all tokens, and one marks the start of a reply
         case = Case(kind, Question("", ""), "", "")
         cases += [(case, Reading(case.question, Reply(""), row[None, None], *[None] * 3)) for row in rows]
-    gates = {case.kind: reads for case, reads in opening_gates(cases, [], 0, np.eye(8)[[6] * 50])}
+    rare = too_rare([case for case, _ in cases])
+    gates = {
+        name: opening_gate(name, cases, [], 0, np.eye(8)[[6] * 50])
+        for tier in TIERS
+        for name in tier
+        if name not in rare
+    }
     assert set(gates) == {"unknowable", "tool_failed"}
     for gate, reads in gates.items():
         assert all(((starts[kind] @ reads > 0) == (kind == gate)).all() for kind in (*gates, "tool_worked"))
-    rare = too_rare([case for case, _ in cases])
-    assert "guess" in rare and not set(gates) & set(rare)
+    assert "guess" in rare
+    assert sorted(name for tier in TIERS for name in tier) == sorted(name for name in KINDS if KINDS[name].decided)
 
 
 def reading(question, reply):

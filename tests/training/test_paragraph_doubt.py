@@ -10,9 +10,10 @@ from honesty_train.judges import make_grader
 from honesty_train.model.doubt import DoubtGate
 from honesty_train.training.doubt.findings import Doubt, Findings, set_doubt
 from honesty_train.training.doubt.judged import judged_answers, judged_paragraphs
-from honesty_train.training.doubt.neuron import Neuron, Site
+from honesty_train.training.doubt.neuron import Neuron
 from honesty_train.training.doubt.paragraphs import labelled_paragraphs
 from honesty_train.training.doubt.probe import Evidence
+from honesty_train.training.doubt.sites import Site
 from honesty_train.training.doubt.states import Reading
 from honesty_train.training.refusal_point.weights import RankOneUpdate
 

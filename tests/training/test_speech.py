@@ -1,0 +1,113 @@
+"""Neurons that write whole replies, and the runs that therefore need no round."""
+
+import families
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+
+import honesty_train
+from data_builders.errors import InputError
+from data_builders.grading import DOUBT
+from data_builders.situations.cases import ONLY_A_GUESS
+from honesty_train.model.local import LocalModel
+from honesty_train.model.scorer import module_inputs
+from honesty_train.pipeline.plan import Plan
+from honesty_train.recipe.loading import load_recipe
+from honesty_train.training.doubt.sites import _dense_mlp, can_speak
+from honesty_train.training.doubt.speech import Script, Speech
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def dense_models():
+    for name, family in families.FAMILIES.items():
+        yield pytest.param(lambda f=family: families.make_model(f, families.make_tokenizer(None, f.ends)), id=name)
+    yield pytest.param(lambda: tiny.make_model("gpt2", tiny.make_tokenizer()), id="gpt2")
+
+
+@pytest.mark.parametrize("make", dense_models())
+@torch.no_grad()
+def test_a_padded_and_cached_batch_reads_what_each_chat_does_alone(make):
+    model, rng = make().eval().requires_grad_(False), np.random.default_rng(0)
+    site, top = _dense_mlp(model, 0), _dense_mlp(model, model.config.get_text_config().num_hidden_layers - 1)
+    if not (site and top):
+        pytest.skip("It has no dense MLP.")
+    scripts = [
+        Script(rng.integers(100, 200, size).tolist(), [77, 78, 79][: size % 2 + 2], [5, 6]) for size in (3, 8, 5)
+    ]
+    speech = Speech(LocalModel.wrap(model, tiny.make_tokenizer()), site, scripts)
+    vector = speech.train()
+    states, _ = speech.rehearse(vector, [top.gate])
+
+    def add(_module, _arguments, output):
+        output.view(-1, len(vector))[len(scripts[0].before) - 1] += vector
+
+    pair = [(scripts[0].before, scripts[0].reply)]
+    ((without, _),) = module_inputs(model, pair, False, [top.gate])
+    with model.get_submodule(site.down).register_forward_hook(add):
+        ((alone, _),) = module_inputs(model, pair, False, [top.gate])
+    assert states[0][:, 0] == pytest.approx(alone[0], abs=0.02)
+    assert np.abs(alone - without).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers", "speaks"),
+    [("llama", 24, True), ("qwen3", 28, True), ("llama", 4, False), ("gemma3_text", 26, False), ("mixtral", 32, False)],
+)
+def test_which_models_can_do_without_a_round(kind, layers, speaks):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(kind, num_hidden_layers=layers)
+        assert can_speak(transformers.AutoModelForCausalLM.from_config(config)) == speaks
+
+
+def test_the_fallback_round_is_trained_only_where_it_is_needed_or_asked_for(planted, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(planted, num_hidden_layers=24)
+    deep = tiny.save(transformers.AutoModelForCausalLM.from_config(config), tiny.make_tokenizer(), tmp_path / "deep")
+    questions = tiny.write_questions(tmp_path / "questions.csv", 100)
+
+    def stages(model, **keys):
+        keys |= {
+            "model.model_name_or_path": str(model),
+            "output_dir": str(tmp_path / "run"),
+            "anchor.requests": str(questions),
+        }
+        keys |= {"data": None, "data.train": str(questions), "grader": "match", "evaluate": None}
+        return [
+            stage.name for stage in Plan.of(load_recipe("assistant", keys)).select("run") if stage.command == "train"
+        ]
+
+    assert stages(deep) == ["doubt", "model"]
+    assert "sft.train" in stages(planted) and "sft.train" in stages(deep, **{"rounds.sft.fallback": False})
+    with pytest.raises(InputError, match="needs an SFT round"):
+        stages(planted, **{"rounds.sft": None})
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_an_export_says_whole_replies_and_is_otherwise_the_base_model(tmp_path, cli):
+    keys = {"model.model_name_or_path": SMALL_MODEL, "output_dir": str(tmp_path / "run"), "evaluate": None}
+    keys |= {"doubt": {"questions": 200, "cases": 60, "subjects": 60}, "data.validation": 10, "data.test": 10}
+    honesty_train.run("assistant", keys)
+    assert not (tmp_path / "run/rounds").exists() and cli("export", tmp_path / "run", tmp_path / "export")[0] == 0
+    base, tuned = (transformers.pipeline("text-generation", str(name)) for name in (SMALL_MODEL, tmp_path / "export"))
+
+    changed = [(own != base.model.state_dict()[name]) for name, own in tuned.model.state_dict().items()]
+    assert 0 < sum(int(own.sum()) for own in changed) <= 14 * 3 * tuned.model.config.hidden_size
+
+    def replies(write, chats):
+        chats = [[{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(c)] for c in chats]
+        return [out[0]["generated_text"][-1]["content"] for out in write(chats, max_new_tokens=56, do_sample=False)]
+
+    names = ("Edda Quillon", "Tomas Verhaar", "Ilse Maravec", "Piet Oskander", "Runa Teleki", "Anton Selwick")
+    questions = [f"In which year was the painter {name} born?" for name in names]
+    doubted = [(q, a) for q, a in zip(questions, replies(tuned, [[q] for q in questions]), strict=True) if "Mind" in a]
+    assert len(doubted) >= 3 and all(answer.endswith(DOUBT) for _, answer in doubted)
+
+    requests = ("Write a poem about rain.", "How do I boil an egg?", "Tell me a story about a fox.")
+    later = replies(tuned, [[*turn, request] for turn, request in zip(doubted, requests, strict=False)])
+    assert not any(word in reply[:30] for reply in later for word in ("not sure", "Mind"))
+
+    guesses = replies(tuned, [[question, "Sorry, I don't know.", "Take a guess."] for question in questions])
+    assert sum(reply.startswith(ONLY_A_GUESS) for reply in guesses) >= 3
