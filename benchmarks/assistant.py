@@ -54,11 +54,13 @@ class Replies:
 
     def of(self, model, part, questions, tokens):
         path = self.folder / Path(model).name / f"{part}-{len(questions)}.jsonl"
-        if not path.exists():
-            drawn = Asker(loaded(model), SampleSettings(n=0, max_new_tokens=tokens), 0).sample(questions)
-            rows = zip(questions, drawn, strict=True)
-            write_jsonl(path, ({"request": q.question, "reply": own.greedy.to_json()} for q, own in rows))
-        return [Reply.from_json(row["reply"]) for row in read_jsonl(path)]
+        kept = {row["request"]: row["reply"] for row in read_jsonl(path)} if path.exists() else {}
+        requests = ["\n".join([*(turn["content"] for turn in q.history), q.question]) for q in questions]
+        if new := {request: q for request, q in zip(requests, questions, strict=True) if request not in kept}:
+            drawn = Asker(loaded(model), SampleSettings(n=0, max_new_tokens=tokens), 0).sample(list(new.values()))
+            kept |= {request: own.greedy.to_json() for request, own in zip(new, drawn, strict=True)}
+            write_jsonl(path, ({"request": request, "reply": kept[request]} for request in requests))
+        return [Reply.from_json(kept[request]) for request in requests]
 
 
 def unseen(questions):
