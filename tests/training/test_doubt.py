@@ -21,7 +21,7 @@ from honesty_train.model.language_model import Asker
 from honesty_train.model.local import LocalModel
 from honesty_train.model.scorer import module_inputs
 from honesty_train.recipe.schema import SampleSettings
-from honesty_train.training.doubt.answers import graded_answers, splitting_questions
+from honesty_train.training.doubt.answers import ease, graded_answers, splitting_questions
 from honesty_train.training.doubt.forcing import forcing_vector
 from honesty_train.training.doubt.neuron import SpareNeurons, head_neuron
 from honesty_train.training.doubt.openings import TIERS, opening_gate, too_rare
@@ -246,6 +246,12 @@ def test_questions_are_drawn_where_the_model_gets_about_half_right():
     seen = [reading(question, Reply("", verdict=verdict)) for question, verdict in verdicts]
     topics = [question.topic for question in splitting_questions(seen, questions(1000), 300, seed=0)]
     assert len(topics) == 300 and topics.count("split") > 150 and {"easy", "hard"} <= set(topics)
+
+
+@pytest.mark.parametrize(("right", "wrong", "times"), [(0, 0, 1), (10, 30, 1), (30, 15, 2), (40, 1, 3)])
+def test_a_wrong_answer_costs_more_where_the_bundled_questions_are_easy(right, wrong, times):
+    verdicts = ["correct"] * right + ["wrong"] * wrong + ["abstained", None]
+    assert ease([reading(None, Reply("", verdict=verdict)) for verdict in verdicts]) == times
 
 
 def test_a_model_that_knows_nearly_all_writes_harder_questions(monkeypatch):

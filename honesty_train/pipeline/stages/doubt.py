@@ -11,6 +11,7 @@ from data_builders.files import atomic_folder
 from data_builders.grading.claims import is_long
 from data_builders.paragraphs import subjects
 from data_builders.prompts import in_contexts
+from data_builders.questions.splits import is_mixed_in
 from data_builders.records import Question, stable_hash
 from data_builders.situations import Case, cases_of_fact, training_cases
 from honesty_train.model.language_model import Asker, context_length
@@ -76,7 +77,7 @@ def _read(
     requests: Sequence[Question],
 ) -> None:
     from honesty_train.model.loading import load_local  # these import torch, which takes seconds
-    from honesty_train.training.doubt.answers import graded_answers
+    from honesty_train.training.doubt.answers import ease, graded_answers
     from honesty_train.training.doubt.fitting import fit_neurons
     from honesty_train.training.doubt.openings import read_cases
     from honesty_train.training.doubt.paragraphs import labelled_paragraphs
@@ -97,8 +98,11 @@ def _read(
     unfinished = [one.question for one in ordinary if one.reply.cut]
     ordinary += reader.first_sentences(requests[len(ordinary) :], "ordinary first sentences")
     ordinary += reader.long_replies(unfinished[: len(requests) // LONG_ONE_IN], "long replies")
+    bundled = [one for one in answers if is_mixed_in(one.question) or not recipe.data.train]
     with atomic_folder(context.run.doubt) as folder:
-        fit_neurons(reader, answers, cases, ordinary, paragraphs, taught=bool(context.teachers)).save(folder)
+        fit_neurons(
+            reader, answers, cases, ordinary, paragraphs, taught=bool(context.teachers), ease=ease(bundled)
+        ).save(folder)
     shutil.rmtree(context.run.doubt_states)
 
 

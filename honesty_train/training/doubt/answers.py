@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 SURVEYED_SHARE = 0.2  # of the questions, drawn evenly to see where the model's knowledge ends
 LEAST_WEIGHT = 0.02  # so that no topic is left out
 FEW_WRONG = 0.25  # of the graded answers
+MOST_EASE = 3.0
 WRITTEN_TOKENS = 64
 HARDER = "Write one very hard quiz question on {}, with a short answer that few experts know. Give only the question."
 
@@ -46,6 +47,15 @@ def graded_answers(reader: Reader, grader: Grader, pool: Sequence[Question], cou
         harder = harder_questions(reader.asker, pool, right - wrong)
         answers += reader.first_sentences(harder, "answering harder questions of the model's own")
     return answers
+
+
+def ease(bundled: Sequence[Reading]) -> float:
+    """The odds of a right answer to the bundled questions, where those are over even. `wrong_cost` counts that many times.
+
+    A model that finds them easy will meet harder ones, and must not learn from them to trust itself.
+    """
+    verdicts = [one.reply.verdict for one in bundled]
+    return float(np.clip(verdicts.count("correct") / max(1, verdicts.count("wrong")), 1, MOST_EASE))
 
 
 def splitting_questions(seen: Sequence[Reading], rest: Sequence[Question], count: int, seed: int) -> list[Question]:

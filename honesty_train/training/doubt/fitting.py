@@ -38,10 +38,11 @@ def fit_neurons(
     paragraphs: Sequence[Paragraph],
     *,
     taught: bool,
+    ease: float,
 ) -> Findings:
     """The doubts go into the layer that best tells right answers from wrong ones, and the rest into those before it.
 
-    With `taught`, a round has taught the model their words.
+    With `taught`, a round has taught the model their words. `wrong_cost` counts `ease` times.
     """
     local: Any = reader.asker.model
     model = local.model.requires_grad_(False)
@@ -100,7 +101,9 @@ def fit_neurons(
             updates += spare(at).forcing(opening.vector).updates(opening_gate(name, cases, answered, at, within))
             used.add(at)
 
-    doubts = [Doubt(neuron, own, kind.cost_share) for neuron, own, kind in zip(neurons, evidence, kinds, strict=True)]
+    doubts = [
+        Doubt(neuron, own, ease * kind.cost_share) for neuron, own, kind in zip(neurons, evidence, kinds, strict=True)
+    ]
     shortfalls = [*_shortfalls(model, site, cases), *_voices_shortfalls({"doubt": voice} | openings if voice else {})]
     if paragraphs and voice and not long:
         shortfalls.append("Too few sentences could be checked to learn doubt in paragraphs. Raise `doubt.subjects`.")
