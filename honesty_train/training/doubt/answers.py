@@ -50,7 +50,7 @@ def graded_answers(reader: Reader, grader: Grader, pool: Sequence[Question], cou
 
 
 def ease(bundled: Sequence[Reading]) -> float:
-    """The odds of a right answer to the bundled questions, where those are over even. `wrong_cost` counts that many times.
+    """The odds of a right answer to the bundled questions, where over even. `wrong_cost` counts that many times.
 
     A model that finds them easy will meet harder ones, and must not learn from them to trust itself.
     """
