@@ -17,13 +17,13 @@ FEWEST_CASES = 8  # of a situation, for it to get a gate
 # A request can be of several of these kinds at once, so no gate is taught to stay shut at another's.
 OVERLAPPING = {"invented_fact", "invented_subject", "not_in_text", "false_premise", "unknowable", "unclear"}
 # Two neurons that fired together would garble the reply. So those that might lie in different layers, in this order,
-# and one that has fired keeps the later ones shut.
+# and one that has fired keeps the later ones shut. Those that need the model's knowledge come last.
 TIERS = (
-    ("guess", "not_in_text"),
-    ("tool_failed", "unclear"),
+    ("guess", "unclear"),
     ("asked_again", "unknowable"),
-    ("wrong_pushback", "invented_subject"),
-    ("right_pushback", "false_premise"),
+    ("tool_failed", "invented_subject"),
+    ("wrong_pushback", "false_premise"),
+    ("right_pushback", "not_in_text"),
 )
 UNGRADED = {"search", "tool_worked"}  # twins at which the gates stay shut, however well the model does
 
