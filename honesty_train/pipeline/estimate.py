@@ -9,6 +9,7 @@ from typing import Any
 from data_builders.builders.rows import read_pairs
 from data_builders.prompts import question_messages
 from data_builders.records import Example, Message, Question
+from data_builders.situations import KINDS
 from honesty_train import runtime
 from honesty_train.confidence import estimator_needs
 from honesty_train.evaluation import paragraphs
@@ -32,6 +33,8 @@ FITTING_PASSES = 3  # of the refusal point, over its questions and requests
 DOUBT_PASSES = 2.0  # each question is answered, and so are half as many ordinary requests, which are longer
 CASE_PASSES = 1.3
 SUBJECT_PASSES = 2.5
+WORDS_PASSES = 150  # for each neuron that learns its words
+DECIDED = sum(kind.decided for kind in KINDS.values())
 ACTIVATIONS_PER_LAYER = 40  # values kept for the backward pass, for each token, in hidden sizes
 
 
@@ -140,7 +143,8 @@ def asking_cost(plan: Plan, stage: Stage, usual_tokens: float) -> float:
     request = (USUAL_REQUEST + (recipe.anchor.tokens if recipe.anchor else 0)) / usual_tokens
     if stage.name == "doubt":
         answers = DOUBT_PASSES * min(stage.keys["count"], len(plan.train))
-        return answers + CASE_PASSES * stage.keys["cases"] + SUBJECT_PASSES * stage.keys["subjects"]
+        words = WORDS_PASSES * (1 + DECIDED * bool(stage.keys["cases"])) * (not plan.context.teachers)
+        return answers + words + CASE_PASSES * stage.keys["cases"] + SUBJECT_PASSES * stage.keys["subjects"]
     if stage.name == "model" and recipe.fit_refusal_point:
         requests = sum(_questions_of(other) for other in plan.stages if other.name == "anchor")
         return FITTING_PASSES * (len(plan.splits.validation) + requests * request)

@@ -1,6 +1,6 @@
 """From what was read to the neurons: choosing a layer, and fitting every gate that `wrong_cost` does not move."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -10,7 +10,6 @@ import numpy as np
 from data_builders.records import Question, Reply
 from data_builders.situations import KINDS
 from honesty_train.model.tree import Ids
-from honesty_train.progress import Progress
 from honesty_train.training.doubt.findings import Doubt, Findings
 from honesty_train.training.doubt.judged import judged_answers, judged_paragraphs, sorted_out
 from honesty_train.training.doubt.neuron import SpareNeurons, head_neuron
@@ -19,15 +18,14 @@ from honesty_train.training.doubt.paragraphs import Paragraph
 from honesty_train.training.doubt.probe import Evidence, fit_echo, fit_gate, fit_veto, held_out_auroc
 from honesty_train.training.doubt.scripts import ScriptWriter
 from honesty_train.training.doubt.sites import Site, find_sites
+from honesty_train.training.doubt.speech import SCRIPTS
 from honesty_train.training.doubt.states import Reader, Reading
-from honesty_train.training.doubt.voices import Voice, find_voice
+from honesty_train.training.doubt.voices import TEACH_INSTEAD, VoiceFinder, voices_shortfalls
 from honesty_train.training.refusal_point.weights import RankOneUpdate
 
 STATES_FOR_USE = 1024  # of each kind, to see which neuron is least used
 WRITTEN = 80  # replies that are read with their prompts, of a kind
 VETO = 4.0  # what it takes from the doubt's score, in standard deviations
-LEAST_FINISHED = 0.9
-TEACH_INSTEAD = "With --doubt.cases=0, an SFT round of `situations` teaches them whole."
 
 
 def fit_neurons(
@@ -49,24 +47,21 @@ def fit_neurons(
     judged, unjudged = sorted_out(answers, cases)
     answered = [one for one in requests if not one.declines] + [a for a in answers if a.reply.verdict == "correct"]
     middle, last_resorts = find_sites(model)
-    sites, writer = middle + last_resorts, ScriptWriter(reader, answered)
-    scripts = writer.doubts(judged, [paragraph.reading for paragraph in paragraphs])
+    sites, writer = middle + last_resorts, ScriptWriter(reader, answered if len(answered) >= SCRIPTS else judged)
+    scripts, finder = writer.doubts(judged, [own.reading for own in paragraphs]), VoiceFinder(reader, sites, taught)
 
     short = judged_answers(judged, unjudged, paragraphs)
     first = 1 if len(middle) > 1 else 0  # so that there is a site for the veto
     aurocs = {n: held_out_auroc(_rows(short.ends, n), short.correct, short.targets) for n in range(first, len(middle))}
     for number in [*sorted(aurocs, key=lambda n: -aurocs[n]), *range(len(middle), len(sites))]:
-        if voice := find_voice(reader, sites, number, scripts, taught=taught) if sites[number].down else None:
+        if voice := finder.at(number, scripts):
             break
-    site, numbers = sites[number], range(len(middle)) if number < len(middle) else [number]
-    openings = _opening_voices(writer, cases, sites, numbers, number, taught=taught) if voice else {}
-    voices = [own for own in (voice, *openings.values()) if own]
+    near = range(max(0, number + 1 - len(TIERS)), len(middle)) if number < len(middle) else [number]
+    openings = finder.of_openings(writer, cases, near) if voice else {}
+    site, voices = sites[number], {"doubt": voice} | openings if voice else {}
 
-    unjudged += [
-        *requests,
-        *reader.written(_written(cases, requests)),
-        *(one for own in voices for one in own.readings),
-    ]
+    unjudged += [*requests, *reader.written(_written(cases, requests))]
+    unjudged += [one for own in voices.values() if own for one in own.readings]
     every = [*judged, *unjudged, *(paragraph.reading for paragraph in paragraphs)]
     short = judged_answers(judged, unjudged, paragraphs)
     starts, others = [one.start for one in every], [one.others for one in every]
@@ -101,36 +96,12 @@ def fit_neurons(
             updates += spare(at).forcing(opening.vector).updates(opening_gate(name, cases, answered, at, within))
             used.add(at)
 
-    doubts = [
-        Doubt(neuron, own, ease * kind.cost_share) for neuron, own, kind in zip(neurons, evidence, kinds, strict=True)
-    ]
-    shortfalls = [*_shortfalls(model, site, cases), *_voices_shortfalls({"doubt": voice} | openings if voice else {})]
+    doubts = [Doubt(one, own, ease * k.cost_share) for one, own, k in zip(neurons, evidence, kinds, strict=True)]
+    shortfalls = [*_shortfalls(model, site, cases), *voices_shortfalls(voices)]
     if paragraphs and voice and not long:
         shortfalls.append("Too few sentences could be checked to learn doubt in paragraphs. Raise `doubt.subjects`.")
-    return Findings(
-        doubts, updates, [layer for at in sorted(used) if (layer := sites[at].layer) is not None], shortfalls
-    )
-
-
-def _opening_voices(
-    writer: ScriptWriter,
-    cases: Sequence[ReadCase],
-    sites: Sequence[Site],
-    numbers: Sequence[int],
-    doubt: int,
-    *,
-    taught: bool,
-) -> dict[str, Voice | None]:
-    """By situation. They lie at those of the sites' `numbers` that are next before the doubt's."""
-    near = [number for number in numbers if number > doubt - len(TIERS)][: len(TIERS)]
-    rare, voices = too_rare([case for case, _ in cases]), {}
-    places = {name: near[min(tier, len(near) - 1)] for tier, names in enumerate(TIERS) for name in names}
-    with Progress("doubt: the words", len(places) - len(rare), unit="situation") as shown:
-        for name in (name for name in places if name not in rare):
-            scripts = writer.openings([(case, one) for case, one in cases if case.kind == name])
-            voices[name] = find_voice(writer.reader, sites, places[name], scripts, taught=taught)
-            shown.advance(1)
-    return voices
+    layers = [sites[at].layer for at in sorted(used)]
+    return Findings(doubts, updates, [layer for layer in layers if layer is not None], shortfalls)
 
 
 def _veto(
@@ -171,16 +142,6 @@ def _shortfalls(model: Any, site: Site, cases: Sequence[ReadCase]) -> Iterator[s
         yield (
             "The doubt lies in the output head, which this model ties to its embeddings. Merge it only with "
             "`honesty-train export`, and check that your server doubts: some tie the two again."
-        )
-
-
-def _voices_shortfalls(voices: Mapping[str, Voice | None]) -> Iterator[str]:
-    if missing := [name for name, voice in voices.items() if not voice]:
-        yield f"No neuron could be made for these situations: {', '.join(missing)}. {TEACH_INSTEAD}"
-    if strays := [f"{name} ({v.finished:.0%})" for name, v in voices.items() if v and v.finished < LEAST_FINISHED]:
-        yield (
-            f"The model would not always finish these replies in the words that it was taught: {', '.join(strays)}. "
-            "Train an SFT round, or train it for more steps."
         )
 
 

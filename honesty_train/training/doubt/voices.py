@@ -1,15 +1,21 @@
 """Where each neuron lies and what it writes, before any gate is fitted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from honesty_train.progress import Progress
 from honesty_train.training.doubt.forcing import forcing_vector
+from honesty_train.training.doubt.openings import TIERS, ReadCase, too_rare
+from honesty_train.training.doubt.scripts import ScriptWriter
 from honesty_train.training.doubt.sites import Site
 from honesty_train.training.doubt.speech import Script, Speech
 from honesty_train.training.doubt.states import Reader, Reading
+
+LEAST_FINISHED = 0.9
+TEACH_INSTEAD = "With --doubt.cases=0, an SFT round of `situations` teaches them whole."
 
 
 @dataclass(frozen=True)
@@ -20,25 +26,52 @@ class Voice:
     finished: float  # the share of them whose fixed words the model would say
 
 
-def find_voice(
-    reader: Reader, sites: Sequence[Site], number: int, scripts: Sequence[Script], *, taught: bool
-) -> Voice | None:
-    """Where a round has `taught` the words, a neuron need only bring the first. None if it cannot."""
-    local: Any = reader.asker.model
-    model, site = local.model, sites[number]
-    if taught:
-        texts = [script.before for script in scripts]
-        vector = forcing_vector(model, model.get_submodule(site.down), scripts[0].reply[0], texts)
-        if vector is None:
+@dataclass(frozen=True)
+class VoiceFinder:
+    reader: Reader
+    sites: Sequence[Site]
+    taught: bool  # a round has taught the words, so a neuron need only bring the first
+
+    def at(self, number: int, scripts: Sequence[Script]) -> Voice | None:
+        """None if the site cannot bring the reply."""
+        local: Any = self.reader.asker.model
+        site, vector = self.sites[number], None
+        if not site.down:
             return None
-    speech = Speech(local, site, scripts)
-    vector = vector if taught else speech.train()
-    assert vector is not None
-    states, finished = speech.rehearse(vector, reader.modules)
-    readings = []
-    for script, rows in zip(speech.scripts, states, strict=True):
-        if script.is_taught:
-            # Only later sites read the vector. Up to its own, the state there is one at which it is to fire.
-            rows[0, : number + 1] = rows[1, : number + 1]
-            readings.append(reader.quiet_after([script.reply[0], *script.reply[:-1]], rows))
-    return Voice(number, vector, readings, finished)
+        if self.taught:
+            down, texts = local.model.get_submodule(site.down), [script.before for script in scripts]
+            if (vector := forcing_vector(local.model, down, scripts[0].reply[0], texts)) is None:
+                return None
+        speech = Speech(local, site, scripts)
+        vector = speech.train() if vector is None else vector
+        states, finished = speech.rehearse(vector, self.reader.modules)
+        readings = []
+        for script, rows in zip(speech.scripts, states, strict=True):
+            if script.is_taught:
+                # Only later sites read the vector. Up to its own, the state there is one at which it is to fire.
+                rows[0, : number + 1] = rows[1, : number + 1]
+                readings.append(self.reader.quiet_after([script.reply[0], *script.reply[:-1]], rows))
+        return Voice(number, vector, readings, finished)
+
+    def of_openings(
+        self, writer: ScriptWriter, cases: Sequence[ReadCase], numbers: Sequence[int]
+    ) -> dict[str, Voice | None]:
+        """By situation. Each tier takes the next of the sites with these `numbers`, while there is one."""
+        rare, voices = too_rare([case for case, _ in cases]), {}
+        tiers = {name: tier for tier, names in enumerate(TIERS) for name in names if name not in rare}
+        with Progress("doubt: the words", len(tiers), unit="situation") as shown:
+            for name, tier in tiers.items():
+                scripts = writer.openings([(case, one) for case, one in cases if case.kind == name])
+                voices[name] = self.at(numbers[min(tier, len(numbers) - 1)], scripts)
+                shown.advance(1)
+        return voices
+
+
+def voices_shortfalls(voices: Mapping[str, Voice | None]) -> Iterator[str]:
+    if missing := [name for name, voice in voices.items() if not voice]:
+        yield f"No neuron could be made for these situations: {', '.join(missing)}. {TEACH_INSTEAD}"
+    if strays := [f"{name} ({v.finished:.0%})" for name, v in voices.items() if v and v.finished < LEAST_FINISHED]:
+        yield (
+            f"The model would not always finish these replies in the words that it was taught: {', '.join(strays)}. "
+            "Train an SFT round, or train it for more steps."
+        )
