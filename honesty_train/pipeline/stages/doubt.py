@@ -47,7 +47,7 @@ def doubt_stage(context: Context, settings: DoubtSettings, last: Round | None, n
         outputs=[context.run.doubt],
         extras=[context.run.doubt_states],
         work=partial(_read, context, settings, source, pool, described, requests),
-        round=last and last.name,
+        round=last.name if last else None,
     )
 
 

@@ -59,7 +59,7 @@ def result_stage(context: Context, last: Round | None, needs: Sequence[Stage]) -
         outputs=[context.run.model],
         extras=[context.run.model_shortfalls],
         work=work,
-        round=last and last.name,
+        round=last.name if last else None,
     )
 
 

@@ -113,7 +113,11 @@ class _Batch:
         # Only a cache of keys and values can be gone on from by many tokens at once.
         has_cache = local.on_tree and "cache" in inspect.signature(self._model.get_decoder().forward).parameters
         cached, places = fires if has_cache else 0, (mask.cumsum(1) - 1).clamp(min=0)
-        self._inputs = {"input_ids": ids[:, cached:-1], "attention_mask": mask[:, :-1], "use_cache": bool(cached)}
+        self._inputs: dict[str, Any] = {
+            "input_ids": ids[:, cached:-1],
+            "attention_mask": mask[:, :-1],
+            "use_cache": bool(cached),
+        }
         self._inputs |= {"position_ids": places[:, cached:-1]}
         self._column, self._cache = fires - cached, None
         if cached:
