@@ -53,9 +53,10 @@ class Speech:
         self._batches = [_Batch(model, site, self.scripts[first : first + BATCH_SIZE], fixed) for first in starts]
 
     @torch.no_grad()
-    def train(self) -> Tensor:
-        """The weakest vector that brings the reply. Any multiple of it does too."""
-        direction, generator = token_direction(self._model, self._first_token), torch.Generator().manual_seed(0)
+    def train(self, earlier: Tensor | None = None) -> Tensor:
+        """The weakest vector that brings the reply. Any multiple of it does too. It can go on from an `earlier` one."""
+        direction = token_direction(self._model, self._first_token) if earlier is None else earlier / earlier.norm()
+        generator = torch.Generator().manual_seed(0)
         batches, rate = self._batches[:TRAINING_BATCHES], LEARNING_RATE / len(direction) ** 0.5
         weakest = WEAKEST * float(np.median([batch.state_length for batch in batches]))
         optimiser = torch.optim.Adam([direction.requires_grad_()], betas=(0.8, 0.9))

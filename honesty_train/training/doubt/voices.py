@@ -15,6 +15,7 @@ from honesty_train.training.doubt.speech import Script, Speech
 from honesty_train.training.doubt.states import Reader, Reading
 
 LEAST_FINISHED = 0.9
+MOST_TRAININGS = 4  # of a vector, one after another, to get there
 TEACH_INSTEAD = "With --doubt.cases=0, an SFT round of `situations` teaches them whole."
 
 
@@ -43,8 +44,12 @@ class VoiceFinder:
             if (vector := forcing_vector(local.model, down, scripts[0].reply[0], texts)) is None:
                 return None
         speech = Speech(local, site, scripts)
-        vector = speech.train() if vector is None else vector
-        states, finished = speech.rehearse(vector, self.reader.modules)
+        for _ in range(MOST_TRAININGS):
+            vector = speech.train(vector) if vector is None or not self.taught else vector
+            states, finished = speech.rehearse(vector, self.reader.modules)
+            if self.taught or finished >= LEAST_FINISHED:
+                break
+        assert vector is not None
         readings = []
         for script, rows in zip(speech.scripts, states, strict=True):
             if script.is_taught:
