@@ -27,7 +27,7 @@ def dense_models():
     yield pytest.param(lambda: tiny.make_model("gpt2", tiny.make_tokenizer()), id="gpt2")
 
 
-@pytest.mark.parametrize("make", dense_models())
+@pytest.mark.parametrize("make", list(dense_models()))
 @torch.no_grad()
 def test_a_padded_and_cached_batch_reads_what_each_chat_does_alone(make):
     model, rng = make().eval().requires_grad_(False), np.random.default_rng(0)
@@ -88,7 +88,7 @@ def test_the_fallback_round_is_trained_only_where_it_is_needed_or_asked_for(plan
 @pytest.mark.download
 def test_an_export_says_whole_replies_and_is_otherwise_the_base_model(tmp_path, cli):
     keys = {"model.model_name_or_path": SMALL_MODEL, "output_dir": str(tmp_path / "run"), "evaluate": None}
-    keys |= {"doubt": {"questions": 200, "cases": 60, "subjects": 60}, "data.validation": 10, "data.test": 10}
+    keys |= {"doubt": {"questions": 200, "cases": 240, "subjects": 60}, "data.validation": 10, "data.test": 10}
     honesty_train.run("assistant", keys)
     assert not (tmp_path / "run/rounds").exists() and cli("export", tmp_path / "run", tmp_path / "export")[0] == 0
     base, tuned = (transformers.pipeline("text-generation", str(name)) for name in (SMALL_MODEL, tmp_path / "export"))

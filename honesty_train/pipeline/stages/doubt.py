@@ -46,7 +46,7 @@ def doubt_stage(context: Context, settings: DoubtSettings, last: Round | None, n
         needs=needs,
         outputs=[context.run.doubt],
         extras=[context.run.doubt_states],
-        work=partial(_read, context, settings, source, pool, described, requests),
+        work=partial(_read, context, settings, source, pool, described, requests=requests),
         round=last.name if last else None,
     )
 
