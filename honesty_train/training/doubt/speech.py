@@ -24,7 +24,7 @@ from honesty_train.training.doubt.sites import Site
 
 # Chosen with SmolLM2-360M-Instruct, on bundled questions and cases.
 BATCH_SIZE, TRAINING_BATCHES, STEPS = 4, 4, 32
-SCRIPTS = BATCH_SIZE * (TRAINING_BATCHES + 1)  # the last batch is for checking
+SCRIPTS = BATCH_SIZE * (TRAINING_BATCHES + 1)  # the last batch is only rehearsed
 LEARNING_RATE = 0.2  # of a unit vector's length
 WEAKEST, STRONGEST = 2, 128  # times the state that the vector is added to
 OWN_WORDS_WEIGHT = 0.3  # of the tokens that differ from one reply to another
