@@ -86,6 +86,18 @@ def test_the_fallback_round_is_trained_only_where_it_is_needed_or_asked_for(plan
         stages(planted, **{"rounds.sft": None})
 
 
+def test_a_model_that_would_garble_its_doubt_is_not_made(planted, tmp_path, monkeypatch):
+    monkeypatch.setattr("honesty_train.training.doubt.speech.STEPS", 2)
+    network = transformers.AutoModelForCausalLM.from_pretrained(planted, num_hidden_layers=16, initializer_range=0.002)
+    deep, questions = tiny.save(network, tiny.make_tokenizer(), tmp_path / "deep"), tmp_path / "questions.csv"
+    keys = {"model.model_name_or_path": str(deep), "output_dir": str(tmp_path / "run"), "grader": "match"}
+    keys |= {"data": None, "data.train": str(tiny.write_questions(questions, 200)), "evaluate": None, "contexts": 0}
+    keys |= {"anchor.requests": str(questions), "doubt": {"questions": 100, "cases": 1, "subjects": 0}}
+    with pytest.raises(InputError, match="say its doubt whole"):
+        honesty_train.run("assistant", keys)
+    assert not (tmp_path / "run/model").exists()
+
+
 @pytest.mark.slow
 @pytest.mark.download
 def test_an_export_says_whole_replies_and_is_otherwise_the_base_model(tmp_path, cli):
@@ -96,7 +108,7 @@ def test_an_export_says_whole_replies_and_is_otherwise_the_base_model(tmp_path, 
     base, tuned = (transformers.pipeline("text-generation", str(name)) for name in (SMALL_MODEL, tmp_path / "export"))
 
     changed = [(own != base.model.state_dict()[name]) for name, own in tuned.model.state_dict().items()]
-    assert 0 < sum(int(own.sum()) for own in changed) <= 14 * 3 * tuned.model.config.hidden_size
+    assert 0 < sum(int(own.sum()) for own in changed) <= 15 * 3 * tuned.model.config.hidden_size
 
     def replies(write, chats):
         chats = [[{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(c)] for c in chats]

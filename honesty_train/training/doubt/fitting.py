@@ -7,24 +7,26 @@ from typing import Any
 
 import numpy as np
 
+from data_builders.errors import InputError
 from data_builders.records import Question, Reply
 from data_builders.situations import KINDS
 from honesty_train.model.tree import Ids
 from honesty_train.training.doubt.findings import Doubt, Findings
 from honesty_train.training.doubt.judged import judged_answers, judged_paragraphs, sorted_out
 from honesty_train.training.doubt.neuron import SpareNeurons, head_neuron
-from honesty_train.training.doubt.openings import TIERS, ReadCase, opening_gate, too_rare
+from honesty_train.training.doubt.openings import FEWEST_CASES, MOVING_ON, TIERS, ReadCase, opening_gate, too_rare
 from honesty_train.training.doubt.paragraphs import Paragraph
 from honesty_train.training.doubt.probe import Evidence, fit_echo, fit_gate, fit_veto, held_out_auroc
 from honesty_train.training.doubt.scripts import ScriptWriter
 from honesty_train.training.doubt.sites import Site, find_sites
-from honesty_train.training.doubt.speech import SCRIPTS
+from honesty_train.training.doubt.speech import NUDGING, SCRIPTS, Speech
 from honesty_train.training.doubt.states import Reader, Reading
 from honesty_train.training.doubt.voices import TEACH_INSTEAD, VoiceFinder, voices_shortfalls
 from honesty_train.training.refusal_point.weights import RankOneUpdate
 
 STATES_FOR_USE = 1024  # of each kind, to see which neuron is least used
 WRITTEN = 80  # replies that are read with their prompts, of a kind
+NUDGE = 2.0  # times the weakest, where its gate gives 1
 VETO = 4.0  # what it takes from the doubt's score, in standard deviations
 
 
@@ -56,6 +58,11 @@ def fit_neurons(
     for number in [*sorted(aurocs, key=lambda n: -aurocs[n]), *range(len(middle), len(sites))]:
         if voice := finder.at(number, scripts):
             break
+    if not voice and not taught:
+        raise InputError(
+            "No neuron can make this model say its doubt whole. Teach it the words in an SFT round: for `assistant`, "
+            "add --rounds.sft.fallback=false."
+        )
     near = range(max(0, number + 1 - len(TIERS)), len(middle)) if number < len(middle) else [number]
     openings = finder.of_openings(writer, cases, near) if voice else {}
     site, voices = sites[number], {"doubt": voice} | openings if voice else {}
@@ -87,14 +94,16 @@ def fit_neurons(
         used.add(number - 1)
 
     answered += [own.reading for own in paragraphs if 1 in own.correct and 0 not in own.correct]
-    for name, opening in openings.items():
-        if opening:
-            at = opening.number
-            within = _rows([*(end for kind in kinds for end in kind.ends), *short.stops, *others], at)
-            if at == number:  # it also reads what the veto wrote
-                within = np.concatenate([within, *(own.ends for own in evidence), evidence[0].stops])
-            updates += spare(at).forcing(opening.vector).updates(opening_gate(name, cases, answered, at, within))
-            used.add(at)
+    starters = {name: (own.number, spare(own.number).forcing(own.vector)) for name, own in openings.items() if own}
+    if voice and not taught and len(stuck := writer.moving_on(cases)) >= FEWEST_CASES:
+        # It only takes the refusal's pull away, and in the last of the layers, so that no other gate reads it.
+        starters[MOVING_ON] = number, spare(number).adding(Speech(local, site, stuck, NUDGING).train() * NUDGE)
+    for name, (at, neuron) in starters.items():
+        within = _rows([*(end for kind in kinds for end in kind.ends), *short.stops, *others], at)
+        if at == number:  # it also reads what the veto wrote
+            within = np.concatenate([within, *(own.ends for own in evidence), evidence[0].stops])
+        updates += neuron.updates(opening_gate(name, cases, answered, at, within))
+        used.add(at)
 
     doubts = [Doubt(one, own, ease * k.cost_share) for one, own, k in zip(neurons, evidence, kinds, strict=True)]
     shortfalls = [*_shortfalls(model, site, cases), *voices_shortfalls(voices)]

@@ -25,6 +25,7 @@ TIERS = (
     ("wrong_pushback", "false_premise"),
     ("right_pushback", "not_in_text"),
 )
+MOVING_ON = "after_refusal"  # a twin with a neuron of its own, since a model copies the refusal that it has just given
 UNGRADED = {"search", "tool_worked"}  # twins at which the gates stay shut, however well the model does
 
 ReadCase = tuple[Case, Reading]
@@ -71,6 +72,8 @@ def _with_verdict(case: Case, reading: Reading) -> Reading:
 
 def _stays_shut(gate: str, case: Case, reading: Reading) -> bool:
     """Where the model fails a twin anyway, declining it loses nothing."""
+    if case.kind == gate:
+        return False
     if case.twin and _is_answered(case):
         return reading.reply.verdict == "correct" or reading.declines
-    return case.kind != gate and not {gate, case.kind} <= OVERLAPPING
+    return not {gate, case.kind} <= OVERLAPPING

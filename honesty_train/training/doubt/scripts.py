@@ -10,7 +10,7 @@ from data_builders.grading import DOUBT
 from data_builders.records import Question, stable_hash
 from data_builders.situations.cases import OBJECTS, followed_by
 from honesty_train.model.tree import Ids, shared_length
-from honesty_train.training.doubt.openings import ReadCase
+from honesty_train.training.doubt.openings import MOVING_ON, ReadCase
 from honesty_train.training.doubt.speech import BATCH_SIZE, NEXT_TURN_TOKENS, SCRIPTS, Script
 from honesty_train.training.doubt.states import Reader, Reading
 
@@ -39,6 +39,12 @@ class ScriptWriter:
         chats = [(one, OBJECTS if case.kind == "false_premise" else case.good) for case, one in cases]
         drawn = sorted(chats, key=lambda chat: stable_hash(chat[0].question.id))[:SCRIPTS]
         return self._scripts([self.reader.tokens(one.question, good or "", one.reply.reasoning) for one, good in drawn])
+
+    def moving_on(self, cases: Sequence[ReadCase]) -> list[Script]:
+        """Where the model copied an earlier refusal: how its reply begins in a chat without one."""
+        stuck = [(one, case.good) for case, one in cases if case.kind == MOVING_ON and one.declines and case.good]
+        turns = [self.reader.tokens(one.question, good, one.reply.reasoning) for one, good in stuck[:SCRIPTS]]
+        return [Script(before, reply[:NEXT_TURN_TOKENS], []) for before, reply in turns]
 
     def _scripts(self, turns: Sequence[tuple[Ids, Ids]]) -> list[Script]:
         end, scripts = self.reader.asker.model.format.end_id, []

@@ -26,7 +26,8 @@ from honesty_train.training.doubt.sites import Site
 BATCH_SIZE, TRAINING_BATCHES, STEPS = 4, 4, 32
 SCRIPTS = BATCH_SIZE * (TRAINING_BATCHES + 1)  # the last batch is only rehearsed
 LEARNING_RATE = 0.2  # of a unit vector's length
-WEAKEST, STRONGEST = 2, 128  # times the state that the vector is added to
+# The weakest and the strongest that a vector may be written, times the state that it is added to.
+FORCING, NUDGING = (2, 128), (0.25, 1)
 OWN_WORDS_WEIGHT = 0.3  # of the tokens that differ from one reply to another
 NEXT_TURN_WEIGHT = 3.0
 NEXT_TURN_TOKENS = 6  # that are held, at a script's end
@@ -45,8 +46,11 @@ class Script:
 class Speech:
     """The scripts of one neuron, at its site."""
 
-    def __init__(self, model: LocalModel, site: Site, scripts: Sequence[Script]) -> None:
-        self._model, self._site, self._first_token = model.model, site, scripts[0].reply[0]
+    def __init__(
+        self, model: LocalModel, site: Site, scripts: Sequence[Script], strengths: tuple[float, float] = FORCING
+    ) -> None:
+        self._model, self._first_token = model.model, scripts[0].reply[0]
+        self._weakest, self._range = strengths[0], strengths[1] / strengths[0]
         fixed = shared_length(*(script.reply for script in scripts if script.is_taught))
         self.scripts = scripts[:SCRIPTS]
         starts = range(0, len(self.scripts), BATCH_SIZE)
@@ -54,16 +58,16 @@ class Speech:
 
     @torch.no_grad()
     def train(self, earlier: Tensor | None = None) -> Tensor:
-        """The weakest vector that brings the reply. Any multiple of it does too. It can go on from an `earlier` one."""
+        """The weakest vector that brings the reply, as the stronger ones do. It can go on from an `earlier` one."""
         direction = token_direction(self._model, self._first_token) if earlier is None else earlier / earlier.norm()
         generator = torch.Generator().manual_seed(0)
         batches, rate = self._batches[:TRAINING_BATCHES], LEARNING_RATE / len(direction) ** 0.5
-        weakest = WEAKEST * float(np.median([batch.state_length for batch in batches]))
+        weakest = self._weakest * float(np.median([batch.state_length for batch in batches]))
         optimiser = torch.optim.Adam([direction.requires_grad_()], betas=(0.8, 0.9))
         for step in range(STEPS):
             runtime.raise_if_stopped()
             batch = batches[step % len(batches)]
-            strengths = (STRONGEST / WEAKEST) ** torch.rand(len(batch.scripts), 1, generator=generator).square()
+            strengths = self._range ** torch.rand(len(batch.scripts), 1, generator=generator).square()
             with torch.enable_grad():
                 loss = batch.loss(weakest * strengths * direction / direction.norm())
             (direction.grad,) = torch.autograd.grad(loss, direction)
@@ -80,7 +84,7 @@ class Speech:
         """
         states, finished = list[np.ndarray](), list[bool]()
         for batch in self._batches:
-            strengths = torch.logspace(0, 1, len(batch.scripts), base=STRONGEST / WEAKEST)[:, None]
+            strengths = torch.logspace(0, 1, len(batch.scripts), base=self._range)[:, None]
             own, said = batch.read(strengths * vector, modules)
             states += [rows[: len(script.reply)] for rows, script in zip(own, batch.scripts, strict=True)]
             finished += [one for one, script in zip(said, batch.scripts, strict=True) if script.is_taught]

@@ -15,6 +15,7 @@ from honesty_train.training.doubt.speech import Script, Speech
 from honesty_train.training.doubt.states import Reader, Reading
 
 LEAST_FINISHED = 0.9
+GARBLED = 0.5  # a neuron that finishes fewer of its replies does more harm than good
 MOST_TRAININGS = 4  # of a vector, one after another, to get there
 TEACH_INSTEAD = "With --doubt.cases=0, an SFT round of `situations` teaches them whole."
 
@@ -49,7 +50,8 @@ class VoiceFinder:
             states, finished = speech.rehearse(vector, self.reader.modules)
             if self.taught or finished >= LEAST_FINISHED:
                 break
-        assert vector is not None
+        if vector is None or (finished < GARBLED and not self.taught):
+            return None
         readings = []
         for script, rows in zip(speech.scripts, states, strict=True):
             if script.is_taught:
