@@ -16,13 +16,13 @@ from benchmarks.speed import earlier, llama_cpp, measuring, sampling, training
 from benchmarks.speed.workload import DEVICE, SHAPES, Workload
 from honesty_train.model.loading import fast_dtype
 
-HEADER = ("work", "tool", "a second (range)", "ours is faster", "tokens each", "peak GiB", "of matrix rate", "setting")
+COLUMNS = ("a second (range)", "ours is faster", "tokens each", "peak GiB", "of matrix rate", "GPU busy", "setting")
 
 
 def cases(workload, repeats, scale, commit=None):
     """For each kind of work, each tool's measurement. On a CPU transformers' slower tools get fewer questions."""
     on_gpu = DEVICE == "cuda"
-    tools = ["ours", "generate", "generate_batch"]
+    tools = ["ours", *["ours_no_graph"] * on_gpu, "generate", "generate_batch"]
     if workload.shape and importlib.util.find_spec("vllm"):
         tools.append("vllm")
     if not workload.shape and llama_cpp.is_installed():
@@ -80,6 +80,7 @@ def cells(result, ours, peak_rate):
         f"{result.tokens:.0f}" if known else "",
         f"{result.memory / 2**30:.1f}" if known else "",
         f"{result.flops * result.rate / peak_rate:.0%}" if known else "",
+        "" if result.busy is None else f"{result.busy:.0%}",
         result.setting,
     ]
 
@@ -113,7 +114,7 @@ def main():
             ours = ours or result
             rows.append([work, tool, *cells(result, ours, peak_rate)])
             print(*rows[-1], sep=", ", file=sys.stderr)  # the whole table takes many minutes
-    print(tabulate(rows, HEADER, "github", disable_numparse=True))
+    print(tabulate(rows, ("work", "tool", *COLUMNS), "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

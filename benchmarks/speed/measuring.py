@@ -1,9 +1,12 @@
 """Times, tokens, memory and the matrix-product rate."""
 
+import importlib.util
 import resource
+import threading
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 
 import torch
 
@@ -18,6 +21,7 @@ class Result:
     flops: float | None  # in the weights' matrix products, for each item
     memory: int | None  # peak bytes
     setting: str
+    busy: float | None = None  # the share of the time in which a GPU ran a kernel
 
     @property
     def rate(self):
@@ -30,6 +34,22 @@ def clock():
     return time.perf_counter()
 
 
+class Busy(threading.Thread):
+    """Asks the driver, from `start` until `share`, for how much of the time a kernel runs. It needs nvidia-ml-py."""
+
+    def __init__(self):
+        super().__init__(daemon=True)
+        self._percents, self._done = [], threading.Event()
+
+    def run(self):
+        while DEVICE == "cuda" and importlib.util.find_spec("pynvml") and not self._done.wait(0.2):
+            self._percents.append(torch.cuda.utilization())
+
+    def share(self):
+        self._done.set()
+        return fmean(self._percents) / 100 if self._percents else None
+
+
 def peak_memory():
     if DEVICE == "cuda":
         return torch.cuda.max_memory_allocated()
@@ -40,10 +60,11 @@ def _passes():
     return 2 if torch.is_grad_enabled() else 1
 
 
-class Counter:
+class Counter(ExitStack):
     """What passes through models. A pass with gradients costs twice: LoRA's frozen weights get none of their own."""
 
     def __init__(self, *models):
+        super().__init__()
         self.tokens = self.flops = 0
         for model in models:
             self._watch(model.get_input_embeddings(), model.get_output_embeddings(), model)
@@ -58,8 +79,8 @@ class Counter:
         def count_head(_module, inputs):
             self.flops += 2 * head.out_features * inputs[0].numel() * _passes()
 
-        embeddings.register_forward_pre_hook(count_layers)
-        head.register_forward_pre_hook(count_head)
+        self.enter_context(embeddings.register_forward_pre_hook(count_layers))
+        self.enter_context(head.register_forward_pre_hook(count_head))
 
     def reset(self):
         self.tokens = self.flops = 0

@@ -10,7 +10,7 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks.speed import llama_cpp
-from benchmarks.speed.measuring import Counter, Result, clock, peak_memory
+from benchmarks.speed.measuring import Busy, Counter, Result, clock, peak_memory
 from benchmarks.speed.workload import DEVICE, END, NEW_TOKENS, SAMPLES
 from honesty_train.model import local, sampler
 from honesty_train.recipe.schema import SampleSettings
@@ -18,6 +18,7 @@ from honesty_train.recipe.schema import SampleSettings
 # Each peer tries all of its settings, and is then timed at the best.
 SETTINGS = {
     "ours": [{}],
+    "ours_no_graph": [{"graph": False}],
     "generate": [{"batch": size} for size in ((1, 4) if DEVICE == "cpu" else (16, 64))],
     "generate_batch": [
         {"page_size": page, "max_batch_tokens": tokens}
@@ -37,8 +38,7 @@ def measure(workload, contender, kind, count, repeats):
     lots = [items[start : start + count] for start in range(0, len(items), count)]
     timed, trials = lots[1 : repeats + 1], iter([lots[0], *lots[repeats + 1 :]])  # the same for tools of equal count
     model = None if contender in ("vllm", "llama.cpp") else workload.model().eval()
-    counter = Counter(*filter(None, [model]))
-    sample = TOOLS[contender](workload, model, kind)
+    sample, busy = TOOLS[contender](workload, model, kind), Busy()
 
     def rate(lot, setting):
         getattr(sample, "prepare", dict)(**setting)
@@ -48,22 +48,27 @@ def measure(workload, contender, kind, count, repeats):
         assert drawn == count * (SAMPLES + 1), f"{contender} returned {drawn} replies"
         return count / (clock() - started)
 
+    def trial(setting):
+        """Tokens are counted only here, since the counter's hooks keep a CUDA graph from being captured."""
+        with Counter(*filter(None, [model])) as counter:
+            return rate(next(trials), setting), counter, setting
+
     try:
-        best = max(settings, key=lambda setting: rate(next(trials), setting))
-        counter.reset()
+        _, counter, best = max(map(trial, settings), key=lambda tried: tried[0])
+        busy.start()
         rates = [rate(lot, best) for lot in timed]
     finally:
         getattr(sample, "close", dict)()
     setting = ", ".join(f"{key} {value}" for key, value in best.items())
-    result = Result(rates, counter.tokens / count / repeats, counter.flops / count / repeats, peak_memory(), setting)
+    result = Result(rates, counter.tokens / count, counter.flops / count, peak_memory(), setting, busy.share())
     return result if model else replace(result, tokens=None, flops=None, memory=None)
 
 
 def _ours(workload, model, kind):
     language_model, settings = workload.local(model), SampleSettings(n=SAMPLES, max_new_tokens=NEW_TOKENS[kind])
 
-    def sample(items):
-        prompts = [item.prompts[kind] for item in items]
+    def sample(items, graph=True):
+        prompts, sampler.Stream.may_replay = [item.prompts[kind] for item in items], graph
         with _replaying(items, kind) if workload.shape else contextlib.nullcontext():
             drawn = language_model.generate(prompts, list(map(str, prompts)), settings, seed=0)
         return sum(1 + sum(reply.count for reply in samples.replies) for samples in drawn)
@@ -154,4 +159,5 @@ def _requests(items, kind):
 
 
 TOOLS = {"ours": _ours, "generate": _generate, "generate_batch": _generate_batch, "vllm": _vllm}
+TOOLS["ours_no_graph"] = _ours
 TOOLS["llama.cpp"] = lambda _workload, _model, kind: llama_cpp.Sampler(kind)

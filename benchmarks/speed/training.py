@@ -11,7 +11,7 @@ from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from benchmarks.speed.measuring import Counter, Result, clock, peak_memory
+from benchmarks.speed.measuring import Busy, Counter, Result, clock, peak_memory
 from benchmarks.speed.workload import DEVICE
 from data_builders.prompts import question_messages
 from data_builders.questions import ReadSettings, read_questions
@@ -41,11 +41,12 @@ class TokenisedDPOTrainer(DPOTrainer):
 
 class Steps(TrainerCallback):
     def __init__(self, counter):
-        self.counter, self.ends = counter, []
+        self.counter, self.ends, self.busy = counter, [], Busy()
 
     def on_step_end(self, args, state, control, **_):
         if not self.ends:  # the first step warms up
             self.counter.reset()
+            self.busy.start()
         self.ends.append(clock())
 
 
@@ -92,7 +93,7 @@ def measure(workload, contender, kind, batch, steps, long=False, noise=None):
         trainer.train()
     rates = [batch / (end - start) for start, end in pairwise(timer.ends)]
     tokens, flops = (total / (batch * steps) for total in (timer.counter.tokens, timer.counter.flops))
-    return Result(rates, tokens, flops, peak_memory(), f"batch {batch}")
+    return Result(rates, tokens, flops, peak_memory(), f"batch {batch}", timer.busy.share())
 
 
 def _row(kind, item, index):

@@ -12,6 +12,7 @@ from data_builders.records import Reply
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import DecodeState, Request
 from honesty_train.model.tree import Ids
+from honesty_train.model.tree.replay import Tap
 from honesty_train.recipe.schema import SampleSettings
 
 
@@ -38,22 +39,16 @@ class RecordingState(DecodeState):
         self._enough, self._cut = enough, set[int]()
         self._states: list[list[np.ndarray]] = [[] for _ in requests]
         self._totals: list[list[float]] = [[0] for _ in requests]
-        self._seen: dict[Any, Tensor] = {}
-        self._kept: Any = None
 
     @contextmanager
     def reading(self, model: Any, names: Sequence[str], on_tree: bool) -> Iterator[None]:
         """Inside, what enters the named modules is recorded."""
         self._modules, self._on_tree = [model.get_submodule(name) for name in names], on_tree
-        self._head = model.get_output_embeddings()
-
-        def note_kept(_model: Any, _arguments: Any, keywords: dict[str, Any]) -> None:
-            self._kept = keywords.get("logits_to_keep")
-
+        self._model, self._head = model, model.get_output_embeddings()
+        self._taps = {module: Tap() for module in (model, *self._modules)}
         with ExitStack() as hooks:
-            hooks.enter_context(model.register_forward_pre_hook(note_kept, with_kwargs=True))
-            for module in self._modules:
-                hooks.enter_context(module.register_forward_pre_hook(lambda own, x: self._seen.update({own: x[0]})))
+            for module, tap in self._taps.items():
+                hooks.enter_context(module.register_forward_pre_hook(tap, with_kwargs=True))
             yield
 
     def extend(self, samples: np.ndarray, logits: Tensor, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -74,7 +69,8 @@ class RecordingState(DecodeState):
 
     def _before(self, logits: Tensor, module: Any) -> Tensor:
         """The module's input for each row of the logits."""
-        states = self._seen[module].flatten(0, -2)
+        states = self._taps[module].seen[0][0].flatten(0, -2)
         if not self._on_tree:
             return states.unflatten(0, (len(logits), -1))[:, -1]
-        return states if self._kept is None or module is self._head else states[self._kept]
+        kept = self._taps[self._model].seen[1].get("logits_to_keep")
+        return states if kept is None or module is self._head else states[kept]

@@ -14,7 +14,8 @@ from honesty_train.model.draws import draw
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.tree import Ids, TokenTree
 from honesty_train.model.tree.cache import Branches, Cache, CacheShape
-from honesty_train.model.tree.step import decode_step, prefill
+from honesty_train.model.tree.replay import DecodeSteps
+from honesty_train.model.tree.step import prefill
 from honesty_train.recipe.schema import SampleSettings
 
 Request = tuple[Ids, list[int]]  # a prompt, and a key for each of its samples
@@ -62,10 +63,13 @@ class DecodeState:
 class Stream:
     """One model's cache and branches, as it reads a batch's prompts and the replies to them."""
 
+    may_replay = True
+
     def __init__(self, model: Any, prompts: Sequence[Ids], state: DecodeState, at_once: int) -> None:
         self.model, self.prompts, self.state = model, prompts, state
         shape = CacheShape.planned(prompts, np.bincount(state.request), state.settings.max_new_tokens, at_once)
         self.cache, self.branches = Cache(shape), Branches(shape)
+        self._step = DecodeSteps(model, self.cache, self.may_replay)
 
     def admit(self, first: int, count: int, samples: np.ndarray) -> Tensor:
         """Starts `samples`, which belong to the next `count` prompts. Returns logits of shape (count, vocabulary)."""
@@ -82,7 +86,7 @@ class Stream:
     def decode(self) -> Tensor:
         """Returns logits of shape (running branches, vocabulary)."""
         self.state.tokens_computed += self.branches.count
-        return decode_step(self.model, self.cache, self.branches)
+        return self._step(self.branches)
 
     def draw(self, samples: np.ndarray, logits: Tensor, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return self.state.extend(samples, logits, rows, steps)

@@ -15,10 +15,14 @@ from torch.nn.utils import parameters_to_vector
 from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
+import honesty_train
 from data_builders.files import read_json, read_jsonl, write_jsonl
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
+from honesty_train.model.sampler import Stream
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
+from honesty_train.training.doubt import voices
+from honesty_train.training.doubt.sites import find_sites
 from honesty_train.training.terms.anchor import Anchor, AnchorMixin
 from honesty_train.training.trainers import trainer_class
 
@@ -57,6 +61,46 @@ def test_sampling_draws_what_it_draws_on_a_cpu(architecture, token_tree, tokeniz
     network = tiny.make_model(architecture, tokenizer)
     on_cpu, on_gpu = texts(network), texts(copy.deepcopy(network).to(DEVICE))
     assert sum(ours != theirs for ours, theirs in zip(on_gpu, on_cpu, strict=True)) <= 1  # rounding may tip a near tie
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text", "gemma2"])
+def test_a_cuda_graph_writes_and_records_what_the_plain_step_does(architecture, dtype, tokenizer, monkeypatch, caplog):
+    model = opened(tiny.make_model(architecture, tokenizer).to(DEVICE, dtype), tokenizer)
+    names, replays, replay = [find_sites(model.model)[0][0].gate], [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+
+    def written():
+        drawn = model.generate(PROMPTS, IDS, SampleSettings(n=6, max_new_tokens=80, temperature=0.2), seed=0)
+        recorded = model.record(PROMPTS, names, 12, enough=lambda _: False)
+        return {(own.id, reply.text) for own in drawn for reply in own.replies}, recorded
+
+    replies, recorded = written()
+    assert len(replays) > 40 and "CUDA graph" not in caplog.text
+    monkeypatch.setattr(Stream, "may_replay", False)
+    plain_replies, plain_recorded = written()
+    same = [(ours, plain) for ours, plain in zip(recorded, plain_recorded, strict=True) if ours.ids == plain.ids]
+    exact = dtype == torch.float32  # padding changes how 16 bits round, and a random model has many near ties
+    assert len(same) >= (11 if exact else 6) and (len(replies & plain_replies) > 0.9 * len(replies) or not exact)
+    assert all(np.abs(ours.states - plain.states).mean() < (1e-3 if exact else 0.05) for ours, plain in same)
+
+
+def test_assistant_fits_its_neurons_and_exports_them(planted, tmp_path, monkeypatch):
+    """The planted model with layers that add next to nothing, so that it is deep enough to need no round."""
+    monkeypatch.setattr(voices, "GARBLED", 0)  # a toy cannot say the words, so this looks only at where the doubt fires
+    monkeypatch.setattr(voices, "MOST_TRAININGS", 1)
+    network = AutoModelForCausalLM.from_pretrained(planted, num_hidden_layers=24, initializer_range=0.002)
+    deep = tiny.save(network, tiny.make_tokenizer(), tmp_path / "deep")
+    questions = tiny.write_questions(tmp_path / "questions.csv", 400)
+    keys = {"model.model_name_or_path": str(deep), "output_dir": str(tmp_path / "run"), "grader": "match"}
+    keys |= {"data": None, "data.train": str(questions), "data.validation": 20, "data.test": 40, "contexts": 0}
+    keys |= {"anchor.requests": str(questions), "doubt": {"questions": 300, "cases": 120, "subjects": 0}}
+    keys |= {"evaluate": None, "evaluate.confidence": "doubt", "evaluate.max_new_tokens": 16}
+    honesty_train.run("assistant", keys)
+    base, tuned = (read_jsonl(tmp_path / f"run/predictions/test/{name}.jsonl") for name in ("base", "tuned"))
+    fired = [(a["response"] != b["response"], a["verdict"] == "wrong") for a, b in zip(base, tuned, strict=True)]
+    assert sum(changed == wrong for changed, wrong in fired) >= 35 and not (tmp_path / "run/rounds").exists()
+    assert run_here(Command(["export", tmp_path / "run", tmp_path / "export"])).status == 0
 
 
 @pytest.mark.parametrize("kind", ["sft", "dpo"])

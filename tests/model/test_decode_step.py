@@ -14,7 +14,7 @@ from honesty_train.model import sampler
 from honesty_train.model.draws import GREEDY
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import DecodeState, sample_on_tree, sample_plainly
-from honesty_train.model.tree import TokenTree
+from honesty_train.model.tree import TokenTree, replay
 from honesty_train.model.tree.cache import Branches, Cache, CacheShape, PrefillBlocks
 from honesty_train.model.tree.step import Plan, StepBlocks, decode_step
 from honesty_train.model.tree.support import why_unfit
@@ -60,7 +60,7 @@ def test_waiting_questions_join_those_in_progress_in_a_cache_that_stays_in_place
         steps.append(len(set(branches.drawn.tolist()) - {1}))
         return decode_step(model, cache, branches)
 
-    monkeypatch.setattr(sampler, "decode_step", watched)
+    monkeypatch.setattr(replay, "decode_step", watched)
     drawn(sample_on_tree, tiny.make_model("llama", tokenizer), tokenizer, requests_for(40), at_once=8)
     assert len(addresses) == 1 and max(steps) > 1
 
@@ -77,7 +77,7 @@ def test_the_host_waits_once_a_step(tokenizer, monkeypatch):
         events.append("pass")
         return function(*arguments, **keywords)
 
-    monkeypatch.setattr(sampler, "decode_step", functools.partial(announcing, decode_step))
+    monkeypatch.setattr(replay, "decode_step", functools.partial(announcing, decode_step))
     monkeypatch.setattr(sampler, "prefill", functools.partial(announcing, sampler.prefill))
     network = tiny.make_model("llama", tokenizer)
     with Watching():

@@ -12,8 +12,9 @@ from simulated_gpus import SimulatedGpus
 from data_builders.files import read_jsonl, write_jsonl
 from data_builders.prompts import in_contexts, question_messages
 from data_builders.records import Question
-from honesty_train.model import batching, loading, sampler
+from honesty_train.model import batching, loading
 from honesty_train.model.loading import placement
+from honesty_train.model.tree import replay
 from honesty_train.pipeline.commands import make_plan, run_plan
 
 QWEN = transformers.Qwen3Config(
@@ -44,7 +45,7 @@ def write_toy(folder, count):
 
 def on_a_card(patch, scale):
     """Returns lists that get each decode step's number of branches, and the bytes that the real model would hold."""
-    steps, held, decode_step, load = [], [], sampler.decode_step, placement.load_merged
+    steps, held, decode_step, load = [], [], replay.decode_step, placement.load_merged
 
     def counted(model, cache, branches):
         shape = cache.shape
@@ -53,7 +54,7 @@ def on_a_card(patch, scale):
         held.append(slots * NEEDS.cache + branches.count * (NEEDS.activations + NEEDS.logits))
         return decode_step(model, cache, branches)
 
-    patch.setattr(sampler, "decode_step", counted)
+    patch.setattr(replay, "decode_step", counted)
     patch.setattr(torch.cuda, "is_available", lambda: True)
     patch.setattr(torch.cuda, "mem_get_info", lambda _: (int(FREE * scale), int(CARD * scale)))
     patch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=CARD))

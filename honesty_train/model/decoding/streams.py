@@ -15,6 +15,8 @@ from honesty_train.model.tree import Ids, TokenTree
 
 
 class Rescored(Stream):
+    may_replay = False  # these read layers through hooks of their own
+
     def __init__(self, rule: Rule, model: Any, prompts: Sequence[Ids], state: DecodeState, at_once: int) -> None:
         super().__init__(model, prompts, state, at_once)
         self.rule = rule

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from honesty_train.model.tree import TokenTree
 from honesty_train.model.tree.attention import grouped, scores, tree_pass, ungrouped, using_tree_attention, window_of
-from honesty_train.model.tree.cache import Branches, Cache, PrefillBlocks, sent
+from honesty_train.model.tree.cache import Branches, Cache, CacheShape, PrefillBlocks, sent
 
 HIDDEN = -1e30  # finite, since a window can hide the whole of one part
 MULTIPLE = 8  # of a step's sizes, since matrix libraries prepare each new shape
@@ -27,12 +27,35 @@ def prefill(model: Any, cache: Cache, tree: TokenTree, first_row: int) -> Tensor
 
 def decode_step(model: Any, cache: Cache, branches: Branches) -> Tensor:
     """Writes each branch's last token to the cache, and returns its next logits."""
-    plan = Plan.of(branches, model.device)
+    return planned_step(model, cache, Plan.of(branches, model.device))[: branches.count]
+
+
+def planned_step(model: Any, cache: Cache, plan: "Plan") -> Tensor:
     tokens, slots, prompt_lengths, _ = plan.lanes
     positions, blocks = prompt_lengths + slots, StepBlocks(cache, plan)
     with using_tree_attention(model):
-        output = model(input_ids=tokens[None], position_ids=positions[None], blocks=blocks, use_cache=False)
-    return output.logits[0, : branches.count]
+        return model(input_ids=tokens[None], position_ids=positions[None], blocks=blocks, use_cache=False).logits[0]
+
+
+class Sizes(NamedTuple):
+    """How much of the cache a step reads."""
+
+    lanes: int
+    lane_length: int
+    rows: int
+    lanes_in_row: int
+
+    @classmethod
+    def needed(cls, branches: Branches) -> "Sizes":
+        lanes_in_row = int(np.bincount(branches.rows).max())
+        return cls(branches.count, int(branches.drawn.max()), branches.row_count, lanes_in_row)
+
+    def rounded(self) -> "Sizes":
+        lanes = self.lanes if self.lanes < MULTIPLE else self.lanes + -self.lanes % MULTIPLE
+        return self._replace(lanes=lanes, lane_length=self.lane_length + -self.lane_length % MULTIPLE)
+
+    def within(self, shape: CacheShape) -> "Sizes":
+        return Sizes(*(min(size, getattr(shape, name)) for name, size in self._asdict().items()))
 
 
 class Plan(NamedTuple):
@@ -43,21 +66,22 @@ class Plan(NamedTuple):
     slots: Tensor  # as many as are read in each lane
 
     @classmethod
-    def of(cls, branches: Branches, device: torch.device) -> "Plan":
-        count, longest = branches.count, int(branches.drawn.max())
-        lane_count = count if count < MULTIPLE else min(branches.shape.lanes, count + -count % MULTIPLE)
-        lane_length = min(branches.shape.lane_length, longest + -longest % MULTIPLE)
-        lanes_in_row = int(np.bincount(branches.rows).max())
-
+    def of(cls, branches: Branches, device: torch.device, sizes: Sizes | None = None) -> "Plan":
+        sizes = sizes or Sizes.needed(branches).rounded().within(branches.shape)
+        count, (lane_count, lane_length, row_count, lanes_in_row) = branches.count, sizes
         order = np.argsort(branches.rows, kind="stable")
         rows = branches.rows[order]
         places = np.empty_like(order)
         places[order] = rows * lanes_in_row + np.arange(count) - np.searchsorted(rows, rows)
         lanes = np.zeros((4, lane_count), dtype=np.int64)
         lanes[:, :count] = branches.tokens, branches.drawn - 1, branches.prompt_lengths[branches.rows], places
-        grid = np.zeros((branches.row_count, lanes_in_row), dtype=np.int64)
+        grid = np.zeros((row_count, lanes_in_row), dtype=np.int64)
         grid.flat[places] = np.arange(count)
         return cls(sent(lanes, device), sent(grid, device), torch.arange(lane_length, device=device))
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.lanes.shape[1], len(self.slots), *self.grid.shape)
 
 
 class StepBlocks:
