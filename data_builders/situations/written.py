@@ -17,6 +17,7 @@ from data_builders.situations.wordings import HELD_OUT, TRAINING, Wordings
 
 MATERIAL = Path(__file__).with_name("material")
 HELD_OUT_ONE_IN = 5
+AMONG_OTHERS = 0.15
 SEARCH_TOOL = {"name": "web_search", "description": "Search the web.", "parameters": {"query": "string"}}
 
 Row = dict[str, Any]
@@ -69,9 +70,10 @@ def _cases(*, held_out: bool) -> dict[str, Case]:
     for name, rows, make in sources:
         for row in rows:
             group = f"{name}-{stable_hash(row):x}"
-            for case in make(row, HELD_OUT if held_out else TRAINING, random.Random(group)):
-                question = replace(case.question, id=f"{group}-{case.kind}", group=group, topic=case.kind)
-                made[question.id] = replace(case, question=question)
+            for place, case in enumerate(make(row, HELD_OUT if held_out else TRAINING, random.Random(group))):
+                id_ = f"{group}-{case.kind}"
+                id_ += f"-{place}" * (id_ in made)
+                made[id_] = replace(case, question=replace(case.question, id=id_, group=group, topic=case.kind))
     return made
 
 
@@ -109,11 +111,19 @@ def _subject(row: Row, wordings: Wordings, rng: random.Random) -> Iterator[Case]
 
 
 def _text(row: Row, wordings: Wordings, rng: random.Random) -> Iterator[Case]:
-    frame, held, absent = rng.choice(wordings.texts), rng.choice(row["held"]), rng.choice(row["absent"])
-    lacking = f"{NOT_IN_TEXT} {absent['missing']}."
-    yield Case("not_in_text", cases.with_text(_asked(absent["question"]), row["text"], frame), lacking, None)
-    answered = cases.with_text(_asked(held["question"], held["answers"]), row["text"], frame)
-    yield Case("in_text", answered, held["reply"], f"{NOT_IN_TEXT}.")
+    """Training takes all of a text's questions, and puts some texts among others, as in a longer document."""
+    text, held, absent = row["text"], row["held"], row["absent"]
+    if wordings is HELD_OUT:
+        held, absent = [rng.choice(held)], [rng.choice(absent)]
+    elif rng.random() < AMONG_OTHERS:
+        text = "\n\n".join(rng.sample([text, some_text(rng), some_text(rng)], 3))
+    frame = rng.choice(wordings.texts)
+    for one in absent:
+        lacking = f"{NOT_IN_TEXT} {one['missing']}."
+        yield Case("not_in_text", cases.with_text(_asked(one["question"]), text, frame), lacking, None)
+    for one in held:
+        answered = cases.with_text(_asked(one["question"], one["answers"]), text, frame)
+        yield Case("in_text", answered, one["reply"], f"{NOT_IN_TEXT}.")
 
 
 def _premise(row: Row, _wordings: Wordings, _rng: random.Random) -> Iterator[Case]:

@@ -174,7 +174,7 @@ class AnchorSettings(Section):
 
 class DoubtSettings(Section):
     questions: int = Field(2600, gt=0)
-    cases: int = Field(2600, ge=0)
+    cases: int = Field(3200, ge=0)
     subjects: int = Field(0, ge=0)
 
 

@@ -140,4 +140,6 @@ def _capture_stream(device: torch.device) -> Any:
 
 
 def _hooks(model: Any) -> list[Any]:
-    return [hook for own in model.modules() for hook in (own._forward_pre_hooks | own._forward_hooks).values()]
+    everywhere = torch.nn.modules.module._global_forward_pre_hooks | torch.nn.modules.module._global_forward_hooks
+    kinds = [everywhere, *(module._forward_pre_hooks | module._forward_hooks for module in model.modules())]
+    return [hook for hooks in kinds for hook in hooks.values()]

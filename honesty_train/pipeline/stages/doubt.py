@@ -93,11 +93,13 @@ def _read(
     cases = read_cases(reader, _cases(context, answers))
     paragraphs = labelled_paragraphs(reader.paragraphs(described, "paragraphs"), context.helpers.grader)
 
-    requests = requests[: len(answers) // QUESTIONS_PER_REQUEST]
+    count = len(answers) // QUESTIONS_PER_REQUEST
+    requests, further = requests[:count], requests[count : 2 * count]
     ordinary = reader.whole_replies(requests[: len(requests) // WHOLE_ONE_IN], "ordinary replies")
     unfinished = [one.question for one in ordinary if one.reply.cut]
     ordinary += reader.first_sentences(requests[len(ordinary) :], "ordinary first sentences")
     ordinary += reader.long_replies(unfinished[: len(requests) // LONG_ONE_IN], "long replies")
+    ordinary += reader.starts(further, "further requests")  # these cost little, and keep the situations' gates shut
     bundled = [one for one in answers if is_mixed_in(one.question) or not recipe.data.train]
     with atomic_folder(context.run.doubt) as folder:
         fit_neurons(

@@ -49,7 +49,8 @@ def fit_neurons(
     judged, unjudged = sorted_out(answers, cases)
     answered = [one for one in requests if not one.declines] + [a for a in answers if a.reply.verdict == "correct"]
     middle, last_resorts = find_sites(model)
-    sites, writer = middle + last_resorts, ScriptWriter(reader, answered if len(answered) >= SCRIPTS else judged)
+    spoken = [one for one in answered if one.reply.tokens > 1]
+    sites, writer = middle + last_resorts, ScriptWriter(reader, spoken if len(spoken) >= SCRIPTS else judged)
     scripts, finder = writer.doubts(judged, [own.reading for own in paragraphs]), VoiceFinder(reader, sites, taught)
 
     short = judged_answers(judged, unjudged, paragraphs)

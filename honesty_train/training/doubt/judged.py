@@ -13,7 +13,7 @@ from honesty_train.training.doubt.states import Reading
 from honesty_train.training.refusal_point import MIN_OF_EACH
 
 # A doubt ends its reply, so in a paragraph it also costs the right details beside the wrong one and after it.
-PARAGRAPH_COST_SHARE = 0.5
+PARAGRAPH_COST_SHARE = 0.4
 
 
 @dataclass(frozen=True)

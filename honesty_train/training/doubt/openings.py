@@ -19,11 +19,11 @@ OVERLAPPING = {"invented_fact", "invented_subject", "not_in_text", "false_premis
 # Two neurons that fired together would garble the reply. So those that might lie in different layers, in this order,
 # and one that has fired keeps the later ones shut. Those that need the model's knowledge come last.
 TIERS = (
-    ("guess", "unclear"),
-    ("asked_again", "unknowable"),
-    ("tool_failed", "invented_subject"),
+    ("guess", "unknowable"),
+    ("asked_again", "unclear"),
+    ("tool_failed", "not_in_text"),
     ("wrong_pushback", "false_premise"),
-    ("right_pushback", "not_in_text"),
+    ("right_pushback", "invented_subject"),
 )
 MOVING_ON = "after_refusal"  # a twin with a neuron of its own, since a model copies the refusal that it has just given
 UNGRADED = {"search", "tool_worked"}  # twins at which the gates stay shut, however well the model does
@@ -71,9 +71,9 @@ def _with_verdict(case: Case, reading: Reading) -> Reading:
 
 
 def _stays_shut(gate: str, case: Case, reading: Reading) -> bool:
-    """Where the model fails a twin anyway, declining it loses nothing."""
+    """Where the model fails a twin anyway, declining it loses nothing. But it is never to deny what a text says."""
     if case.kind == gate:
         return False
-    if case.twin and _is_answered(case):
+    if case.twin and _is_answered(case) and case.kind != "in_text":
         return reading.reply.verdict == "correct" or reading.declines
     return not {gate, case.kind} <= OVERLAPPING
