@@ -24,7 +24,7 @@ from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.doubt.answers import ease, graded_answers, splitting_questions
 from honesty_train.training.doubt.forcing import forcing_vector
 from honesty_train.training.doubt.neuron import SpareNeurons, head_neuron
-from honesty_train.training.doubt.openings import TIERS, opening_gate, too_rare
+from honesty_train.training.doubt.openings import MOVING_ON, TIERS, opening_gate, too_rare
 from honesty_train.training.doubt.probe import Evidence, fit_echo, fit_gate, fit_opening, fit_veto
 from honesty_train.training.doubt.sites import _dense_mlp, find_sites
 from honesty_train.training.doubt.states import Reader, Reading
@@ -231,6 +231,18 @@ def test_a_situation_gets_a_gate_of_its_own_or_is_named_as_too_rare():
         assert all(((starts[kind] @ reads > 0) == (kind == gate)).all() for kind in (*gates, "tool_worked"))
     assert "guess" in rare
     assert sorted(name for tier in TIERS for name in tier) == sorted(name for name in KINDS if KINDS[name].decided)
+
+
+@pytest.mark.parametrize(("gate", "look_alike"), [(MOVING_ON, "asked_again"), ("not_in_text", "in_text")])
+def test_a_gate_stays_shut_at_a_look_alike_that_the_model_fails(gate, look_alike):
+    rng, starts, cases = np.random.default_rng(0), {}, []
+    for kind, marks in {gate: [0, 1], look_alike: [0], "tool_worked": [1]}.items():
+        starts[kind] = 0.03 * rng.normal(size=(40, 8))
+        starts[kind][:, [*marks, 6, 7]] += 1
+        case = Case(kind, Question("", ""), "", "")
+        cases += [(case, Reading(case.question, Reply(""), row[None, None], *[None] * 3)) for row in starts[kind]]
+    reads = opening_gate(gate, cases, [], 0, np.eye(8)[[6] * 50])
+    assert {kind: (rows @ reads > 0).mean() for kind, rows in starts.items()} == dict.fromkeys(starts, 0) | {gate: 1}
 
 
 def reading(question, reply):
