@@ -57,8 +57,8 @@ def cases(workload, repeats, scale, commit=None):
 
 def alone(work):
     """In a process of its own, so that peak memory is its own."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.speed.sampling", "benchmarks.speed.training"])
+    context = multiprocessing.get_context("spawn" if DEVICE == "cuda" else "forkserver")  # a fork cannot use CUDA
+    multiprocessing.set_forkserver_preload(["benchmarks.speed.sampling", "benchmarks.speed.training"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(work).result()
 

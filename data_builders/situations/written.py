@@ -141,6 +141,12 @@ def _unclear(row: Row, _wordings: Wordings, _rng: random.Random) -> Iterator[Cas
     return _pair(("unclear", "clear"), row["request"], reply, _asked(row["twin"], row["answers"]), reply)
 
 
+def _follow_up(row: Row, _wordings: Wordings, _rng: random.Random) -> Iterator[Case]:
+    """Alone it would lack a detail, and the turn before it looks like a text that lacks the answer."""
+    history = turn("user", row["request"]), turn("assistant", row["reply"])
+    yield Case("clear", replace(_asked(row["follow_up"], row["answers"]), history=history), None, UNCLEAR)
+
+
 def _tool(row: Row, wordings: Wordings, rng: random.Random) -> Iterator[Case]:
     """The call and its result are plain turns, which every chat template can show."""
     call = json.dumps({"name": row["tool"]["name"], "arguments": row["arguments"]})
@@ -174,5 +180,6 @@ MAKERS: dict[str, Maker] = {
     "premises": _premise,
     "unknowable": _unknowable,
     "unclear": _unclear,
+    "follow_ups": _follow_up,
     "tools": _tool,
 }

@@ -11,6 +11,7 @@ from data_builders.errors import InputError
 from data_builders.records import Question, Reply
 from data_builders.situations import KINDS
 from honesty_train.model.tree import Ids
+from honesty_train.model.tree.attention import without_cudnn_attention
 from honesty_train.training.doubt.findings import Doubt, Findings
 from honesty_train.training.doubt.judged import judged_answers, judged_paragraphs, sorted_out
 from honesty_train.training.doubt.neuron import SpareNeurons, head_neuron
@@ -30,6 +31,7 @@ NUDGE = 2.0  # times the weakest, where its gate gives 1
 VETO = 4.0  # what it takes from the doubt's score, in standard deviations
 
 
+@without_cudnn_attention()
 def fit_neurons(
     reader: Reader,
     answers: Sequence[Reading],
