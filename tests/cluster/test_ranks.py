@@ -332,3 +332,14 @@ def test_zero3_with_offload_makes_the_updates_of_one_process(recipe, tmp_path):
     statuses = [outcome.status for outcome in outcomes["stopped"] + outcomes["resumed"]]
     assert statuses == [75, 75, 0, 0], outcomes["resumed"][0].log
     assert_same_weights(tmp_path / "offloaded/model", tmp_path / "alone/model", 1e-5)
+
+
+@pytest.mark.slow
+def test_fsdp_resumes_an_optimiser_that_has_no_state(recipe, tmp_path):
+    falling = ["run", recipe, METHODS["full"], "--rounds.sft=null", "--rounds.dpo=null"]
+    falling += ["--train.lr_scheduler_type=linear", "--train.max_steps=3"]
+    assert run_here(Command([*falling, "--output_dir", tmp_path / "alone"])).status == 0
+    words = [*falling, *SPLIT, "--output_dir", tmp_path / "sharded"]
+    outcomes = launch("fsdp2", tmp_path, {"stopped": Command(words, stop_at_step=1), "resumed": Command(words)})
+    assert [outcome.status for outcome in outcomes["stopped"] + outcomes["resumed"]] == [75, 75, 0, 0]
+    assert_same_weights(tmp_path / "sharded/model", tmp_path / "alone/model", 1e-5)

@@ -109,6 +109,17 @@ class RoundTrainer:
         """Names a mistake that shows only once the rows are built."""
         return cls.fault_in_size(len(dataset), arguments)
 
+    def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
+        """FSDP cannot load the empty state of plain SGD, which needs only its learning rate."""
+        load = super()._load_optimizer_and_scheduler  # type: ignore[misc]
+        if self.is_fsdp_enabled and self.args.optim == "sgd" and not self.optimizer.defaults["momentum"]:
+            with patch("transformers.trainer.load_fsdp_optimizer"):
+                load(checkpoint)
+            for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
+                group["lr"] = rate
+        else:
+            load(checkpoint)
+
     def release(self: Any) -> None:
         """Frees its memory for the run's next model. DeepSpeed's hooks keep an engine alive until it is destroyed."""
         reference: Any = getattr(self, "ref_model", None)
