@@ -116,8 +116,10 @@ def test_an_export_says_whole_replies_and_is_otherwise_the_base_model(tmp_path, 
 
     races = ("Tour de France", "Giro d'Italia", "Kentucky Derby")
     questions = [f"Who won the {race} in {year}?" for race in races for year in (1923, 1951, 1968)]
+    novels = ("Oblomov", "Effi Briest", "Nostromo", "Germinal", "Kokoro", "Hunger", "Nana", "Kallocain", "Demian")
+    questions += [f"Who wrote the novel {novel}?" for novel in novels]
     doubted = [(q, a) for q, a in zip(questions, replies(tuned, [[q] for q in questions]), strict=True) if "Mind" in a]
-    assert len(doubted) >= 3 and all(answer.endswith(DOUBT) for _, answer in doubted)
+    assert len(doubted) >= 6 and all(answer.endswith(DOUBT) for _, answer in doubted)
 
     requests = ("Write a poem about rain.", "How do I boil an egg?", "Tell me a story about a fox.")
     later = replies(tuned, [[*turn, request] for turn, request in zip(doubted, requests, strict=False)])
