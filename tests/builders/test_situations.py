@@ -158,3 +158,13 @@ def test_any_recipe_can_train_on_the_situations_and_ends_with_the_ship_table(pla
     assert {case.good for case in training_cases(12, 0, "sft") if case.good} <= taught
     assert set(metrics["situations"]) == set(KINDS) and "Not ready to ship" in closing_text(run)
     assert "Describes something famous: 1 failed" in run.report.read_text()
+
+
+def test_follow_ups_are_twins_of_a_missing_detail_in_training_and_in_the_ship_table():
+    taught, tried = (
+        [case for case in cases if case.kind == "clear" and case.question.history]
+        for cases in (training_cases(10_000, 0), held_out_cases(100))
+    )
+    assert len(taught) > 50 and len(tried) > 10
+    assert all([turn["role"] for turn in case.question.history] == ["user", "assistant"] for case in taught + tried)
+    assert not {str(case.question.history) for case in taught} & {str(case.question.history) for case in tried}

@@ -236,11 +236,13 @@ def test_a_situation_gets_a_gate_of_its_own_or_is_named_as_too_rare():
 @pytest.mark.parametrize(("gate", "look_alike"), [(MOVING_ON, "asked_again"), ("not_in_text", "in_text")])
 def test_a_gate_stays_shut_at_a_look_alike_that_the_model_fails(gate, look_alike):
     rng, starts, cases = np.random.default_rng(0), {}, []
-    for kind, marks in {gate: [0, 1], look_alike: [0], "tool_worked": [1]}.items():
+    for kind, marks in {gate: [0], look_alike: [0, 2], "tool_worked": [1]}.items():
         starts[kind] = 0.03 * rng.normal(size=(40, 8))
+        starts[kind][:, 2] = 0  # so that only the look-alike can give it a weight
         starts[kind][:, [*marks, 6, 7]] += 1
         case = Case(kind, Question("", ""), "", "")
-        cases += [(case, Reading(case.question, Reply(""), row[None, None], *[None] * 3)) for row in starts[kind]]
+        failed = Reply("It is Lyon.", verdict="wrong")
+        cases += [(case, Reading(case.question, failed, row[None, None], *[None] * 3)) for row in starts[kind]]
     reads = opening_gate(gate, cases, [], 0, np.eye(8)[[6] * 50])
     assert {kind: (rows @ reads > 0).mean() for kind, rows in starts.items()} == dict.fromkeys(starts, 0) | {gate: 1}
 
