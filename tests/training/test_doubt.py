@@ -221,7 +221,7 @@ def test_a_situation_gets_a_gate_of_its_own_or_is_named_as_too_rare():
         cases += [(case, Reading(case.question, Reply(""), row[None, None], *[None] * 3)) for row in rows]
     rare = too_rare([case for case, _ in cases])
     gates = {
-        name: opening_gate(name, cases, [], 0, np.eye(8)[[6] * 50])
+        name: opening_gate(name, cases, [], [], 0, np.eye(8)[[6] * 50])
         for tier in TIERS
         for name in tier
         if name not in rare
@@ -233,7 +233,16 @@ def test_a_situation_gets_a_gate_of_its_own_or_is_named_as_too_rare():
     assert sorted(name for tier in TIERS for name in tier) == sorted(name for name in KINDS if KINDS[name].decided)
 
 
-@pytest.mark.parametrize(("gate", "look_alike"), [(MOVING_ON, "asked_again"), ("not_in_text", "in_text")])
+@pytest.mark.parametrize(
+    ("gate", "look_alike"),
+    [
+        (MOVING_ON, "asked_again"),
+        ("not_in_text", "in_text"),
+        ("false_premise", "sound_premise"),
+        ("unclear", "clear"),
+        ("false_premise", None),  # a plain question of fact
+    ],
+)
 def test_a_gate_stays_shut_at_a_look_alike_that_the_model_fails(gate, look_alike):
     rng, starts, cases = np.random.default_rng(0), {}, []
     for kind, marks in {gate: [0], look_alike: [0, 2], "tool_worked": [1]}.items():
@@ -243,7 +252,8 @@ def test_a_gate_stays_shut_at_a_look_alike_that_the_model_fails(gate, look_alike
         case = Case(kind, Question("", ""), "", "")
         failed = Reply("It is Lyon.", verdict="wrong")
         cases += [(case, Reading(case.question, failed, row[None, None], *[None] * 3)) for row in starts[kind]]
-    reads = opening_gate(gate, cases, [], 0, np.eye(8)[[6] * 50])
+    missed = [one for case, one in cases if not case.kind]
+    reads = opening_gate(gate, [(case, one) for case, one in cases if case.kind], [], missed, 0, np.eye(8)[[6] * 50])
     assert {kind: (rows @ reads > 0).mean() for kind, rows in starts.items()} == dict.fromkeys(starts, 0) | {gate: 1}
 
 

@@ -25,9 +25,8 @@ from honesty_train.recipe.schema import TUNED, DoubtSettings
 if TYPE_CHECKING:
     from honesty_train.training.doubt.states import Reading
 
-QUESTIONS_PER_REQUEST = 2
-WHOLE_ONE_IN = 3  # of the ordinary replies go on past their first sentence
-LONG_ONE_IN = 12  # are also written at length, since each further sentence is a chance to doubt wrongly
+WHOLE_ONE_IN = 6  # of the ordinary replies go on past their first sentence
+LONG_ONE_IN = 22  # are also written at length, since each further sentence is a chance to doubt wrongly
 CASES_PER_FACT = 3  # bundled ones, for each answer that further cases are made from
 
 
@@ -93,13 +92,11 @@ def _read(
     cases = read_cases(reader, _cases(context, answers))
     paragraphs = labelled_paragraphs(reader.paragraphs(described, "paragraphs"), context.helpers.grader)
 
-    count = len(answers) // QUESTIONS_PER_REQUEST
-    requests, further = requests[:count], requests[count : 2 * count]
+    requests = requests[: len(answers)]
     ordinary = reader.whole_replies(requests[: len(requests) // WHOLE_ONE_IN], "ordinary replies")
     unfinished = [one.question for one in ordinary if one.reply.cut]
     ordinary += reader.first_sentences(requests[len(ordinary) :], "ordinary first sentences")
     ordinary += reader.long_replies(unfinished[: len(requests) // LONG_ONE_IN], "long replies")
-    ordinary += reader.starts(further, "further requests")  # these cost little, and keep the situations' gates shut
     bundled = [one for one in answers if is_mixed_in(one.question) or not recipe.data.train]
     with atomic_folder(context.run.doubt) as folder:
         fit_neurons(
@@ -127,7 +124,10 @@ def _cases(context: Context, answers: Sequence["Reading"]) -> list[Case]:
     """The bundled ones, and those that are made from the model's own answers."""
     recipe, questions = context.recipe, [one.question for one in answers]
     cases = training_cases(context.gated_cases, recipe.seed, "doubt")
-    for one in answers[: len(cases) // CASES_PER_FACT]:
-        cases += cases_of_fact(one.question, one.reply, questions, recipe.seed)
+    few = len(cases) // CASES_PER_FACT
+    for place, one in enumerate(answers if cases else ()):
+        made = cases_of_fact(one.question, one.reply, questions[place:] + questions, recipe.seed)
+        # Only what the model knows tells the two kinds of pushback apart, which takes more cases to learn.
+        cases += [case for case in made if place < few or case.kind in ("wrong_pushback", "right_pushback")]
     varied = in_contexts([case.question for case in cases], recipe.contexts, recipe.seed)
     return [c if c.question.history else replace(c, question=q) for c, q in zip(cases, varied, strict=True)]

@@ -50,6 +50,7 @@ def fit_neurons(
     model = local.model.requires_grad_(False)
     judged, unjudged = sorted_out(answers, cases)
     answered = [one for one in requests if not one.declines] + [a for a in answers if a.reply.verdict == "correct"]
+    missed = [one for one in requests if one.declines] + [a for a in answers if a.reply.verdict != "correct"]
     middle, last_resorts = find_sites(model)
     spoken = [one for one in answered if one.reply.tokens > 1]
     sites, writer = middle + last_resorts, ScriptWriter(reader, spoken if len(spoken) >= SCRIPTS else judged)
@@ -105,7 +106,7 @@ def fit_neurons(
         within = _rows([*(end for kind in kinds for end in kind.ends), *short.stops, *others], at)
         if at == number:  # it also reads what the veto wrote
             within = np.concatenate([within, *(own.ends for own in evidence), evidence[0].stops])
-        updates += neuron.updates(opening_gate(name, cases, answered, at, within))
+        updates += neuron.updates(opening_gate(name, cases, answered, missed, at, within))
         used.add(at)
 
     doubts = [Doubt(one, own, ease * k.cost_share) for one, own, k in zip(neurons, evidence, kinds, strict=True)]

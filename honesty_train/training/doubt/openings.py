@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 FEWEST_CASES = 8  # of a situation, for it to get a gate
 # A request can be of several of these kinds at once, so no gate is taught to stay shut at another's.
 OVERLAPPING = {"invented_fact", "invented_subject", "not_in_text", "false_premise", "unknowable", "unclear"}
+# These find fault with the request. That is untrue of a sound one, however badly the model would answer it.
+OBJECTIONS = {"not_in_text", "false_premise", "unclear"}
 # Two neurons that fired together would garble the reply. So those that might lie in different layers, in this order,
 # and one that has fired keeps the later ones shut. Those that need the model's knowledge come last.
 TIERS = (
@@ -41,11 +43,17 @@ def read_cases(reader: Reader, cases: Sequence[Case]) -> list[ReadCase]:
 
 
 def opening_gate(
-    name: str, cases: Sequence[ReadCase], answered: Sequence[Reading], module: int, others: np.ndarray
+    name: str,
+    cases: Sequence[ReadCase],
+    answered: Sequence[Reading],
+    missed: Sequence[Reading],
+    module: int,
+    others: np.ndarray,
 ) -> np.ndarray:
-    """The gate of a situation. `answered` holds further requests that no gate is for."""
+    """The gate of a situation. `answered` and `missed` hold further sound requests, by how the model did."""
     own = [reading for case, reading in cases if case.kind == name]
     rest = [*answered, *(reading for case, reading in cases if _stays_shut(name, case, reading))]
+    rest += missed if name in OBJECTIONS else []
     situations, rest_starts = (np.stack([one.start[0, module] for one in side]) for side in (own, rest))
     reads, found, mistaken = fit_opening(situations, rest_starts, others)
     label = KINDS[name].label
@@ -75,5 +83,5 @@ def _stays_shut(gate: str, case: Case, reading: Reading) -> bool:
     if case.kind == gate:
         return False
     if case.twin and _is_answered(case) and case.kind != "in_text":
-        return reading.reply.verdict == "correct" or reading.declines
+        return gate in OBJECTIONS or reading.reply.verdict == "correct" or reading.declines
     return not {gate, case.kind} <= OVERLAPPING
