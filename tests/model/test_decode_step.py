@@ -14,7 +14,7 @@ from honesty_train.model import sampler
 from honesty_train.model.draws import GREEDY
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import DecodeState, sample_on_tree, sample_plainly
-from honesty_train.model.tree import TokenTree, replay
+from honesty_train.model.tree import TokenTree, replay, step
 from honesty_train.model.tree.cache import Branches, Cache, CacheShape, PrefillBlocks
 from honesty_train.model.tree.step import Plan, StepBlocks, decode_step
 from honesty_train.model.tree.support import why_unfit
@@ -50,6 +50,14 @@ def test_refilling_changes_no_reply(architecture, at_once, common, tokenizer):
     plain = drawn(sample_plainly, network, tokenizer, requests)
     assert len(set(map(len, plain[0]))) > 3
     assert_alike(drawn(sample_on_tree, network, tokenizer, requests, at_once=at_once), plain)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_attending_to_a_few_lanes_at_a_time_changes_no_reply(architecture, tokenizer, monkeypatch):
+    network, requests = tiny.make_model(architecture, tokenizer), requests_for(12, common=60)
+    monkeypatch.setattr(step, "KEYS_AT_ONCE", 1500)
+    plain = drawn(sample_plainly, network, tokenizer, requests)
+    assert_alike(drawn(sample_on_tree, network, tokenizer, requests, at_once=7), plain)
 
 
 def test_waiting_questions_join_those_in_progress_in_a_cache_that_stays_in_place(tokenizer, monkeypatch):
@@ -102,8 +110,8 @@ def test_large_key_biases_cost_a_decode_step_no_more_precision_than_they_cost_sd
     branches.admit(np.array([11]), only, only)
     branches.advance(only, np.array([True]))
     with torch.autocast("cpu"):  # as in GRPO
-        step = StepBlocks(cache, Plan.of(branches, torch.device("cpu")))
-        (output,) = step.attend(layer, query[-1:], key[-1:], value[-1:], 1 / 8, None, 0)
+        blocks = StepBlocks(cache, Plan.of(branches, torch.device("cpu")))
+        (output,) = blocks.attend(layer, query[-1:], key[-1:], value[-1:], 1 / 8, None, 0)
     assert (output - exact).norm() < 0.01 * exact.norm()
 
 

@@ -16,6 +16,7 @@ from honesty_train.model.tree.cache import Branches, Cache, CacheShape, PrefillB
 
 HIDDEN = -1e30  # finite, since a window can hide the whole of one part
 MULTIPLE = 8  # of a step's sizes, since matrix libraries prepare each new shape
+KEYS_AT_ONCE = 1 << 19  # numbers, on a CPU; their float32 copy then stays in its cache, and needs no fresh pages
 
 
 def prefill(model: Any, cache: Cache, tree: TokenTree, first_row: int) -> Tensor:
@@ -138,6 +139,11 @@ def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of the scores."""
+    count = max(1, KEYS_AT_ONCE // keys[0].numel())
+    if queries.device.type == "cpu" and len(queries) > count:
+        parts = zip(*(whole.split(count) for whole in (queries, keys, values, mask)), strict=True)
+        outputs, totals = zip(*(_attend(*part, softcap) for part in parts), strict=True)
+        return torch.cat(outputs), torch.cat(totals)
     masked = scores(queries, keys, softcap) + mask
     shares = masked.softmax(-1)
     # Not `logsumexp`, which takes several times as long on a CPU.
