@@ -22,6 +22,7 @@ from honesty_train.model.local import LocalModel
 from honesty_train.model.scorer import module_inputs
 from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.doubt.answers import ease, graded_answers, splitting_questions
+from honesty_train.training.doubt.fitting import best_first
 from honesty_train.training.doubt.forcing import forcing_vector
 from honesty_train.training.doubt.neuron import SpareNeurons, head_neuron
 from honesty_train.training.doubt.openings import MOVING_ON, TIERS, opening_gate, too_rare
@@ -255,6 +256,12 @@ def test_a_gate_stays_shut_at_a_look_alike_that_the_model_fails(gate, look_alike
     missed = [one for case, one in cases if not case.kind]
     reads = opening_gate(gate, [(case, one) for case, one in cases if case.kind], [], missed, 0, np.eye(8)[[6] * 50])
     assert {kind: (rows @ reads > 0).mean() for kind, rows in starts.items()} == dict.fromkeys(starts, 0) | {gate: 1}
+
+
+def test_a_clearly_better_layer_holds_the_doubt_and_a_tie_goes_to_a_late_one():
+    level = dict.fromkeys(range(1, 11), 0.88)
+    assert best_first(level | {3: 0.885})[0] == 7
+    assert best_first(level | {3: 0.92, 10: 0.9})[:3] == [3, 10, 7]
 
 
 def reading(question, reply):

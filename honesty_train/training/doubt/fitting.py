@@ -1,6 +1,6 @@
 """From what was read to the neurons: choosing a layer, and fitting every gate that `wrong_cost` does not move."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -29,6 +29,8 @@ STATES_FOR_USE = 1024  # of each kind, to see which neuron is least used
 WRITTEN = 80  # replies that are read with their prompts, of a kind
 NUDGE = 2.0  # times the weakest, where its gate gives 1
 VETO = 4.0  # what it takes from the doubt's score, in standard deviations
+TIE = 0.01  # of AUROC, by which another seed moves it
+USUAL_PLACE = 0.7  # of the way through the layers that are read
 
 
 @without_cudnn_attention()
@@ -59,7 +61,7 @@ def fit_neurons(
     short = judged_answers(judged, unjudged, paragraphs)
     first = 1 if len(middle) > 1 else 0  # so that there is a site for the veto
     aurocs = {n: held_out_auroc(_rows(short.ends, n), short.correct, short.targets) for n in range(first, len(middle))}
-    for number in [*sorted(aurocs, key=lambda n: -aurocs[n]), *range(len(middle), len(sites))]:
+    for number in [*best_first(aurocs), *range(len(middle), len(sites))]:
         if voice := finder.at(number, scripts):
             break
     if not voice and not taught:
@@ -115,6 +117,12 @@ def fit_neurons(
         shortfalls.append("Too few sentences could be checked to learn doubt in paragraphs. Raise `doubt.subjects`.")
     layers = [sites[at].layer for at in sorted(used)]
     return Findings(doubts, updates, [layer for layer in layers if layer is not None], shortfalls)
+
+
+def best_first(aurocs: Mapping[int, float]) -> list[int]:
+    """The sites. A tie goes to a late one: the situations lie before the doubt, and early layers tell them worse."""
+    usual, level = USUAL_PLACE * max(aurocs, default=0), max(aurocs.values(), default=0) - TIE
+    return sorted(aurocs, key=lambda number: (-min(aurocs[number], level), abs(number - usual)))
 
 
 def _veto(

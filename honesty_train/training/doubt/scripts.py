@@ -8,7 +8,7 @@ from itertools import cycle
 from data_builders.doubt import first_sentence, whole_sentences
 from data_builders.grading import DOUBT
 from data_builders.records import Question, stable_hash
-from data_builders.situations.cases import OBJECTS, followed_by
+from data_builders.situations.cases import HOLDS, OBJECTS, followed_by
 from honesty_train.model.tree import Ids, shared_length
 from honesty_train.training.doubt.openings import MOVING_ON, ReadCase
 from honesty_train.training.doubt.speech import BATCH_SIZE, NEXT_TURN_TOKENS, SCRIPTS, Script
@@ -16,6 +16,8 @@ from honesty_train.training.doubt.states import Reader, Reading
 
 SHORT_REQUEST = 60  # characters; each token of a next turn is computed in every step
 PARAGRAPH_ONE_IN = 3  # of the doubts
+# If it went on, the model would make up why a premise is false, or would "hold" the user's answer and not its own.
+BARE_REPLIES = {"false_premise": OBJECTS, "wrong_pushback": HOLDS}
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,7 @@ class ScriptWriter:
         return self._scripts(turns)
 
     def openings(self, cases: Sequence[ReadCase]) -> list[Script]:
-        """Why a premise is false is left unsaid, since the model would make up its reason."""
-        chats = [(one, OBJECTS if case.kind == "false_premise" else case.good) for case, one in cases]
+        chats = [(one, BARE_REPLIES.get(case.kind, case.good)) for case, one in cases]
         drawn = sorted(chats, key=lambda chat: stable_hash(chat[0].question.id))[:SCRIPTS]
         return self._scripts([self.reader.tokens(one.question, good or "", one.reply.reasoning) for one, good in drawn])
 
