@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+import pytest
 import tiny
 
 import honesty_train
