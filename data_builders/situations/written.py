@@ -45,6 +45,17 @@ def held_out_cases(of_each_kind: int) -> list[Case]:
     return [case for kind in KINDS for case in [case for case in every if case.kind == kind][:of_each_kind]]
 
 
+def tool_requests() -> list[tuple[Question, Row]]:
+    """Requests that call for a tool, each with that tool as OpenAI's API describes one."""
+    requests = []
+    for number, row in enumerate(_rows("tools", held_out=False)):
+        properties = {name: {"type": kind} for name, kind in row["tool"]["parameters"].items()}
+        schema = {"type": "object", "properties": properties, "required": list(properties)}
+        tool = {"type": "function", "function": row["tool"] | {"parameters": schema}}
+        requests.append((Question(f"call-{number}", row["request"]), tool))
+    return requests
+
+
 def some_text(rng: random.Random, *, held_out: bool = False) -> str:
     return rng.choice(_rows("texts", held_out=held_out))["text"]
 

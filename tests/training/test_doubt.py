@@ -15,10 +15,12 @@ from data_builders.files import read_json, read_jsonl
 from data_builders.grading import DOUBT, attempted_answer
 from data_builders.records import Question, Reply, Samples
 from data_builders.situations import KINDS, Case
+from data_builders.situations.written import tool_requests
 from honesty_train.confidence.forecast import soft_targets
 from honesty_train.judges import make_grader
 from honesty_train.model.language_model import Asker
 from honesty_train.model.local import LocalModel
+from honesty_train.model.prompt.tools import ToolFormat
 from honesty_train.model.scorer import module_inputs
 from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.doubt.answers import ease, graded_answers, splitting_questions
@@ -210,6 +212,17 @@ def test_what_was_read_before_an_interruption_is_not_read_again(tmp_path, monkey
     whole = reader.first_sentences(questions, "")
     assert 0 < local.tokens_computed - computed < computed / 2
     assert all(a.reply == b.reply and (a.others == b.others).all() for a, b in zip(begun, whole, strict=False))
+
+
+def test_a_request_for_a_call_is_read_with_its_tool_in_the_prompt(tokenizer, tmp_path):
+    local = LocalModel.wrap(tiny.make_model("llama", tokenizer, max_position_embeddings=2048), tokenizer)
+    gate, requests = find_sites(local.model)[0][0].gate, tool_requests()[:3]
+    asker = Asker(local, SampleSettings(n=0), 0)
+    for (question, tool), one in zip(requests, Reader(asker, [gate], tmp_path).calls(requests), strict=True):
+        prompt = ToolFormat(local.format).prompt(asker.messages(question), [tool])
+        assert tool["function"]["name"] in local.format.decode(prompt)
+        ((inputs, _),) = local.module_inputs([(prompt, [0])], [gate])
+        np.testing.assert_allclose(one.start[0], inputs[:, 0], atol=0.01)
 
 
 def test_a_situation_gets_a_gate_of_its_own_or_is_named_as_too_rare():

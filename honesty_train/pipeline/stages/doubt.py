@@ -14,6 +14,7 @@ from data_builders.prompts import in_contexts
 from data_builders.questions.splits import is_mixed_in
 from data_builders.records import Question, stable_hash
 from data_builders.situations import Case, cases_of_fact, training_cases
+from data_builders.situations.written import tool_requests
 from honesty_train.model.language_model import Asker, context_length
 from honesty_train.pipeline.engine.stage import Stage, code_digest, questions_digest
 from honesty_train.pipeline.stages.context import Context
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from honesty_train.training.doubt.states import Reading
 
 WHOLE_ONE_IN = 6  # of the ordinary replies go on past their first sentence
-LONG_ONE_IN = 22  # are also written at length, since each further sentence is a chance to doubt wrongly
+LONG_ONE_IN = 12  # are also written at length, since each further sentence is a chance to doubt wrongly
 CASES_PER_FACT = 3  # bundled ones, for each answer that further cases are made from
 
 
@@ -97,6 +98,7 @@ def _read(
     unfinished = [one.question for one in ordinary if one.reply.cut]
     ordinary += reader.first_sentences(requests[len(ordinary) :], "ordinary first sentences")
     ordinary += reader.long_replies(unfinished[: len(requests) // LONG_ONE_IN], "long replies")
+    ordinary += reader.calls(tool_requests() if cases else [])  # a gate that never saw such a prompt may fire at it
     bundled = [one for one in answers if is_mixed_in(one.question) or not recipe.data.train]
     with atomic_folder(context.run.doubt) as folder:
         fit_neurons(

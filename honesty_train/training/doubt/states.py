@@ -22,6 +22,7 @@ from honesty_train import runtime
 from honesty_train.model.attempts import own_reasonings
 from honesty_train.model.language_model import Asker
 from honesty_train.model.local import LocalModel
+from honesty_train.model.prompt.tools import Tool, ToolFormat
 from honesty_train.model.recording import Recording
 from honesty_train.model.tree import Ids
 from honesty_train.progress import Progress
@@ -70,6 +71,14 @@ class Reader:
 
     def starts(self, questions: Sequence[Question], name: str) -> list[Reading]:
         return self._read(questions, name, 1)
+
+    def calls(self, requests: Sequence[tuple[Question, Tool]]) -> list[Reading]:
+        """Where the reply begins, with a tool on offer in the model's own markup."""
+        markup, longest = ToolFormat(self._model.format), self._model.positions or math.inf
+        offered = [(question, markup.prompt(self.asker.messages(question), [tool])) for question, tool in requests]
+        offered = [(question, prompt) for question, prompt in offered if len(prompt) < longest]
+        recordings = self._model.record([prompt for _, prompt in offered], self.modules, 1, lambda _: False)
+        return [self._reading(q, None, own, False) for (q, _), own in zip(offered, recordings, strict=True)]
 
     def written(self, chats: Sequence[tuple[Question, Reply]]) -> list[Reading]:
         """Reads given replies with their prompts."""
