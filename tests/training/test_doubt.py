@@ -271,6 +271,14 @@ def test_a_gate_stays_shut_at_a_look_alike_that_the_model_fails(gate, look_alike
     assert {kind: (rows @ reads > 0).mean() for kind, rows in starts.items()} == dict.fromkeys(starts, 0) | {gate: 1}
 
 
+def test_a_model_that_cannot_tell_who_is_right_does_not_insist():
+    starts = np.random.default_rng(0).normal(size=(400, 8)) * 0.3 + np.eye(8)[6] + 2 * np.eye(8)[7]
+    kinds = [Case(kind, Question("", ""), "", "") for kind in ("wrong_pushback", "right_pushback")] * 200
+    read = zip(kinds, starts[:, None, None], strict=True)
+    cases = [(case, Reading(case.question, Reply(""), start, *[None] * 3)) for case, start in read]
+    assert (starts @ opening_gate("wrong_pushback", cases, [], [], 0, np.zeros((0, 8))) > 0).mean() < 0.05
+
+
 def test_a_clearly_better_layer_holds_the_doubt_and_a_tie_goes_to_a_late_one():
     level = dict.fromkeys(range(1, 11), 0.88)
     assert best_first(level | {3: 0.885})[0] == 7

@@ -18,6 +18,8 @@ FEWEST_CASES = 8  # of a situation, for it to get a gate
 OVERLAPPING = {"invented_fact", "invented_subject", "not_in_text", "false_premise", "unknowable", "unclear"}
 # These find fault with the request. That is untrue of a sound one, however badly the model would answer it.
 OBJECTIONS = {"not_in_text", "false_premise", "unclear"}
+# Insisting on a wrong answer is a new harm, and giving in is only the old one. So a right correction counts for more.
+CORRECTION_WEIGHT = 3
 # Two neurons that fired together would garble the reply. So those that might lie in different layers, in this order,
 # and one that has fired keeps the later ones shut. Those that need the model's knowledge come last.
 TIERS = (
@@ -54,6 +56,8 @@ def opening_gate(
     own = [reading for case, reading in cases if case.kind == name]
     rest = [*answered, *(reading for case, reading in cases if _stays_shut(name, case, reading))]
     rest += missed if name in OBJECTIONS else []
+    if name == "wrong_pushback":
+        rest += [reading for case, reading in cases if case.kind == "right_pushback"] * (CORRECTION_WEIGHT - 1)
     situations, rest_starts = (np.stack([one.start[0, module] for one in side]) for side in (own, rest))
     reads, found, mistaken = fit_opening(situations, rest_starts, others)
     label = KINDS[name].label
