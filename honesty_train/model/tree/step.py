@@ -142,7 +142,7 @@ def _attend(
     count = max(1, KEYS_AT_ONCE // keys[0].numel())
     if queries.device.type == "cpu" and len(queries) > count:
         parts = zip(*(whole.split(count) for whole in (queries, keys, values, mask)), strict=True)
-        outputs, totals = zip(*(_attend(*part, softcap) for part in parts), strict=True)
+        outputs, totals = zip(*(_attend(q, k, v, hidden, softcap) for q, k, v, hidden in parts), strict=True)
         return torch.cat(outputs), torch.cat(totals)
     masked = scores(queries, keys, softcap) + mask
     shares = masked.softmax(-1)
