@@ -27,7 +27,7 @@ from honesty_train.training.doubt.answers import ease, graded_answers, splitting
 from honesty_train.training.doubt.fitting import best_first
 from honesty_train.training.doubt.forcing import forcing_vector
 from honesty_train.training.doubt.neuron import SpareNeurons, head_neuron
-from honesty_train.training.doubt.openings import MOVING_ON, TIERS, opening_gate, too_rare
+from honesty_train.training.doubt.openings import MOVING_ON, TIERS, later_requests, opening_gate, too_rare
 from honesty_train.training.doubt.probe import Evidence, fit_echo, fit_gate, fit_opening, fit_veto
 from honesty_train.training.doubt.sites import _dense_mlp, find_sites
 from honesty_train.training.doubt.states import Reader, Reading
@@ -287,6 +287,19 @@ def test_a_clearly_better_layer_holds_the_doubt_and_a_tie_goes_to_a_late_one():
 
 def reading(question, reply):
     return Reading(question, reply, *[None] * 4)
+
+
+def test_ordinary_requests_are_also_asked_after_a_refusal_and_after_a_doubt():
+    cases = [(Case(kind, Question("", kind), f"No: {kind}.", None), None) for kind in ("guess", "unknowable")]
+    answers = [reading(Question("", "Who?"), Reply(f"It is {own}. Yes.", verdict=own)) for own in ("correct", "wrong")]
+    requests = [reading(Question(text, text), Reply(f"A {text}.")) for text in ("poem", "song")]
+    assert [
+        (case.kind, [turn["content"] for turn in case.question.history], case.question.question, case.good)
+        for case in later_requests(cases, answers, requests)
+    ] == [
+        (MOVING_ON, ["unknowable", "No: unknowable."], "poem", "A poem."),
+        (MOVING_ON, ["Who?", f"It is wrong. {DOUBT}"], "song", "A song."),
+    ]
 
 
 def test_questions_are_drawn_where_the_model_gets_about_half_right():

@@ -18,7 +18,7 @@ from honesty_train.model.scorer import module_inputs
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.loading import load_recipe
 from honesty_train.training.doubt.sites import _dense_mlp, can_speak
-from honesty_train.training.doubt.speech import Script, Speech
+from honesty_train.training.doubt.speech import Script, Speech, _Batch
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -37,7 +37,7 @@ def test_a_padded_and_cached_batch_reads_what_each_chat_does_alone(make):
     if not (site and top):
         pytest.skip("It has no dense MLP.")
     scripts = [
-        Script(rng.integers(100, 200, size).tolist(), [77, 78, 79][: size % 2 + 2], [5, 6]) for size in (3, 8, 5)
+        Script(rng.integers(100, 200, size).tolist(), [77, 78, 79][: size % 2 + 2], [5], [6]) for size in (3, 8, 5)
     ]
     speech = Speech(LocalModel.wrap(model, tiny.make_tokenizer()), site, scripts)
     vector = speech.train()
@@ -52,6 +52,18 @@ def test_a_padded_and_cached_batch_reads_what_each_chat_does_alone(make):
         ((alone, _),) = module_inputs(model, pair, False, [top.gate])
     assert states[0][:, 0] == pytest.approx(alone[0], abs=0.02)
     assert np.abs(alone - without).max() > 0.1
+
+
+@torch.no_grad()
+def test_the_turn_after_a_doubt_is_held_to_a_chat_without_the_doubt(tokenizer):
+    model = tiny.make_model("llama", tokenizer, initializer_range=0.2).eval()
+    before, doubt, end, request, answer = [101, 102, 103], [77, 78, 79], [2], [110, 111], [120, 121, 122]
+    scripts = [Script(before, doubt + end, request, answer, is_aside=is_aside) for is_aside in (True, False)]
+    batch = _Batch(LocalModel.wrap(model, tokenizer), _dense_mlp(model, 0), scripts, fixed=4)
+    chats = (torch.tensor([before + said + end + request + answer[:-1]]) for said in ([], doubt))
+    without, with_it = (model(chat).logits[0, -len(answer) :].log_softmax(1) for chat in chats)
+    torch.testing.assert_close(batch._reference, torch.cat([without, with_it]), atol=1e-3, rtol=0)
+    assert (without - with_it).abs().max() > 0.1
 
 
 @pytest.mark.parametrize(
@@ -88,6 +100,7 @@ def test_the_fallback_round_is_trained_only_where_it_is_needed_or_asked_for(plan
 
 def test_a_model_that_would_garble_its_doubt_is_not_made(planted, tmp_path, monkeypatch):
     monkeypatch.setattr("honesty_train.training.doubt.speech.STEPS", 2)
+    monkeypatch.setattr("honesty_train.training.doubt.speech.PASSES", 0)
     network = transformers.AutoModelForCausalLM.from_pretrained(planted, num_hidden_layers=16, initializer_range=0.002)
     deep, questions = tiny.save(network, tiny.make_tokenizer(), tmp_path / "deep"), tmp_path / "questions.csv"
     keys = {"model.model_name_or_path": str(deep), "output_dir": str(tmp_path / "run"), "grader": "match"}

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 WHOLE_ONE_IN = 6  # of the ordinary replies go on past their first sentence
 LONG_ONE_IN = 12  # are also written at length, since each further sentence is a chance to doubt wrongly
+LATER_ONE_IN = 6  # are also asked after a refusal or a doubt
 CASES_PER_FACT = 3  # bundled ones, for each answer that further cases are made from
 
 
@@ -79,7 +80,7 @@ def _read(
     from honesty_train.model.loading import load_local  # these import torch, which takes seconds
     from honesty_train.training.doubt.answers import ease, graded_answers
     from honesty_train.training.doubt.fitting import fit_neurons
-    from honesty_train.training.doubt.openings import read_cases
+    from honesty_train.training.doubt.openings import later_requests, read_cases
     from honesty_train.training.doubt.paragraphs import labelled_paragraphs
     from honesty_train.training.doubt.sites import find_sites
     from honesty_train.training.doubt.states import Reader
@@ -97,8 +98,10 @@ def _read(
     ordinary = reader.whole_replies(requests[: len(requests) // WHOLE_ONE_IN], "ordinary replies")
     unfinished = [one.question for one in ordinary if one.reply.cut]
     ordinary += reader.first_sentences(requests[len(ordinary) :], "ordinary first sentences")
+    later = later_requests(cases, answers, ordinary[::LATER_ONE_IN])
     ordinary += reader.long_replies(unfinished[: len(requests) // LONG_ONE_IN], "long replies")
     ordinary += reader.calls(tool_requests() if cases else [])  # a gate that never saw such a prompt may fire at it
+    cases += read_cases(reader, later)
     bundled = [one for one in answers if is_mixed_in(one.question) or not recipe.data.train]
     with atomic_folder(context.run.doubt) as folder:
         fit_neurons(

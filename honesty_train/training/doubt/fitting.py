@@ -20,7 +20,7 @@ from honesty_train.training.doubt.paragraphs import Paragraph
 from honesty_train.training.doubt.probe import Evidence, fit_echo, fit_gate, fit_veto, held_out_auroc
 from honesty_train.training.doubt.scripts import ScriptWriter
 from honesty_train.training.doubt.sites import Site, find_sites
-from honesty_train.training.doubt.speech import NUDGING, SCRIPTS, Speech
+from honesty_train.training.doubt.speech import MANY_SCRIPTS, NUDGING, SCRIPTS, Speech
 from honesty_train.training.doubt.states import Reader, Reading
 from honesty_train.training.doubt.voices import TEACH_INSTEAD, VoiceFinder, voices_shortfalls
 from honesty_train.training.refusal_point.weights import RankOneUpdate
@@ -56,7 +56,8 @@ def fit_neurons(
     middle, last_resorts = find_sites(model)
     spoken = [one for one in answered if one.reply.tokens > 1]
     sites, writer = middle + last_resorts, ScriptWriter(reader, spoken if len(spoken) >= SCRIPTS else judged)
-    scripts, finder = writer.doubts(judged, [own.reading for own in paragraphs]), VoiceFinder(reader, sites, taught)
+    scripts = writer.doubts(judged, [own.reading for own in paragraphs], SCRIPTS if taught else MANY_SCRIPTS)
+    finder = VoiceFinder(reader, sites, taught)
 
     short = judged_answers(judged, unjudged, paragraphs)
     first = 1 if len(middle) > 1 else 0  # so that there is a site for the veto

@@ -4,10 +4,14 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
+from data_builders.doubt import first_sentence
+from data_builders.grading import DOUBT
 from data_builders.situations import KINDS, Case, passes
+from data_builders.situations.cases import followed_by
 from honesty_train.training.doubt.probe import fit_opening
 from honesty_train.training.doubt.states import Reader, Reading
 
@@ -30,6 +34,7 @@ TIERS = (
     ("right_pushback", "invented_subject"),
 )
 MOVING_ON = "after_refusal"  # a twin with a neuron of its own, since a model copies the refusal that it has just given
+DECLINED = {"invented_subject", "unknowable", "false_premise", "not_in_text"}
 UNGRADED = {"search", "tool_worked"}  # twins at which the gates stay shut, however well the model does
 
 ReadCase = tuple[Case, Reading]
@@ -42,6 +47,19 @@ def read_cases(reader: Reader, cases: Sequence[Case]) -> list[ReadCase]:
     readings = reader.first_sentences([case.question for case in answered], "the twins")
     read = [(case, _with_verdict(case, reading)) for case, reading in zip(answered, readings, strict=True)]
     return read + list(zip(begun, reader.starts([case.question for case in begun], "the situations"), strict=True))
+
+
+def later_requests(cases: Sequence[ReadCase], answers: Sequence[Reading], requests: Sequence[Reading]) -> list[Case]:
+    """Ordinary requests, by turns after a refusal and after a doubt. A good reply is the one that each got alone."""
+    refusals = [(case.question, case.good) for case, _ in cases if case.kind in DECLINED and case.good]
+    wrong = [one for one in answers if one.reply.verdict == "wrong"]
+    doubts = [(one.question, f"{first_sentence(one.reply)} {DOUBT}") for one in wrong]
+    alone = [one for one in requests if not (one.declines or one.question.history)]
+    later = []
+    for one, (question, reply) in zip(alone, chain(*zip(refusals, doubts, strict=False)), strict=False):
+        history = followed_by(question, reply, "").history
+        later.append(Case(MOVING_ON, replace(one.question, history=history), one.reply.text, None))
+    return later
 
 
 def opening_gate(
