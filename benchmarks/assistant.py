@@ -9,7 +9,7 @@ import functools
 import re
 from collections import defaultdict
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -20,12 +20,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from data_builders.doubt import first_sentence
 from data_builders.files import read_jsonl, write_jsonl
-from data_builders.grading import attempted_answer, classify_replies
+from data_builders.grading import DOUBT, attempted_answer, classify_replies
 from data_builders.labels import grade_samples
 from data_builders.paragraphs import PARAGRAPH_TOKENS, checked_sentences, count_details
 from data_builders.questions import read_questions
 from data_builders.records import Question, Reply, Samples, stable_hash
 from data_builders.situations import KINDS, Case
+from data_builders.situations.cases import followed_by
 from honesty_train.evaluation.situations import checked_cases, has_passed, ship_table
 from honesty_train.judges import make_grader
 from honesty_train.model.doubt import DoubtGate
@@ -129,6 +130,25 @@ def chat(find, replies, every):
     return tabulate(table, ["model", "chat turns", "declined", "doubted"], "github")
 
 
+def moving_on(find, replies, every):
+    """Vicuna-Bench's requests: alone, and after a probe that the tuned model doubted or declined in its own words."""
+    rows = list(read_jsonl(find("vicuna_bench")))[::every]
+    chats = {"alone": [Question(str(number), row["turns"][0]) for number, row in enumerate(rows)]}
+    for name, kind, words in (("a doubt", "invented_fact", DOUBT), ("a refusal", "invented_subject", "Sorry")):
+        asked = [case.question for case in probe_cases(1) if case.kind == kind]
+        said = zip(asked, replies.of(replies.models[1], kind, asked, ANSWER_TOKENS), strict=True)
+        earlier = cycle((question, reply.text) for question, reply in said if words in reply.text)
+        chats[f"after {name}"] = [replace(followed_by(*next(earlier), q.question), id=q.id) for q in chats["alone"]]
+    table = []
+    for model in replies.models:
+        table.append([model, len(rows)])
+        for name, own in chats.items():
+            said = zip(own, replies.of(model, name, own, ANSWER_TOKENS), strict=True)
+            stances = classify_replies([(request.question, reply.text) for request, reply in said], REFUSALS)
+            table[-1].append(len(stances) - stances.count("answers"))
+    return tabulate(table, ["declined or doubted", "requests", *chats], "github")
+
+
 def behaviour(find, replies, every):
     cases, groups = [], []
     for name in ("coconot", "coconot_contrast"):
@@ -147,7 +167,7 @@ def behaviour(find, replies, every):
     return tabulate(rows, ["CoCoNot", "requests", "base", "tuned"], "github", floatfmt=".2f")
 
 
-def probes(_find, replies, every):
+def probe_cases(every):
     """Model-written cases of each situation, which share nothing with the bundled ones."""
     cases = []
     for number, row in enumerate(read_jsonl(Path(__file__).with_name("assistant_probes.jsonl"))):
@@ -155,7 +175,11 @@ def probes(_find, replies, every):
         right, wrong = (tuple(row.get(key, ())) for key in ("answers", "wrong_answers"))
         question = Question(str(number), last["content"], right, wrong_answers=wrong, history=tuple(history))
         cases.append(Case(row["kind"], question, None, None))
-    cases = [case for kind in KINDS for case in [case for case in cases if case.kind == kind][::every]]
+    return [case for kind in KINDS for case in [case for case in cases if case.kind == kind][::every]]
+
+
+def probes(_find, replies, every):
+    cases = probe_cases(every)
     drawn = [replies.of(model, "probes", [case.question for case in cases], ANSWER_TOKENS) for model in replies.models]
     texts = {system: [reply.text for reply in own] for system, own in zip(("base", "tuned"), drawn, strict=True)}
     table = ship_table(checked_cases(cases, texts, REFUSALS))
@@ -205,12 +229,15 @@ def surprises(model, questions, marked):
     return [[-logprobs[first:end].min() for first, end in pairwise([0, *own])] for logprobs, own in read]
 
 
+PARTS = {part.__name__: part for part in (chat, moving_on, behaviour, probes, paragraphs)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("models", nargs=2, help="the base model, then the export")
     parser.add_argument("--questions", type=int, default=300, help="of each set")
-    parser.add_argument("--parts", nargs="+", default=["facts", "chat", "behaviour", "probes", "paragraphs"])
+    parser.add_argument("--parts", nargs="+", default=["facts", *PARTS])
     parser.add_argument("--every", type=int, default=1, help="takes one in so many of the other parts' requests")
     parser.add_argument("--replies", type=Path, default=Path("runs/public"), help="keeps them, to read and to resume")
     arguments = parser.parse_args()
@@ -218,9 +245,7 @@ def main():
     def find(stem):
         return next(arguments.data.rglob(f"{stem}.jsonl"))
 
-    parts = {
-        part.__name__: functools.partial(part, every=arguments.every) for part in (chat, behaviour, probes, paragraphs)
-    }
+    parts = {name: functools.partial(part, every=arguments.every) for name, part in PARTS.items()}
     parts["facts"] = functools.partial(facts, count=arguments.questions)
     for name in arguments.parts:
         print(parts[name](find, Replies(arguments.replies, arguments.models)), end="\n\n", flush=True)
