@@ -1,7 +1,7 @@
 """For an FAQ: whether a request is about it, and how well each of the closest rows answers it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -30,10 +30,12 @@ FITTED = read_json(Path(__file__).with_name("finder.json"))
 RIVALS = 2
 LARGEST_LEAD = 12
 SUREST_ENTAILMENT = 9  # in log-odds
-RULED_OUT = -10.0  # the support of a row about another code
+RULED_OUT = -10.0  # the support of a row that is plainly about something else
+RENAMING_GAIN = 0.2  # in `same_meaning`; a rewording of the right row gained 0.14 at most, on a bicycle shop's sheet
 
 # E21, X-200, and a number after a word that makes it a name.
 _CODE = re.compile(r"\b[a-z]{1,5}-?\d+[a-z\d]*\b|(?:(?<=error )|(?<=code )|(?<=route )|(?<=model )|(?<=version ))\d+")
+_NAME = re.compile(r"(?<=\w )[A-Z][\w-]+")
 
 OTHER_TOPICS = {"everyday_requests": 1, "general_knowledge": 12}  # bundled sets, of which one in so many is used
 LIKENESS_WEIGHT = 10
@@ -82,6 +84,26 @@ def is_about_another_code(question: str, row: Passage) -> bool:
 
     asked = codes(question)
     return bool(asked - codes(row.text)) and bool(codes(heading_and_body(row)[0] or row.text) - asked)
+
+
+def names_in(heading: str) -> list[str]:
+    """Capitals mark none in a heading that is written in title case."""
+    names = _NAME.findall(heading)
+    return names if len(names) <= len(heading.split()) / 2 else []
+
+
+def renamed(question: str, row: Passage, rivals: Sequence[Passage]) -> Iterator[tuple[str, Passage]]:
+    """For each rival that is about another thing than the row, the question as if it asked about that thing."""
+
+    def is_in(name: str, text: str) -> bool:
+        return bool(re.search(rf"\b{name}\b", text, re.IGNORECASE))
+
+    asked = [name for name in names_in(heading_and_body(row)[0]) if is_in(name, question)]
+    for rival in rivals:
+        own = [name for name in asked if not is_in(name, rival.text)]
+        others = [name for name in names_in(heading_and_body(rival)[0]) if not is_in(name, question)]
+        if own and others:
+            yield re.sub(rf"\b{own[-1]}\b", others[-1], question, flags=re.IGNORECASE), rival
 
 
 class Finder:
@@ -138,12 +160,17 @@ class Finder:
         """On a sheet of one subject every row is near every question, so a row must also stand out from its rivals."""
         likeness = reranker.likeness(question, rows)
         kept = np.argsort(-(likeness + first_likeness), kind="stable")[: self.library.top_k]
-        rows = [rows[place] for place in kept]
-        fitted, meaning = FITTED["reranked"], reranker.same_meaning(question, rows)
-        scores = self._scores(fitted["weights"], question, rows, likeness=likeness[kept], same_meaning=meaning)
+        near = [rows[place] for place in kept]
+        fitted, meaning = FITTED["reranked"], reranker.same_meaning(question, near)
+        scores = self._scores(fitted["weights"], question, near, likeness=likeness[kept], same_meaning=meaning)
         best, *rivals = np.sort(scores)[::-1][: RIVALS + 1].tolist()
         rival = fmean(rivals) if rivals else fitted["usual_rival"]  # a sheet may have no second row
-        return RowMatch(rows[scores.argmax()], fitted["intercept"] + best - fitted["rivals_weight"] * rival)
+        row, support = near[scores.argmax()], fitted["intercept"] + best - fitted["rivals_weight"] * rival
+
+        # Where only one product's weight is given, a question on another's finds the row on that one's price.
+        elsewhere = [reranker.same_meaning(text, [other])[0] for text, other in renamed(question, row, rows)]
+        gain = max(elsewhere, default=0) - meaning[scores.argmax()]
+        return RowMatch(row, RULED_OUT if gain > RENAMING_GAIN else support)
 
     def _scores(self, weights: Mapping[str, float], question: str, rows: Sequence[Passage], **signals: Any) -> Any:
         leads = [span.lead for span in self.reader.read([(question, row.text) for row in rows])]

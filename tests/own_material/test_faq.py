@@ -16,7 +16,7 @@ from data_builders.grading.graders import quote
 from data_builders.records import Passage, Question, Reply, Samples
 from data_builders.retrieval import Library
 from honesty_train import InputError, Responder
-from honesty_train.answering.finder import Finder, Reranker
+from honesty_train.answering.finder import Finder, Reranker, renamed
 from honesty_train.confidence import AbstentionPolicy
 from honesty_train.evaluation.faq import lookup_wins
 from honesty_train.evaluation.systems import Graded
@@ -297,6 +297,36 @@ def test_reranking_takes_a_rewording_and_not_a_near_miss(reranking):
 def test_reranking_declines_a_near_miss_that_is_like_one_row_alone(reranking):
     finder, rows = reranking
     assert finder.best_match("How can I end my membership?", hidden=row_key(rows[0])).support < 0
+
+
+@pytest.mark.download
+@pytest.mark.slow
+def test_what_is_said_of_one_product_alone_is_a_near_miss_for_another(reranking):
+    sheet = {
+        "How much does the Tarn cost?": "It costs $240.",
+        "How much does the Fell cost?": "It costs $310.",
+        "How much does the Fell weigh?": "It weighs two kilos.",
+        "How do I pitch a tent?": "Peg the corners first.",
+        "Do you ship abroad?": "Only within Europe.",
+    }
+    own, rows = reranking[0], [Passage(asked, f"{asked}\n{answer}") for asked, answer in sheet.items()]
+    finder = Finder(Library(rows, 3, own.embeddings.embed), own.embeddings, own.reader, own.reranker, own.entailer)
+    assert finder.best_match("how much does the tarn weigh").support < -2
+    match = finder.best_match("What is the price of the Tarn?")
+    assert match.row == rows[0] and match.support > 0
+
+
+@pytest.mark.parametrize(
+    ("own", "rival", "texts"),
+    [
+        ("What does the Tarn cost?", "How heavy is the Fell?", ["how heavy is the Fell"]),
+        ("What does the Tarn cost?", "Is the Tarn warmer than the Fell?", []),
+        ("What Does The Tarn Cost?", "How Heavy Is The Fell?", []),
+    ],
+)
+def test_a_question_is_renamed_only_for_a_row_on_another_thing(own, rival, texts):
+    row, other = (Passage(heading, f"{heading}\nYes.") for heading in (own, rival))
+    assert [text for text, _ in renamed("how heavy is the tarn", row, [row, other])] == texts
 
 
 def test_a_reranked_row_has_less_support_beside_close_rivals(word_finder):

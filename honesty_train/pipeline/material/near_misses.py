@@ -2,7 +2,6 @@
 
 import logging
 import random
-import re
 from collections.abc import Iterator, Sequence
 
 from data_builders.faq import read_faq, row_key, row_of
@@ -11,7 +10,7 @@ from data_builders.grading import normalise
 from data_builders.questions import ReadSettings, read_questions
 from data_builders.records import Question
 from data_builders.retrieval import heading_and_body
-from honesty_train.answering.finder import Finder
+from honesty_train.answering.finder import Finder, names_in
 from honesty_train.model.store import ModelStore
 from honesty_train.pipeline.material.writer import WrittenFile, in_batches, write_lines, writer_name
 from honesty_train.recipe.schema import Recipe
@@ -28,7 +27,6 @@ EXAMPLES = (
     ("How do I change my delivery address?", "How do I change my user name?"),
     ("When does the north gate open?", "When does the ticket office open?"),
 )
-_NAME = re.compile(r"(?<=\w )[A-Z][\w-]+")
 
 
 def near_misses_file(recipe: Recipe, run: RunDir) -> WrittenFile:
@@ -70,7 +68,7 @@ def _written(models: ModelStore, batch: Sequence[Question], finder: Finder, want
     requests = [REQUEST.format(question.question) for question in batch]
     tokens = 16 + max(len(question.question) for question in batch) // 3
     drawn = write_lines(models, examples, requests, [q.id for q in batch], draws=2 * wanted, tokens=tokens)
-    names = sorted({name for row in finder.library.passages for name in _NAME.findall(heading_and_body(row)[0])})
+    names = sorted({name for row in finder.library.passages for name in names_in(heading_and_body(row)[0])})
     customers = [question.question for question in read_questions("faq_examples", ReadSettings())]
     seen: set[str] = set()
     found = []
@@ -90,7 +88,7 @@ def _written(models: ModelStore, batch: Sequence[Question], finder: Finder, want
 
 
 def _with_another_name(question: Question, names: Sequence[str], rng: random.Random) -> Iterator[str]:
-    own = _NAME.findall(question.question)
+    own = names_in(question.question)
     others = [name for name in names if name not in own]
     if own and others:
         yield question.question.replace(own[-1], rng.choice(others))
