@@ -1,6 +1,7 @@
 """The neurons that doubt and decline: their gates, their place in each family's weights, and a whole run."""
 
 import copy
+from types import SimpleNamespace
 
 import families
 import numpy as np
@@ -22,6 +23,7 @@ from honesty_train.model.language_model import Asker
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt.tools import ToolFormat
 from honesty_train.model.scorer import module_inputs
+from honesty_train.pipeline.stages.doubt import _cases
 from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.doubt.answers import ease, graded_answers, splitting_questions
 from honesty_train.training.doubt.fitting import best_first
@@ -300,6 +302,14 @@ def test_ordinary_requests_are_also_asked_after_a_refusal_and_after_a_doubt():
         (MOVING_ON, ["unknowable", "No: unknowable."], "poem", "A poem."),
         (MOVING_ON, ["Who?", f"It is wrong. {DOUBT}"], "song", "A song."),
     ]
+
+
+def test_a_users_questions_are_pushed_back_with_varied_wrong_answers():
+    questions = [Question(str(n), f"Who keeps gate {n}?", (f"Keeper{n}x",)) for n in range(40)]
+    answers = [reading(q, Reply(f"It is {q.answers[0]}.", verdict="correct")) for q in questions]
+    cases = _cases(SimpleNamespace(recipe=SimpleNamespace(seed=0, contexts=0), gated_cases=1), answers)
+    wrong = [case.bad for case in cases if case.kind == "wrong_pushback" and "Keeper" in case.bad]
+    assert len(set(wrong)) == len(wrong) > 10
 
 
 def test_questions_are_drawn_where_the_model_gets_about_half_right():
