@@ -56,9 +56,8 @@ class ScriptWriter:
         for place, ((before, reply), (request, answer)) in enumerate(zip(turns, cycle(self._next_turns))):
             script = Script(before, [*reply, end], request, [*answer, end][:held])
             if place % BATCH_SIZE == BATCH_SIZE - 1:
-                other = self._next_turns[place // BATCH_SIZE % len(self._next_turns)][1][
-                    : len(reply) * (place // BATCH_SIZE % 2)
-                ]
+                batch = place // BATCH_SIZE
+                other = self._next_turns[batch % len(self._next_turns)][1][: len(reply) * (batch % 2)]
                 script = replace(script, reply=[*other, end], is_taught=False)
             scripts.append(script)
         return scripts

@@ -169,9 +169,8 @@ class _Batch:
 
         cache = {"cache": copy.deepcopy(self._cache)} if self._cache is not None else {}
         with self._down.register_forward_hook(add):
-            return self._model.get_decoder()(**self._inputs | instead, **cache, use_cache=bool(cache))[0][
-                :, self._column :
-            ]
+            states = self._model.get_decoder()(**(self._inputs | instead), **cache, use_cache=bool(cache))[0]
+        return states[:, self._column :]
 
     def _logits(self, states: Tensor) -> Tensor:
         return self._model.get_output_embeddings()(states).float()
