@@ -55,6 +55,11 @@ def share_the_cores() -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
+def use_huge_pages() -> None:
+    """Before torch is imported. Each large tensor gets fresh memory, and in small pages that takes long to touch."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def limit_kernel_caches() -> None:
     """Before the first pass of a server. On a CPU, oneDNN keeps a plan for each of a thousand shapes, in two caches."""
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):

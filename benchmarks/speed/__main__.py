@@ -14,6 +14,7 @@ from tabulate import tabulate
 
 from benchmarks.speed import earlier, llama_cpp, measuring, sampling, training
 from benchmarks.speed.workload import DEVICE, SHAPES, Workload
+from honesty_train import runtime
 from honesty_train.model.loading import fast_dtype
 
 COLUMNS = ("a second (range)", "ours is faster", "tokens each", "peak GiB", "of matrix rate", "GPU busy", "setting")
@@ -97,6 +98,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.commit and arguments.shape:
         parser.error("--commit needs the real model, not --shape")
+    runtime.use_huge_pages()  # for the processes that measure
     workload = Workload(arguments.questions, arguments.shape)
     planned = cases(workload, arguments.repeats, arguments.scale, arguments.commit)
     unknown = set(arguments.work) - set(planned)

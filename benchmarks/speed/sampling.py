@@ -13,6 +13,7 @@ from benchmarks.speed import llama_cpp
 from benchmarks.speed.measuring import Busy, Counter, Result, clock, peak_memory
 from benchmarks.speed.workload import DEVICE, END, NEW_TOKENS, SAMPLES
 from honesty_train.model import local, sampler
+from honesty_train.model.loading.packing import pack_weights
 from honesty_train.recipe.schema import SampleSettings
 
 # Each peer tries all of its settings, and is then timed at the best.
@@ -66,6 +67,7 @@ def measure(workload, contender, kind, count, repeats):
 
 def _ours(workload, model, kind):
     language_model, settings = workload.local(model), SampleSettings(n=SAMPLES, max_new_tokens=NEW_TOKENS[kind])
+    pack_weights(model)  # as loading does
 
     def sample(items, graph=True):
         prompts, sampler.Stream.may_replay = [item.prompts[kind] for item in items], graph

@@ -22,6 +22,7 @@ class _Plain(logging.Formatter):
 
 def main(argv: Sequence[str] | None = None) -> int:
     runtime.share_the_cores()
+    runtime.use_huge_pages()
     _set_up_logging()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

@@ -20,6 +20,7 @@ from honesty_train.model.recording import Recording, RecordingState
 from honesty_train.model.sampler import DecodeState, Request, Stream, sample_on_tree, sample_plainly
 from honesty_train.model.tree import Ids
 from honesty_train.model.tree.attention import without_cudnn_attention
+from honesty_train.model.tree.cache import overbooking
 from honesty_train.model.tree.support import in_eval_mode, takes_tree
 from honesty_train.recipe.schema import PromptSettings, SampleSettings
 
@@ -107,14 +108,19 @@ class LocalModel:
         ]
 
     def record(
-        self, prompts: Sequence[Ids], names: Sequence[str], max_new_tokens: int, enough: Callable[[str], bool]
+        self,
+        prompts: Sequence[Ids],
+        names: Sequence[str],
+        max_new_tokens: int,
+        enough: Callable[[str], bool],
+        likeliest: int = 0,
     ) -> list[Recording]:
-        """Greedy replies, with what enters the named modules as they are written."""
+        """Greedy replies, with what enters the named modules as they are written, and their `likeliest` tokens."""
         self._check_lengths([len(prompt) + max_new_tokens for prompt in prompts])
         settings = SampleSettings(n=0, max_new_tokens=max_new_tokens, stop=[])
 
         def work(batch: Sequence[Request]) -> list[Recording]:
-            state = RecordingState(batch, self.format, settings, enough)
+            state = RecordingState(batch, self.format, settings, enough, likeliest)
             with state.reading(self.model, names, self.on_tree):
                 self._draw(batch, state, Stream)
             return list(map(state.recording, range(len(batch))))
@@ -170,9 +176,13 @@ class LocalModel:
         prompt, samples = len(request[0]), len(request[1])
         # On the tree a request's samples share its prompt, and the cache has up to two rows for each request.
         prompts = min(samples, 2) if self.on_tree else samples
-        cache = (prompts * prompt + samples * (settings.max_new_tokens - 1)) * self._bytes.cache
         prefill = prompt * (1 if self.on_tree else samples) * self._bytes.activations
-        return cache + max(prefill + self._bytes.logits, samples * (self._bytes.activations + self._bytes.logits))
+        passing = max(prefill + self._bytes.logits, samples * (self._bytes.activations + self._bytes.logits))
+        cached = self._bytes.cache
+        if self.on_tree and self.model.device.type == "cpu":  # where its keys are in float32
+            cached = cached // 2 + 2 * cached // self.model.dtype.itemsize
+        admitted = overbooking(settings.max_new_tokens) if self.on_tree else 1
+        return admitted * (prompts * prompt * cached + passing) + samples * (settings.max_new_tokens - 1) * cached
 
     def _scoring_cost(self, pair: scorer.Continuation) -> int:
         length = len(pair[0]) + len(pair[1])

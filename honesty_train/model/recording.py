@@ -11,6 +11,7 @@ from torch import Tensor
 from data_builders.records import Reply
 from honesty_train.model.prompt import PromptFormat
 from honesty_train.model.sampler import DecodeState, Request
+from honesty_train.model.scorer import top_tokens
 from honesty_train.model.tree import Ids
 from honesty_train.model.tree.replay import Tap
 from honesty_train.recipe.schema import SampleSettings
@@ -23,6 +24,7 @@ class Recording(NamedTuple):
     ids: Ids
     logprobs: np.ndarray
     states: np.ndarray  # (tokens, modules, width), in 16 bits
+    likeliest: tuple[np.ndarray, ...] = ()  # if asked for: the tokens, and their log-probabilities
 
 
 class RecordingState(DecodeState):
@@ -34,11 +36,11 @@ class RecordingState(DecodeState):
         prompt_format: PromptFormat,
         settings: SampleSettings,
         enough: Callable[[str], bool],
+        likeliest: int = 0,
     ) -> None:
         super().__init__(requests, prompt_format, settings)
-        self._enough, self._cut = enough, set[int]()
-        self._states: list[list[np.ndarray]] = [[] for _ in requests]
-        self._totals: list[list[float]] = [[0] for _ in requests]
+        self._enough, self._likeliest, self._cut = enough, likeliest, set[int]()
+        self._steps: list[list[Any]] = [[] for _ in requests]
 
     @contextmanager
     def reading(self, model: Any, names: Sequence[str], on_tree: bool) -> Iterator[None]:
@@ -53,19 +55,28 @@ class RecordingState(DecodeState):
 
     def extend(self, samples: np.ndarray, logits: Tensor, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
         tokens = super().extend(samples, logits, rows, steps)
-        states = torch.stack([self._before(logits, module)[rows].half().cpu() for module in self._modules], 1)
-        for sample, row in zip(samples.tolist(), states.numpy(), strict=True):
-            self._states[sample].append(row)
-            self._totals[sample].append(self.logprobs[sample])
+        states = [self._before(logits, module)[rows].half().cpu() for module in self._modules]
+        kept = [self.logprobs[samples], torch.stack(states, 1).numpy() if states else np.empty((len(rows), 0))]
+        if self._likeliest:
+            kept += [part[rows].cpu().numpy() for part in top_tokens(logits, self._likeliest)]
+        for sample, *step in zip(samples.tolist(), *kept, strict=True):
+            self._steps[sample].append(step)
             if not self.ended[sample] and self._enough(self.format.decode(self.ids(sample))):
                 self.ended[sample] = True
                 self._cut.add(sample)
         return tokens
 
+    def restart(self, samples: np.ndarray) -> None:
+        super().restart(samples)
+        self._cut -= set(samples.tolist())
+        for sample in samples:
+            self._steps[sample] = []
+
     def recording(self, sample: int) -> Recording:
         ids, cut = self.ids(sample), sample in self._cut or not self.ended[sample]
         reply = Reply(self.format.reply_text(ids, ()), logprob=float(self.logprobs[sample]), tokens=len(ids), cut=cut)
-        return Recording(reply, ids, np.diff(self._totals[sample]), np.stack(self._states[sample]))
+        totals, states, *likeliest = map(np.stack, zip(*self._steps[sample], strict=True))
+        return Recording(reply, ids, np.diff(totals, prepend=0), states, tuple(likeliest))
 
     def _before(self, logits: Tensor, module: Any) -> Tensor:
         """The module's input for each row of the logits."""

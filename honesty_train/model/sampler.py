@@ -20,6 +20,8 @@ from honesty_train.recipe.schema import SampleSettings
 
 Request = tuple[Ids, list[int]]  # a prompt, and a key for each of its samples
 
+CAUTION = 1.5  # a running reply is expected to go on for so many times the mean length
+
 
 class DecodeState:
     """The replies of one batch as they grow, one for each key."""
@@ -56,6 +58,9 @@ class DecodeState:
                 self.ended[sample] |= any(stop in text for stop in stops)
         return tokens
 
+    def restart(self, samples: np.ndarray) -> None:
+        self.lengths[samples], self.logprobs[samples], self.ended[samples] = 0, 0, False
+
     def ids(self, sample: int) -> Ids:
         return self.tokens[sample, : self.lengths[sample]].tolist()
 
@@ -71,28 +76,26 @@ class Stream:
         self.cache, self.branches = Cache(shape), Branches(shape)
         self._step = DecodeSteps(model, self.cache, self.may_replay)
 
-    def admit(self, first: int, count: int, samples: np.ndarray) -> Tensor:
-        """Starts `samples`, which belong to the next `count` prompts. Returns logits of shape (count, vocabulary)."""
-        tree = TokenTree.cheapest(self.prompts[first : first + count])
-        logits = self.prefill(tree)
-        lengths = np.array([len(path) for path in tree.paths])
-        self.branches.admit(lengths, samples, self.state.request[samples] - first)
+    def admit(self, requests: np.ndarray, samples: np.ndarray, rows: np.ndarray) -> Tensor:
+        """Starts `samples`, of which `rows` has the places in `requests`. Returns a row of logits for each request."""
+        tree = TokenTree.cheapest([self.prompts[request] for request in requests])
         self.state.tokens_computed += len(tree.tokens)
-        return logits
+        return self.prefill(tree, self.branches.admit(tree, samples, rows))
 
-    def prefill(self, tree: TokenTree) -> Tensor:
-        return prefill(self.model, self.cache, tree, first_row=self.branches.row_count)
+    def prefill(self, tree: TokenTree, slots: np.ndarray) -> Tensor:
+        return prefill(self.model, self.cache, tree, slots)
 
     def decode(self) -> Tensor:
         """Returns logits of shape (running branches, vocabulary)."""
         self.state.tokens_computed += self.branches.count
+        self.branches.place_last_tokens()
         return self._step(self.branches)
 
     def draw(self, samples: np.ndarray, logits: Tensor, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
         return self.state.extend(samples, logits, rows, steps)
 
     def advance(self, tokens: np.ndarray, running: np.ndarray) -> None:
-        self.cache.move(*self.branches.advance(tokens, running))
+        self.branches.advance(tokens, running)
 
 
 def sample_on_tree(
@@ -104,27 +107,32 @@ def sample_on_tree(
 ) -> None:
     """Writes the requests' replies into `state`, with continuous batching.
 
-    The cache holds about `at_once` requests, or all of them. Waiting ones take the places of those that finish.
+    The cache has room for `at_once` requests whose replies all reach the limit, or for all. It takes more while their
+    replies are shorter. If it then runs out, the newest starts again later, and draws the same tokens.
     """
     stream = make_stream(model, [prompt for prompt, _ in requests], state, at_once or len(requests))
-    branches = stream.branches
-    waiting = np.array([len(keys) for _, keys in requests])  # the number of samples of each waiting request
-    first_sample = np.cumsum([0, *waiting])
+    branches, waiting, sizes = stream.branches, np.arange(len(requests)), np.bincount(state.request)
+    samples_of = np.split(np.arange(len(state.keys)), sizes.cumsum()[:-1])
     while len(waiting) or branches.count:
-        count = branches.admissible(waiting)
-        if count:  # prefill
-            first, first_lane = len(requests) - len(waiting), branches.count
-            waiting = waiting[count:]
-            samples = np.arange(first_sample[first], first_sample[first + count])
-            logits = stream.admit(first, count, samples)
-            rows = state.request[samples] - first
-        else:  # decode
-            samples, rows, first_lane = branches.samples, branches.lanes, 0
+        expected = CAUTION * (1 + state.lengths.sum()) / state.ended.sum() if state.ended.any() else np.inf
+        if count := branches.admissible(sizes[waiting], expected):
+            admitted, waiting = np.split(waiting, [count])
+            samples = np.concatenate([samples_of[request] for request in admitted])
+            rows = np.arange(count).repeat(sizes[admitted])
+            logits = stream.admit(admitted, samples, rows)
+        elif branches.room < 0:
+            newest = state.request[branches.samples[-1]]
+            stream.advance(branches.tokens[:0], running=state.request[branches.samples] != newest)
+            state.restart(samples_of[newest])
+            waiting = np.append(newest, waiting)
+            continue
+        else:
+            samples, rows = branches.samples, branches.lanes
             logits = stream.decode()
-        steps = branches.drawn[first_lane + rows]
-        tokens = stream.draw(samples, logits, rows, steps)
+        tokens = stream.draw(samples, logits, rows, state.lengths[samples])
         del logits  # or two steps' logits would be held at once
-        stream.advance(tokens, running=~state.ended[samples] & (steps + 1 < state.settings.max_new_tokens))
+        running = ~state.ended[branches.samples] & (state.lengths[branches.samples] < state.settings.max_new_tokens)
+        stream.advance(tokens, running)
 
 
 def sample_plainly(model: Any, requests: Sequence[Request], state: DecodeState) -> None:

@@ -59,11 +59,14 @@ def likeliest_tokens(
     """At each position of each continuation, the likeliest tokens and their log-probabilities."""
     sequences = [prompt + continuation[:-1] for prompt, continuation in pairs]
     logits, rows = logits_from(model, sequences, [len(prompt) - 1 for prompt, _ in pairs], on_tree)
-    tops = [part.float().log_softmax(1).topk(count) for part in logits.split(64)]
     ends = np.cumsum([len(continuation) for _, continuation in pairs])[:-1]
-    tokens = np.split(torch.cat([top.indices for top in tops])[rows].cpu().numpy(), ends)
-    logprobs = np.split(torch.cat([top.values for top in tops])[rows].cpu().numpy(), ends)
-    return list(zip(tokens, logprobs, strict=True))
+    return list(zip(*(np.split(part[rows].cpu().numpy(), ends) for part in top_tokens(logits, count)), strict=True))
+
+
+def top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's likeliest tokens, and their log-probabilities."""
+    tops = [part.float().log_softmax(1).topk(count) for part in logits.split(64)]
+    return torch.cat([top.indices for top in tops]), torch.cat([top.values for top in tops])
 
 
 def logits_from(model: Any, sequences: Sequence[Ids], starts: Sequence[int], on_tree: bool) -> tuple[Tensor, Tensor]:

@@ -139,6 +139,7 @@ def _stored_recipe(run: RunDir) -> str | None:
 def run(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Run every unfinished stage of a recipe, and return its metrics. `overrides` has dotted keys, as flags do."""
     runtime.share_the_cores()
+    runtime.use_huge_pages()
     plan = make_plan(recipe, overrides)
     run_command(plan, "run")
     return plan.run.read_metrics()

@@ -153,7 +153,7 @@ def asking_cost(plan: Plan, stage: Stage, usual_tokens: float) -> float:
         return 0 if estimator_needs(spec).reply_logprob else _questions_of(stage)
     chat = (USUAL_REQUEST + REPLY_TOKENS) / usual_tokens
     each = {
-        "anchor": 2 * request,
+        "anchor": request,
         "chat": 3 * chat,
         "skills": chat,
         "situations": 2 * chat,

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -150,17 +150,18 @@ def _speed(plan: Plan, asker: Asker, replies: Sequence[tuple[Question, Reply]], 
 
 
 def _duration(plan: Plan, speed: Speed) -> str:
-    seconds = dict.fromkeys(("sampling", "training", "evaluation"), 0.0)
+    seconds = defaultdict[str, float](float)
     for stage in plan.stages:
         has_samples = (stage.keys.get("sample") or {}).get("n") and stage.keys.get("stage", "replies") == "replies"
         each = speed.sampled if has_samples and stage.command != "train" else speed.greedy
-        part = {"train": "training", "evaluate": "evaluation"}.get(stage.command, "sampling")
-        seconds[part] += each * asking_cost(plan, stage, speed.usual_tokens)
-    tokens = sum(round_cost(plan, round_).tokens * round_.kind.forward_passes for round_ in plan.rounds)
-    seconds["training"] += tokens * (speed.token or 0)
-    parts = ", ".join(f"{part} {_span(spent)}" for part, spent in seconds.items())
+        name = ".".join(stage.name.split(".")[:2])  # all that evaluates one model is one row
+        seconds[name] += each * asking_cost(plan, stage, speed.usual_tokens)
+    for round_ in plan.rounds:
+        passes = round_cost(plan, round_).tokens * round_.kind.forward_passes
+        seconds[f"{round_.name}.train"] += passes * (speed.token or 0)
+    stages = table(["stage", "time"], [[name, _span(spent)] for name, spent in seconds.items() if spent])
     uncounted = "" if speed.token else " Training steps are not counted."
-    return f"The whole run would take about {_span(sum(seconds.values()))} on this device: {parts}.{uncounted}"
+    return f"{stages}\nThe whole run would take about {_span(sum(seconds.values()))} on this device.{uncounted}"
 
 
 def _seconds_per_token(asker: Asker) -> float:

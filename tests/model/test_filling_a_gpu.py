@@ -48,10 +48,8 @@ def on_a_card(patch, scale):
     steps, held, decode_step, load = [], [], replay.decode_step, placement.load_merged
 
     def counted(model, cache, branches):
-        shape = cache.shape
-        slots = shape.trunk + shape.rows * shape.row_length + shape.lanes * shape.lane_length
         steps.append(branches.count)
-        held.append(slots * NEEDS.cache + branches.count * (NEEDS.activations + NEEDS.logits))
+        held.append(cache.shape.slots * NEEDS.cache + branches.count * (NEEDS.activations + NEEDS.logits))
         return decode_step(model, cache, branches)
 
     patch.setattr(replay, "decode_step", counted)

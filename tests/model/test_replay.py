@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from honesty_train.model.local import LocalModel
-from honesty_train.model.tree import replay
+from honesty_train.model.tree import replay, step
 from honesty_train.model.tree.step import Sizes
 from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.doubt.sites import find_sites
@@ -52,6 +52,7 @@ def taping(monkeypatch):
         tapes = []
         with monkeypatch.context() as patch:
             patch.setattr(replay, "SMALLEST", Sizes(2, 8, 2, 2))  # so that the steps outgrow their graphs
+            patch.setattr(step, "SPARSE_DEVICES", ())
             patch.setattr(replay, "has_graphs", lambda _: True)
             patch.setattr(replay, "capturing", lambda tape, _: tapes.append(tape) or tape)
             patch.setattr(torch.cuda, "CUDAGraph", Tape)

@@ -18,6 +18,7 @@ def test_verdicts_corrected_in_the_sheet_override_the_grader(planted, cli, tmp_p
     recipe, path = tiny.write_recipe(tmp_path, planted, rounds={"sft": {"builder": "idk"}}), tmp_path / "run/pilot.xlsx"
     status, output, _ = cli("pilot", recipe, "--questions", 20)
     assert status == 0 and "20 questions" in output and "would take about" in output and "Raise --questions" in output
+    assert all(stage in output for stage in ("sft.sample", "sft.train", "evaluate.tuned"))
 
     book = load_workbook(path)
     rows = list(book.active.iter_rows(min_row=2))

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -17,7 +18,7 @@ from transformers import LlamaForCausalLM, Trainer
 
 from honesty_train import runtime
 from honesty_train.model.tree import attention, support
-from honesty_train.model.tree.cache import Cache
+from honesty_train.model.tree.cache import Branches
 from honesty_train.model.tree.step import StepBlocks
 from honesty_train.selfcheck import checklist, forward
 from honesty_train.selfcheck.lines import run_lines
@@ -82,7 +83,12 @@ def a_cache_that_loses_new_values(patch):
 
 
 def a_cache_that_does_not_follow_forks(patch):
-    patch.setattr(Cache, "move", lambda *_: None)
+    def advance(stock, self, tokens, running):
+        before = self.lane_slots
+        stock(self, tokens, running)
+        self.lane_slots = before[np.arange(self.count) % len(before)]
+
+    wrap(patch, Branches, "advance", advance)
 
 
 def a_gradient_off_by_a_factor(patch):

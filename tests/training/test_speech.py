@@ -12,13 +12,20 @@ import transformers
 import honesty_train
 from data_builders.errors import InputError
 from data_builders.grading import DOUBT
+from data_builders.records import Question
 from data_builders.situations import training_cases
+from honesty_train.model.language_model import Asker
+from honesty_train.model.loading import load_local
 from honesty_train.model.local import LocalModel
 from honesty_train.model.scorer import module_inputs
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.loading import load_recipe
-from honesty_train.training.doubt.sites import _dense_mlp, can_speak
+from honesty_train.recipe.schema import SampleSettings
+from honesty_train.training.doubt.forcing import Trial
+from honesty_train.training.doubt.sites import _dense_mlp, can_speak, find_sites
 from honesty_train.training.doubt.speech import Script, Speech, _Batch
+from honesty_train.training.doubt.states import Reader
+from honesty_train.training.doubt.voices import VoiceFinder
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -109,6 +116,30 @@ def test_a_model_that_would_garble_its_doubt_is_not_made(planted, tmp_path, monk
     with pytest.raises(InputError, match="say its doubt whole"):
         honesty_train.run("assistant", keys)
     assert not (tmp_path / "run/model").exists()
+
+
+@torch.no_grad()
+def test_a_trial_computes_the_layers_below_its_neuron_once(tokenizer):
+    model, passes = tiny.make_model("llama", tokenizer, num_hidden_layers=20).eval(), []
+    model.model.layers[9].mlp.register_forward_hook(lambda *_: passes.append(1))
+    down, texts = model.model.layers[10].mlp.down_proj, [[101, 102, 103], [104, 105]]
+    trial, added = Trial(model, down, texts), torch.randn(model.config.hidden_size)
+    without, again = trial.final_states(0 * added), trial.final_states(added)
+    assert len(passes) == 1 and (again - without).abs().max() > 0.1
+    torch.testing.assert_close(again, Trial(model, down, texts).final_states(added))
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_words_that_a_round_failed_to_teach_are_trained_into_the_neuron(tmp_path):
+    local = load_local(load_recipe("quickstart", {"output_dir": str(tmp_path)}), None)
+    sites = find_sites(local.model.requires_grad_(False))[0]
+    reader = Reader(Asker(local, SampleSettings(n=0), 0), [site.gate for site in sites], tmp_path)
+    asked = (
+        reader.tokens(Question("", f"What will happen in {2100 + n}?"), "That is beyond me.", None) for n in range(4)
+    )
+    scripts = [Script(before, [*reply, local.format.end_id]) for before, reply in asked]
+    assert VoiceFinder(reader, sites, taught=True).at(5, scripts).finished == 1
 
 
 @pytest.mark.slow

@@ -43,9 +43,9 @@ class AgainstStream(Rescored):
         prompts = [other_prompts.get(tuple(prompt), prompt) for prompt in self.prompts]
         self.other = Stream(other, prompts, self.state, stream[-1])
 
-    def admit(self, first: int, count: int, samples: np.ndarray) -> Tensor:
-        self.others = self.other.admit(first, count, samples)
-        return super().admit(first, count, samples)
+    def admit(self, requests: np.ndarray, samples: np.ndarray, rows: np.ndarray) -> Tensor:
+        self.others = self.other.admit(requests, samples, rows)
+        return super().admit(requests, samples, rows)
 
     def decode(self) -> Tensor:
         self.others = self.other.decode()
@@ -69,9 +69,9 @@ class AgainstEarlyLayer(Rescored):
         tied = getattr(self.model.config.get_text_config(), "tie_word_embeddings", False)
         self.layers = [layers[index] for index in early_layers(self.rule.layers, len(layers), tied=tied)]
 
-    def prefill(self, tree: TokenTree) -> Tensor:
+    def prefill(self, tree: TokenTree, slots: np.ndarray) -> Tensor:
         with inputs_of(self.layers, np.array([path[-1] for path in tree.paths])) as self.states:
-            self.logits = super().prefill(tree)
+            self.logits = super().prefill(tree, slots)
         return self.logits
 
     def decode(self) -> Tensor:
@@ -103,15 +103,15 @@ class AgainstPromptEntropy(Rescored):
         self.layer = layers[min(round(self.rule.depth * len(layers)), len(layers) - 1)]
         self.by_prompt: dict[int, tuple[Tensor, np.ndarray]] = {}
 
-    def admit(self, first: int, count: int, samples: np.ndarray) -> Tensor:
-        live, logits = set(self.state.request[self.branches.samples]), super().admit(first, count, samples)
+    def admit(self, requests: np.ndarray, samples: np.ndarray, rows: np.ndarray) -> Tensor:
+        live, logits = set(self.state.request[self.branches.samples]), super().admit(requests, samples, rows)
         self.by_prompt = {prompt: kept for prompt, kept in self.by_prompt.items() if prompt in live}
-        self.by_prompt |= enumerate(self.latest, start=first)
+        self.by_prompt |= zip(requests.tolist(), self.latest, strict=True)
         return logits
 
-    def prefill(self, tree: TokenTree) -> Tensor:
+    def prefill(self, tree: TokenTree, slots: np.ndarray) -> Tensor:
         with inputs_of([self.layer], np.arange(len(tree.tokens))) as states:
-            logits = super().prefill(tree)
+            logits = super().prefill(tree, slots)
         self.latest = [(states[0], path) for path in tree.paths]
         return logits
 

@@ -10,6 +10,7 @@ from honesty_train import runtime
 from honesty_train.model.doubt import DoubtGate
 from honesty_train.model.loading.architecture import ModelSpec, weight_bytes
 from honesty_train.model.loading.merging import load_merged
+from honesty_train.model.loading.packing import pack_weights
 from honesty_train.model.loading.tokenizer import load_format
 from honesty_train.model.local import LocalModel
 from honesty_train.recipe.schema import ModelSettings
@@ -26,6 +27,8 @@ def load_local(spec: ModelSpec, folder: Path | None) -> LocalModel:
             *(weight_bytes(spec.model) / 2**30, torch.cuda.device_count()),
         )
     local = LocalModel(model, load_format(spec, folder), spec.token_tree)
+    if local.on_tree:
+        pack_weights(model)
     local.doubt = DoubtGate.in_folder(folder or Path(spec.model.model_name_or_path))
     return local
 

@@ -122,8 +122,17 @@ def tree_attention(
 def scores(queries: Tensor, keys: Tensor, softcap: float | None) -> Tensor:
     """In float32, as SDPA forms them. Where keys have large biases, as Qwen2's do, 16 bits lose their differences."""
     with torch.autocast(queries.device.type, enabled=False):
-        products = queries.float() @ keys.float().mT
+        return capped(queries.float() @ keys.float().mT, softcap)
+
+
+def capped(products: Tensor, softcap: float | None) -> Tensor:
     return torch.tanh(products / softcap) * softcap if softcap else products
+
+
+def shares_of(masked: Tensor) -> tuple[Tensor, Tensor]:
+    """The softmax of the scores, and their log-sum-exp. `logsumexp` takes several times as long on a CPU."""
+    shares = masked.softmax(-1)
+    return shares, masked.amax(-1, keepdim=True) - shares.amax(-1, keepdim=True).log()
 
 
 def grouped(states: Tensor, groups: int) -> Tensor:

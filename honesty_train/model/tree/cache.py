@@ -1,30 +1,29 @@
-"""The key-value cache for sampling on the tree, and the bookkeeping of which branch is where in it.
+"""The key-value cache for sampling on the tree, and the bookkeeping of which token is where in it.
 
-The cache is allocated once, in three parts. The *trunk* is a long beginning that all prompts have in common. A *row*
-holds the rest of one prompt, for all of its branches. A *lane* holds the tokens that one branch has drawn.
-
-Running branches always have the first lanes, so a decode step reads the front of the cache in place. The price is to
-copy one lane when a branch forks, or when it fills a gap.
+The cache is paged by the token: each has a *slot*, and tables on the host say whose it is. The *trunk* is a long
+beginning that all prompts have in common. A *row* lists the rest of one prompt, for all of its branches. A *lane* lists
+the tokens that one branch has drawn. A fork copies only that list, and a reply takes no room before it needs it.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from honesty_train.model.tree import Ids, TokenTree, padded, shared_length
+from honesty_train.model.tree import Ids, TokenTree, shared_length
 from honesty_train.model.tree.attention import TreeBlocks
 
 SHORTEST_TRUNK = 48
-REFILL = 4  # prompts wait until one lane in so many is free, since reading them is a pass of its own
+REFILL = 4  # prompts wait until they make one sample in so many, since reading them is a pass of its own
+SPARE = 0  # the slot that padding reads and writes
 
 
 @dataclass(frozen=True)
 class CacheShape:
-    """The cache's sizes."""
+    """The most that the cache and its tables hold."""
 
     trunk: int
     rows: int
@@ -32,19 +31,30 @@ class CacheShape:
     lanes: int
     lane_length: int
     lanes_in_row: int
+    drawn: int  # tokens in all lanes together
 
     @classmethod
     def planned(cls, prompts: Sequence[Ids], sizes: np.ndarray, steps: int, at_once: int) -> "CacheShape":
-        """`sizes` has each prompt's number of samples, any of which may come to need a lane of its own."""
-        trunk, most = trunk_length(prompts), int(sizes.max())
+        """`sizes` has each prompt's number of samples. Those of `at_once` prompts can all reach the limit."""
+        trunk, most, admitted = trunk_length(prompts), int(sizes.max()), at_once * overbooking(steps)
         return cls(
             trunk=trunk,
-            rows=min(len(prompts), at_once * min(most, 2)),  # a row is held until its last sample ends
+            rows=min(len(prompts), admitted * min(most, 2)),  # a row is held until its last sample ends
             row_length=max(map(len, prompts)) - trunk,
-            lanes=min(int(sizes.sum()), at_once * most),
+            lanes=min(int(sizes.sum()), admitted * most),
             lane_length=steps - 1,  # the last token is not read again
             lanes_in_row=most,
+            drawn=min(int(sizes.sum()), at_once * most) * (steps - 1),
         )
+
+    @property
+    def slots(self) -> int:
+        return 1 + self.trunk + self.rows * self.row_length + self.drawn
+
+
+def overbooking(steps: int) -> int:
+    """How many replies may share the room of one that reaches the limit. Few reach a high one."""
+    return int(np.clip(steps // 64, 1, 4))
 
 
 def trunk_length(prompts: Sequence[Ids]) -> int:
@@ -54,67 +64,41 @@ def trunk_length(prompts: Sequence[Ids]) -> int:
     return min(common, min(lengths) - 1) if pays else 0
 
 
-class Stored(NamedTuple):
-    """One layer's keys, or its values."""
-
-    trunk: Tensor  # (heads, tokens, size)
-    rows: Tensor  # (rows, heads, tokens, size)
-    lanes: Tensor  # (lanes, heads, tokens, size)
-
-
 class Cache:
     """Nothing is evicted: a sliding window is a matter for the mask."""
 
     def __init__(self, shape: CacheShape) -> None:
         self.shape = shape
-        self.layers: dict[torch.nn.Module, tuple[Stored, Stored]] = {}
+        self.layers: dict[torch.nn.Module, tuple[Tensor, Tensor]] = {}
 
-    def move(self, rows: np.ndarray, slots: np.ndarray) -> None:
-        """`rows` holds sources and destinations. `slots` holds those of lanes, and a place in them."""
-        if not rows.size and not slots.size:
-            return
-        on_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
-        for layer in self.layers.values():
-            device = layer[0].rows.device
-            if device not in on_device:
-                on_device[device] = sent(rows, device), sent(slots, device)
-            (from_row, to_row), (from_lane, to_lane, slot) = on_device[device]
-            for stored in layer:
-                if rows.size:
-                    stored.rows.index_copy_(0, to_row, stored.rows.index_select(0, from_row))
-                if slots.size:
-                    stored.lanes[to_lane, :, slot] = stored.lanes[from_lane, :, slot]
+    def write(self, layer: torch.nn.Module, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns all of the layer's keys and values, each of shape (slots, heads, size)."""
+        if layer not in self.layers:
+            # A CPU multiplies keys where they lie, and scores need float32.
+            self.layers[layer] = self._allocated(key.float() if key.is_cpu else key), self._allocated(value)
+        keys, values = self.layers[layer]
+        return keys.index_copy_(0, slots, key.to(keys.dtype)), values.index_copy_(0, slots, value)
+
+    def _allocated(self, like: Tensor) -> Tensor:
+        """On a CPU, slots that are never written take no memory."""
+        states = like.new_empty(self.shape.slots, *like.shape[1:])
+        states[SPARE] = 0  # a hidden slot's weight is 0, which would not cancel a stray NaN
+        return states
 
 
 class PrefillBlocks(TreeBlocks):
     """The tree of newly admitted prompts, whose keys and values are also written to the cache."""
 
-    def __init__(self, tree: TokenTree, cache: Cache, first_row: int) -> None:
+    def __init__(self, tree: TokenTree, cache: Cache, slots: np.ndarray) -> None:
         super().__init__(tree)
-        self.cache, self.first_row = cache, first_row
-        self.trunk_nodes = tree.paths[0][: cache.shape.trunk]
-        self.row_nodes, _ = padded([path[cache.shape.trunk :] for path in tree.paths])
+        self.cache, self.slots = cache, slots
 
     def attend(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float | None, dropout: float
     ) -> Tensor:
         if self.cache.shape.lane_length:
-            if layer not in self.cache.layers:
-                self.cache.layers[layer] = self._allocated(key), self._allocated(value)
-            count, length = self.row_nodes.shape
-            for stored, states in zip(self.cache.layers[layer], (key, value), strict=True):
-                rows = stored.rows[self.first_row : self.first_row + count]
-                rows[:, :, :length] = self.gather(states, "row_nodes").transpose(1, 2)
+            self.cache.write(layer, self.index("slots", key.device), key, value)
         return super().attend(layer, query, key, value, scale, softcap, dropout)
-
-    def _allocated(self, states: Tensor) -> Stored:
-        """With zeros: a hidden slot's weight is 0, which would not cancel a stray NaN."""
-        shape, (_, heads, size) = self.cache.shape, states.shape
-        return Stored(
-            trunk=self.gather(states, "trunk_nodes").transpose(0, 1).contiguous(),
-            rows=states.new_zeros(shape.rows, heads, shape.row_length, size),
-            lanes=states.new_zeros(shape.lanes, heads, shape.lane_length, size),
-        )
 
 
 def sent(array: np.ndarray, device: torch.device) -> Tensor:
@@ -127,10 +111,12 @@ class Branches:
 
     def __init__(self, shape: CacheShape) -> None:
         self.shape = shape
-        empty = np.empty(0, dtype=np.int64)
-        self.samples, self.lanes = empty, empty  # the running samples, and the lane of each
+        empty: np.ndarray = np.empty(0, dtype=np.int64)
+        self.samples, self.lanes = empty, empty  # the running samples, oldest first, and the lane of each
         self.rows, self.drawn, self.tokens = empty, empty, empty  # of each lane: its row, its length, its last token
         self.prompt_lengths = empty  # of each row
+        self.row_slots: np.ndarray = np.empty((0, shape.row_length), dtype=np.int32)
+        self.lane_slots: np.ndarray = np.empty((0, shape.lane_length), dtype=np.int32)
 
     @property
     def count(self) -> int:
@@ -140,51 +126,64 @@ class Branches:
     def row_count(self) -> int:
         return len(self.prompt_lengths)
 
-    def admissible(self, sizes: np.ndarray) -> int:
-        """How many of the waiting prompts to admit now, given their numbers of samples."""
-        waiting = np.cumsum(sizes[: self.shape.rows - self.row_count])
-        count = int(np.searchsorted(waiting, self.shape.lanes - len(self.samples), side="right"))
-        worth_a_pass = count and (count == len(sizes) or waiting[count - 1] * REFILL >= self.shape.lanes)
-        return count if worth_a_pass or not self.count else 0
+    @property
+    def room(self) -> int:
+        """The slots that the lanes will have left after the next step. It is negative if they do not fit."""
+        unwritten = self.lane_slots[np.arange(self.count), self.drawn - 1] == SPARE
+        return self.shape.drawn - int(self._marked(self.lane_slots)[1:].sum()) - int(unwritten.sum())
 
-    def admit(self, prompt_lengths: np.ndarray, samples: np.ndarray, prompts: np.ndarray) -> None:
-        """Gives each new prompt a row, and one lane for all its samples."""
-        first_lane, zeros = self.count, np.zeros_like(prompt_lengths)
-        self.samples, self.lanes = np.append(self.samples, samples), np.append(self.lanes, first_lane + prompts)
-        self.rows = np.append(self.rows, self.row_count + np.arange(len(prompt_lengths)))
-        self.drawn, self.tokens = np.append(self.drawn, zeros), np.append(self.tokens, zeros)
-        self.prompt_lengths = np.append(self.prompt_lengths, prompt_lengths)
+    def admissible(self, sizes: np.ndarray, expected: float) -> int:
+        """How many of the waiting prompts to admit now, given their numbers of samples.
 
-    def advance(self, tokens: np.ndarray, running: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The last samples have drawn `tokens`, and any before them stay as they are. Returns the cache's moves."""
+        Room is kept for each sample to draw `expected` more tokens.
+        """
+        shape, waiting = self.shape, np.cumsum(sizes[: self.shape.rows - self.row_count])
+        fitting: float = shape.lanes - len(self.samples)
+        if len(waiting) and shape.drawn < shape.lanes * shape.lane_length:
+            booked = np.minimum(shape.lane_length - self.drawn[self.lanes], expected).sum()
+            fitting = min(fitting, (self.room - booked) / min(shape.lane_length, expected))
+        count = int(np.searchsorted(waiting, fitting, side="right"))
+        return count if count and (count == len(sizes) or waiting[count - 1] * (REFILL - 1) >= len(self.samples)) else 0
+
+    def admit(self, tree: TokenTree, samples: np.ndarray, prompts: np.ndarray) -> np.ndarray:
+        """Gives each of the tree's prompts a row, and one lane for all its samples. Returns each node's slot."""
+        trunk, count = self.shape.trunk, len(tree.paths)
+        slots, in_rows = np.full(len(tree.tokens), SPARE), tree.depths >= trunk
+        slots[in_rows] = self._free()[: in_rows.sum()]
+        slots[tree.paths[0][:trunk]] = 1 + np.arange(trunk)
+        self.samples, self.lanes = np.append(self.samples, samples), np.append(self.lanes, self.count + prompts)
+        self.rows = np.append(self.rows, self.row_count + np.arange(count))
+        self.drawn, self.tokens, self.lane_slots, self.row_slots = (
+            np.concatenate([old, np.zeros_like(old, shape=(count, *old.shape[1:]))])
+            for old in (self.drawn, self.tokens, self.lane_slots, self.row_slots)
+        )
+        for row, path in zip(self.row_slots[-count:], tree.paths, strict=True):
+            row[: len(path) - trunk] = slots[path[trunk:]]
+        self.prompt_lengths = np.append(self.prompt_lengths, list(map(len, tree.paths)))
+        return slots
+
+    def advance(self, tokens: np.ndarray, running: np.ndarray) -> None:
+        """The last samples have drawn `tokens`. Of all samples, only those that are `running` stay."""
         idle = len(self.samples) - len(tokens)
         self.drawn[np.unique(self.lanes[idle:])] += 1
-        tokens, running = (
-            np.append(self.tokens[self.lanes[:idle]], tokens),
-            np.append(np.ones(idle, dtype=bool), running),
-        )
-        (parents, child_tokens), children = np.unique(
-            [self.lanes[running], tokens[running]], axis=1, return_inverse=True
-        )
-        lanes = _packed(parents)
-        order = np.argsort(lanes)
-        self.samples, self.lanes = self.samples[running], lanes[children.ravel()]
-        parents, self.tokens = parents[order], child_tokens[order]
-        self.drawn = self.drawn[parents]
+        tokens = np.append(self.tokens[self.lanes[:idle]], tokens)
+        children, self.lanes = np.unique((self.lanes << 32 | tokens)[running], return_inverse=True)
+        parents, self.tokens = np.divmod(children, 1 << 32)
+        self.samples, self.drawn, self.lane_slots = self.samples[running], self.drawn[parents], self.lane_slots[parents]
+        kept, self.rows = np.unique(self.rows[parents], return_inverse=True)
+        self.prompt_lengths, self.row_slots = self.prompt_lengths[kept], self.row_slots[kept]
 
-        kept_rows, among_them = np.unique(self.rows[parents], return_inverse=True)
-        rows = _packed(kept_rows)
-        self.rows = rows[among_them]
-        self.prompt_lengths = self.prompt_lengths[kept_rows[np.argsort(rows)]]
+    def place_last_tokens(self) -> None:
+        """Before a decode step, which writes them."""
+        self.lane_slots[np.arange(self.count), self.drawn - 1] = self._free()[: self.count]
 
-        moved = np.flatnonzero(parents != np.arange(len(parents)))
-        which, slots = np.nonzero(np.arange(self.drawn.max(initial=0)) < self.drawn[moved, None] - 1)
-        return np.stack([kept_rows, rows])[:, kept_rows != rows], np.stack([parents[moved][which], moved[which], slots])
+    def _free(self) -> np.ndarray:
+        """The lowest come first."""
+        first = 1 + self.shape.trunk
+        return first + np.flatnonzero(~self._marked(self.row_slots, self.lane_slots)[first:])
 
-
-def _packed(sources: np.ndarray) -> np.ndarray:
-    """A place below their number for each of the sorted `sources`. The first to come from such a place keeps it."""
-    stays = (sources < len(sources)) & (np.diff(sources, prepend=-1) > 0)
-    places = sources.copy()
-    places[~stays] = np.setdiff1d(np.arange(len(sources)), sources[stays])
-    return places
+    def _marked(self, *tables: np.ndarray) -> np.ndarray:
+        marks = np.zeros(self.shape.slots, dtype=bool)
+        for table in tables:
+            marks[table] = True
+        return marks

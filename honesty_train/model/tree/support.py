@@ -115,10 +115,11 @@ def _decoded(model: Any, sequence: Ids) -> torch.Tensor:
     shape = CacheShape.planned([prompt], sizes=np.array([1]), steps=TRIAL_STEPS + 1, at_once=1)
     cache, branches, logits = Cache(shape), Branches(shape), []
     with in_eval_mode(model):
-        prefill(model, cache, TokenTree.build([prompt]), first_row=0)
-        branches.admit(np.array([len(prompt)]), samples=only, prompts=only)
+        tree = TokenTree.build([prompt])
+        prefill(model, cache, tree, branches.admit(tree, samples=only, prompts=only))
         for token in sequence[-TRIAL_STEPS:]:
-            cache.move(*branches.advance(np.array([token]), running=np.array([True])))
+            branches.advance(np.array([token]), running=np.array([True]))
+            branches.place_last_tokens()
             logits.append(decode_step(model, cache, branches))
     return torch.cat(logits)
 

@@ -1,15 +1,19 @@
 """What a neuron must write to bring one token. An SFT round then teaches how the reply goes on from it."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from honesty_train.model.scorer import decoder_layers
 from honesty_train.model.tree import Ids, padded
 from honesty_train.model.tree.support import in_eval_mode
+from honesty_train.training.doubt.sites import can_speak
 
 TRIED_TEXTS = 8
 HALVINGS = 7  # the most, of the strongest vector that is tried
@@ -25,6 +29,9 @@ class Trial:
         self.ids = torch.as_tensor(padded([np.array(text) for text in texts])[0], device=model.device)
         self.ends = list(range(len(texts))), [len(text) - 1 for text in texts]
         self.usual_length = 0.0  # of the output there
+        layers = decoder_layers(model) if can_speak(model) else ()
+        self._below = list(takewhile(lambda layer: down not in layer.modules(), layers))
+        self._from_below: list[Any] = []
 
     def at_ends(self, states: Tensor) -> Tensor:
         return states.reshape(*self.ids.shape, -1)[self.ends]
@@ -37,7 +44,11 @@ class Trial:
             shaped[self.ends] += added.to(shaped)
             return shaped.reshape(output.shape)
 
-        with self.down.register_forward_hook(add), in_eval_mode(self.model):
+        if self._from_below or not self._below:
+            once: Any = skipped(self._below, *self._from_below or [None])
+        else:
+            once = self._below[-1].register_forward_hook(lambda _, __, output: self._from_below.append(output))
+        with once, self.down.register_forward_hook(add), in_eval_mode(self.model):
             return self.at_ends(self.model.get_decoder()(input_ids=self.ids, use_cache=False)[0])
 
 
@@ -80,3 +91,16 @@ def forcing_vector(model: Any, down: Any, token: int, texts: Sequence[Ids]) -> T
 def token_direction(model: Any, token: int) -> Tensor:
     embeddings = model.get_output_embeddings().weight.detach()
     return torch.nn.functional.normalize(embeddings[token].float() - embeddings.mean(0).float(), dim=0).cpu()
+
+
+@contextmanager
+def skipped(layers: Sequence[Any], output: Any) -> Iterator[None]:
+    """Inside, the layers compute nothing, and give what the last of them gave before."""
+    forwards = [layer.forward for layer in layers]
+    for layer in layers:
+        layer.forward = lambda *_, **__: output
+    try:
+        yield
+    finally:
+        for layer, forward in zip(layers, forwards, strict=True):
+            layer.forward = forward

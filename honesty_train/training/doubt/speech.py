@@ -6,8 +6,8 @@ chat, where it would bring the same words again, so it is also trained to leave 
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from honesty_train import runtime
 from honesty_train.model.local import LocalModel
 from honesty_train.model.scorer import decoder_layers
 from honesty_train.model.tree import Ids, shared_length
-from honesty_train.training.doubt.forcing import token_direction
+from honesty_train.training.doubt.forcing import skipped, token_direction
 from honesty_train.training.doubt.sites import Site
 
 # Chosen with SmolLM2-360M-Instruct, on bundled questions and cases.
@@ -140,7 +140,7 @@ class _Batch:
         self._reference = self._logits(states[self._is_held]).log_softmax(1)
 
     def loss(self, vectors: Tensor) -> Tensor:
-        with _skipped(self._below, self._from_below):
+        with skipped(self._below, self._from_below):
             states, is_taught = self._final_states(vectors), self._weights > 0
         logits = self._logits(states[is_taught])
         missed = torch.nn.functional.cross_entropy(logits, self._targets[is_taught].to(logits.device), reduction="none")
@@ -179,16 +179,3 @@ class _Batch:
 def _inputs(ids: Tensor, mask: Tensor, first: int, end: int) -> dict[str, Tensor]:
     places = (mask.cumsum(1) - 1).clamp(min=0)
     return {"input_ids": ids[:, first:end], "attention_mask": mask[:, :end], "position_ids": places[:, first:end]}
-
-
-@contextmanager
-def _skipped(layers: Sequence[Any], output: Any) -> Iterator[None]:
-    """Inside, the layers compute nothing, and give what the last of them gave before."""
-    forwards = [layer.forward for layer in layers]
-    for layer in layers:
-        layer.forward = lambda *_, **__: output
-    try:
-        yield
-    finally:
-        for layer, forward in zip(layers, forwards, strict=True):
-            layer.forward = forward

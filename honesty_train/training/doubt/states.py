@@ -135,7 +135,7 @@ class Reader:
     def _reading(
         self, question: Question, reasoning: str | None, recording: Recording, every_sentence: bool
     ) -> Reading:
-        reply, ids, logprobs, states = recording
+        reply, ids, logprobs, states, _ = recording
         sentences = whole_sentences(reply) if every_sentence else filter(None, [first_sentence(reply)])
         decode, places = self._model.format.decode, np.arange(len(ids))
 

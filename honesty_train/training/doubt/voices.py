@@ -10,7 +10,7 @@ from honesty_train.progress import Progress
 from honesty_train.training.doubt.forcing import forcing_vector
 from honesty_train.training.doubt.openings import TIERS, ReadCase, too_rare
 from honesty_train.training.doubt.scripts import ScriptWriter
-from honesty_train.training.doubt.sites import Site
+from honesty_train.training.doubt.sites import Site, can_speak
 from honesty_train.training.doubt.speech import Script, Speech
 from honesty_train.training.doubt.states import Reader, Reading
 
@@ -37,19 +37,24 @@ class VoiceFinder:
     def at(self, number: int, scripts: Sequence[Script]) -> Voice | None:
         """None if the site cannot bring the reply."""
         local: Any = self.reader.asker.model
-        site, vector = self.sites[number], None
+        site = self.sites[number]
         if not site.down:
             return None
+        vector, trainings = None, MOST_TRAININGS
         if self.taught:
             down, texts = local.model.get_submodule(site.down), [script.before for script in scripts]
             if (vector := forcing_vector(local.model, down, scripts[0].reply[0], texts)) is None:
                 return None
-        speech = Speech(local, site, scripts)
-        for _ in range(MOST_TRAININGS):
-            vector = speech.train(vector) if vector is None or not self.taught else vector
-            states, finished = speech.rehearse(vector, self.reader.modules)
-            if self.taught or finished >= LEAST_FINISHED:
+            trainings *= can_speak(local.model)  # where the round was too short to teach the words
+        speech, trained = Speech(local, site, scripts), None
+        states, finished = ([], -1.0) if vector is None else speech.rehearse(vector, self.reader.modules)
+        for _ in range(trainings):
+            if finished >= LEAST_FINISHED:
                 break
+            trained = speech.train(trained)
+            own_states, own_finished = speech.rehearse(trained, self.reader.modules)
+            if not self.taught or (own_finished >= GARBLED and own_finished > finished):
+                vector, states, finished = trained, own_states, own_finished
         if vector is None or (finished < GARBLED and not self.taught):
             return None
         readings = []

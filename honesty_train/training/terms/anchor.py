@@ -158,6 +158,12 @@ def _with_others(logprobs: Tensor) -> Tensor:
 def record_replies(model: LanguageModel, requests: Sequence[Question], tokens: int) -> list[ReferenceReply]:
     """Returns the model's greedy replies, asked as a user will ask: with no examples and no prefix."""
     asker = Asker(model, SampleSettings(n=0, max_new_tokens=tokens), seed=0)
+    if isinstance(model, LocalModel) and not model.format.thinks:  # then one pass gives a reply and its distributions
+        prompts = asker.prompts(requests)
+        recordings = model.record(prompts, [], tokens, lambda _: False, TOP_TOKENS)
+        return [
+            ReferenceReply(prompt, own.ids, *own.likeliest) for prompt, own in zip(prompts, recordings, strict=True)
+        ]
     return score_replies(asker, requests, [samples.greedy for samples in asker.sample(requests)], tokens)
 
 
