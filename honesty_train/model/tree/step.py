@@ -1,7 +1,7 @@
 """The two passes of sampling on the tree: the prefill of new prompts, and the decode step of the running branches.
 
 In a decode step a token attends to the trunk, to its prompt's row and to its own lane apart. The parts are merged by
-their log-sum-exps, as in FlashDecoding (Dao et al., 2023).
+their log-sum-exps, as in FlashDecoding (Dao et al., 2023). A CPU reads the row and the lane as one part.
 """
 
 from functools import cached_property
