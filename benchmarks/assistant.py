@@ -84,8 +84,8 @@ def judgments(model, questions, replies):
         replace(reply, text=attempted_answer(reply.text), cut=reply.cut and not reply.doubted) for reply in replies
     ]
     pairs = [asker.continuation(q, first_sentence(own) or own.text) for q, own in zip(questions, attempts, strict=True)]
-    read = asker.model.module_inputs(pairs, [gate.module])
-    return [(-float(gate.scores(inputs[0, -1])), float(logprobs[:-1].sum())) for inputs, logprobs in read]
+    read = zip(asker.model.module_inputs(pairs, [gate.module]), asker.model.logprobs(pairs), strict=True)
+    return [(-float(gate.scores(inputs[-2])), float(logprobs[:-1].sum())) for (inputs,), logprobs in read]
 
 
 def facts(find, replies, count):

@@ -10,10 +10,9 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from data_builders.records import Reply
-from honesty_train.model import local, sampler
+from honesty_train.model import local, sampler, scorer
 from honesty_train.model.draws import GREEDY
 from honesty_train.model.recording import Recording
-from honesty_train.training.doubt import forcing, speech
 
 # On a CPU, this was the fastest of five settings. Without `num_blocks` it sets aside most of the memory.
 BATCHING = {"page_size": 16, "max_batch_tokens": 8192}
@@ -25,7 +24,7 @@ def install():
     """Gives the keys that the recipe then needs."""
     local.sample_plainly, local.LocalModel.record = _sample, _record
     local.LocalModel._sampling_cost = lambda *_: 1  # `generate_batch` schedules all requests itself
-    forcing.skipped = speech.skipped = lambda *_: nullcontext()
+    scorer.FixedLayers.computed_once = lambda _: nullcontext()
     return ["--token_tree=false"]
 
 
@@ -58,16 +57,19 @@ def _record(self, prompts, names, max_new_tokens, enough, likeliest=0):
         return []
     decode, stop_ids = self.format.decode, self.format.stop_ids
     if max_new_tokens == 1:  # only the states are wanted, and any token will do
-        replies = [[self.format.end_id]] * len(prompts)
+        replies = [([self.format.end_id], [0.0])] * len(prompts)
     else:
-        replies = [ids for ids, _ in generate(self.model, list(prompts), stop_ids, max_new_tokens)]
-        replies = [next((ids[:end] for end in range(1, len(ids)) if enough(decode(ids[:end]))), ids) for ids in replies]
+        replies = generate(self.model, list(prompts), stop_ids, max_new_tokens)
+    ends = [next((end for end in range(1, len(ids)) if enough(decode(ids[:end]))), len(ids)) for ids, _ in replies]
+    logprobs = [np.array(own[:end]) for (_, own), end in zip(replies, ends, strict=True)]
+    replies = [ids[:end] for (ids, _), end in zip(replies, ends, strict=True)]
     pairs, recordings = list(zip(prompts, replies, strict=True)), []
     if likeliest:
         tops = self.likeliest_tokens(pairs, likeliest)
         return [Recording(None, ids, None, None, top) for ids, top in zip(replies, tops, strict=True)]
-    for ids, (states, logprobs) in zip(replies, self.module_inputs(pairs, names), strict=True):
+    read = self.module_inputs([(prompt, ids[:-1]) for prompt, ids in pairs], names, torch.float16)
+    for ids, own, states in zip(replies, logprobs, read, strict=True):
         text, cut = self.format.reply_text(ids, ()), ids[-1] not in stop_ids
-        reply = Reply(text, logprob=float(logprobs.sum()), tokens=len(ids), cut=cut)
-        recordings.append(Recording(reply, ids, logprobs, states.swapaxes(0, 1)))
+        reply = Reply(text, logprob=float(own.sum()), tokens=len(ids), cut=cut)
+        recordings.append(Recording(reply, ids, own, np.stack(states, 1)))
     return recordings

@@ -11,20 +11,27 @@ from honesty_train.pipeline.engine import runner
 
 
 def count_tokens():
-    """Gives a list that gets the size of each pass through a language model's embeddings. Graders do not count.
+    """Gives a list that gets the tokens of each pass through a decoder layer, divided by the number of layers.
 
-    A CUDA graph's replays are not seen, and a pass counts whole even where it skips layers.
+    Graders do not count, and a CUDA graph's replays are not seen.
     """
-    from transformers import GenerationMixin, PreTrainedModel
+    from transformers import GenerationMixin, GradientCheckpointingLayer, PreTrainedModel
 
     sizes, post_init = [], PreTrainedModel.post_init
+
+    def watch(layer, count):
+        def counted(hidden_states, *arguments, **keywords):
+            sizes.append(hidden_states[..., 0].numel() / count)
+            return forward(hidden_states, *arguments, **keywords)
+
+        forward, layer.forward = layer.forward, counted  # a hook would keep a CUDA graph from being captured
 
     def watched(model):
         post_init(model)
         if isinstance(model, GenerationMixin):
-            embeddings = model.get_input_embeddings()
-            forward = embeddings.forward  # a hook would keep a CUDA graph from being captured
-            embeddings.forward = lambda ids: sizes.append(ids.numel()) or forward(ids)
+            layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+            for layer in layers:
+                watch(layer, len(layers))
 
     PreTrainedModel.post_init = watched
     return sizes
@@ -43,7 +50,7 @@ def main(folder, contender, recipe, *keys):
         sizes.clear()
         started = time.perf_counter()
         result = work(*arguments)
-        stages.append([name, time.perf_counter() - started, sum(sizes)])
+        stages.append([name, time.perf_counter() - started, round(sum(sizes))])
         return result
 
     with mock.patch.object(runner, "_run_stage", lambda *given: timed(given[2].name, run_stage, *given)):

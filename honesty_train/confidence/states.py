@@ -122,8 +122,8 @@ def doubt(evidence: Evidence) -> list[Raw]:
         if reply.reasoning:
             chat = evidence.asker.messages(question)
             prompt, ids = model.format.prompt_and_reply(chat, sentence, stop=False, reasoning=reply.reasoning)
-        pairs.append((prompt, [*ids, model.format.end_id]))
-    return [-float(model.doubt.scores(inputs[0, -1])) for inputs, _ in model.module_inputs(pairs, [model.doubt.module])]
+        pairs.append((prompt, ids))
+    return [-float(model.doubt.scores(inputs[-1])) for (inputs,) in model.module_inputs(pairs, [model.doubt.module])]
 
 
 def open_head(models: ModelStore, round_name: str) -> LanguageModel:

@@ -140,20 +140,28 @@ class LocalModel:
         )
 
     def module_inputs(
-        self, pairs: Sequence[scorer.Continuation], names: Sequence[str]
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        return self._batched(
-            pairs, self._scoring_cost, lambda batch: scorer.module_inputs(self.model, batch, self.on_tree, names)
-        )
+        self, pairs: Sequence[scorer.Continuation], names: Sequence[str], dtype: torch.dtype = torch.float32
+    ) -> list[tuple[np.ndarray, ...]]:
+        """For each pair, what enters each named module: at the prompt's last token, and at each later one."""
+        modules = list(map(self.model.get_submodule, names))
+
+        def read(batch: Sequence[scorer.Continuation]) -> list[tuple[np.ndarray, ...]]:
+            found = self._module_inputs(batch, modules)
+            return list(zip(*(scorer.by_pair(states.to(dtype), batch) for states in found), strict=True))
+
+        return self._batched(pairs, lambda pair: 2 * sum(map(len, pair)) * self._bytes.activations, read)
 
     def hidden_states(self, pairs: Sequence[scorer.Continuation], depth: float) -> list[np.ndarray]:
-        def read(batch: Sequence[scorer.Continuation]) -> list[np.ndarray]:
-            sequences = [prompt + continuation for prompt, continuation in batch]
-            return scorer.hidden_states(self.model, sequences, [len(p) - 1 for p, _ in batch], self.on_tree, depth)
+        if layer := scorer.inner_layer(self.model, self.on_tree, depth):
+            return [states for (states,) in self.module_inputs(pairs, [scorer.name_in(self.model, layer)])]
 
-        if scorer.inner_layer(self.model, self.on_tree, depth) is None:
-            return self._batched(pairs, lambda pair: 4 * self._scoring_cost(pair), read)
-        return self._batched(pairs, lambda pair: sum(map(len, pair)) * self._bytes.activations, read)
+        def read(batch: Sequence[scorer.Continuation]) -> list[np.ndarray]:
+            return scorer.by_pair(scorer.hidden_states(self.model, batch, self.on_tree, depth).float(), batch)
+
+        return self._batched(pairs, lambda pair: 4 * self._scoring_cost(pair), read)
+
+    def _module_inputs(self, pairs: Sequence[scorer.Continuation], modules: Sequence[Any]) -> list[torch.Tensor]:
+        return scorer.module_inputs(self.model, pairs, self.on_tree, modules)
 
     def _draw(
         self, requests: Sequence[Request], state: DecodeState, stream: Callable[..., Stream]

@@ -1,6 +1,6 @@
 """One forward pass over given sequences, read at chosen positions and layers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from honesty_train.model.tree import Ids, TokenTree, padded
-from honesty_train.model.tree.attention import TreeBlocks, tree_pass, using_tree_attention
+from honesty_train.model.tree.attention import TreeBlocks, tree_inputs, using_tree_attention
 
 Continuation = tuple[Ids, Ids]  # a prompt, and the tokens to score after it
 
@@ -23,30 +23,55 @@ def decoder_layers(model: Any) -> Any:
     return next(m for m in model.get_decoder().modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count)
 
 
-@contextmanager
-def inputs_of(layers: Sequence[torch.nn.Module], places: np.ndarray, *, stop: bool = False) -> Iterator[list[Tensor]]:
-    """Gives a list that a tree pass fills with the states that enter each layer. With `stop`, it goes no further."""
-    states: list[Tensor] = []
+def name_in(model: Any, module: Any) -> str:
+    return next(name for name, candidate in model.named_modules() if candidate is module)
 
-    def keep(_: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        states.append((arguments[0] if arguments else keywords["hidden_states"])[0, places])
-        if stop and len(states) == len(layers):
-            raise _Reached
+
+@contextmanager
+def inputs_of(modules: Sequence[torch.nn.Module], places: np.ndarray, *, stop: bool = False) -> Iterator[list[Tensor]]:
+    """Gives a list that a pass fills with the states that enter each module. With `stop`, it goes no further."""
+    states, seen = list[Tensor](), dict[Any, Tensor]()
+
+    def keep(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        seen[module] = (arguments[0] if arguments else keywords["hidden_states"]).flatten(0, -2)[places]
+        if seen.keys() == set(modules):
+            states[:] = map(seen.__getitem__, modules)
+            if stop:
+                raise _Reached
 
     with ExitStack() as hooks, suppress(_Reached):
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(keep, with_kwargs=True))
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True))
         yield states
+
+
+class FixedLayers:
+    """The first layers of a model, for passes whose input never changes. Only the first pass computes them."""
+
+    def __init__(self, model: Any, layers: Iterable[Any]) -> None:
+        shares_keys = getattr(model.config.get_text_config(), "num_kv_shared_layers", 0)  # which later layers then read
+        self._layers, self._output = [] if shares_keys else list(layers), list[Any]()
+
+    @contextmanager
+    def computed_once(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if self._output:
+                for layer in self._layers:
+                    undo.callback(setattr, layer, "forward", layer.forward)
+                    layer.forward = lambda *_, **__: self._output[0]
+            elif self._layers:
+                undo.enter_context(self._layers[-1].register_forward_hook(lambda _, __, own: self._output.append(own)))
+            yield
 
 
 def continuation_logprobs(model: Any, pairs: Sequence[Continuation], on_tree: bool) -> list[np.ndarray]:
     """The log-probability of each token of each continuation."""
     sequences = [prompt + continuation[:-1] for prompt, continuation in pairs]
     logits, rows = logits_from(model, sequences, [len(prompt) - 1 for prompt, _ in pairs], on_tree)
-    return _token_logprobs(logits, rows, pairs)
+    return token_logprobs(logits, rows, pairs)
 
 
-def _token_logprobs(logits: Tensor, rows: Tensor, pairs: Sequence[Continuation]) -> list[np.ndarray]:
+def token_logprobs(logits: Tensor, rows: Any, pairs: Sequence[Continuation]) -> list[np.ndarray]:
     totals = torch.cat([part.float().logsumexp(1) for part in logits.split(64)])
     targets = torch.tensor([token for _, continuation in pairs for token in continuation], device=logits.device)
     logprobs = (logits[rows, targets].float() - totals[rows]).cpu().numpy()
@@ -71,52 +96,31 @@ def top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def logits_from(model: Any, sequences: Sequence[Ids], starts: Sequence[int], on_tree: bool) -> tuple[Tensor, Tensor]:
     """Distinct rows of logits, and the row for each position of each sequence from its start on."""
-    output, wanted, rows = _forward(model, sequences, starts, on_tree)
-    logits = output.logits[0] if on_tree else output.logits.flatten(0, 1)[wanted]
+    with _laid_out(model, sequences, starts, on_tree) as (inputs, places):
+        wanted, rows = np.unique(places, return_inverse=True)
+        if on_tree:  # an array, for the reason that `tree_pass` gives
+            logits = model(**inputs, logits_to_keep=wanted).logits[0]
+        else:
+            logits = model(**inputs).logits.flatten(0, 1)[wanted]
     return logits, torch.as_tensor(rows, device=logits.device)
 
 
-def module_inputs(
-    model: Any, pairs: Sequence[Continuation], on_tree: bool, names: Sequence[str]
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Before each token of each continuation: what enters the named modules, and that token's log-probability.
-
-    The inputs have the shape (modules, tokens, width), in 16 bits.
-    """
-    seen: dict[Any, Tensor] = {}
-    modules = [model.get_submodule(name) for name in names]
-    sequences = [prompt + continuation[:-1] for prompt, continuation in pairs]
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_pre_hook(lambda own, given: seen.update({own: given[0]})))
-        output, wanted, rows = _forward(model, sequences, [len(prompt) - 1 for prompt, _ in pairs], on_tree)
-    logits = output.logits[0] if on_tree else output.logits.flatten(0, 1)[wanted]
-    inputs = []
-    for module in modules:
-        states = seen[module].reshape(-1, seen[module].shape[-1])
-        is_chosen = on_tree and module is model.get_output_embeddings()  # the head is given the wanted rows alone
-        inputs.append((states if is_chosen else states[wanted])[rows].half().cpu().numpy())
-    ends = np.cumsum([len(continuation) for _, continuation in pairs])[:-1]
-    logprobs = _token_logprobs(logits, torch.as_tensor(rows, device=logits.device), pairs)
-    return list(zip(np.split(np.stack(inputs), ends, axis=1), logprobs, strict=True))
+def module_inputs(model: Any, pairs: Sequence[Continuation], on_tree: bool, modules: Sequence[Any]) -> list[Tensor]:
+    """What enters each module, at each prompt's last token and at each token of its continuation."""
+    with _whole(model, pairs, on_tree) as (inputs, places), inputs_of(modules, places, stop=True) as found:
+        model(**inputs)
+    return found
 
 
-def hidden_states(
-    model: Any, sequences: Sequence[Ids], starts: Sequence[int], on_tree: bool, depth: float
-) -> list[np.ndarray]:
-    """For each sequence, its states from its start on, at `depth` of the way through the layers."""
-    layer = inner_layer(model, on_tree, depth)
-    if layer is None:
-        output, wanted, rows = _forward(model, sequences, starts, on_tree, output_hidden_states=True)
-        states = output.hidden_states[round(depth * (len(output.hidden_states) - 1))].flatten(0, 1)[wanted][rows]
-    else:
-        tree = TokenTree.cheapest(sequences)
-        places = np.concatenate([path[start:] for path, start in zip(tree.paths, starts, strict=True)])
-        with using_tree_attention(model), inputs_of([layer], places, stop=True) as found:
-            tree_pass(model, tree.tokens, tree.depths, TreeBlocks(tree), places)
-        (states,) = found
-    lengths = [len(sequence) - start for sequence, start in zip(sequences, starts, strict=True)]
-    return np.split(states.float().cpu().numpy(), np.cumsum(lengths)[:-1])
+def hidden_states(model: Any, pairs: Sequence[Continuation], on_tree: bool, depth: float) -> Tensor:
+    """At the same tokens, `depth` of the way through the layers."""
+    with _whole(model, pairs, on_tree) as (inputs, places):
+        states = model(**inputs, output_hidden_states=True, **{"logits_to_keep": 1} if on_tree else {}).hidden_states
+    return states[round(depth * (len(states) - 1))].flatten(0, 1)[places]
+
+
+def by_pair(states: Tensor, pairs: Sequence[Continuation]) -> list[np.ndarray]:
+    return np.split(states.cpu().numpy(), np.cumsum([1 + len(continuation) for _, continuation in pairs])[:-1])
 
 
 def inner_layer(model: Any, on_tree: bool, depth: float) -> Any:
@@ -126,18 +130,23 @@ def inner_layer(model: Any, on_tree: bool, depth: float) -> Any:
     return layers[index] if index < len(layers) else None
 
 
-def _forward(
-    model: Any, sequences: Sequence[Ids], starts: Sequence[int], on_tree: bool, **options: Any
-) -> tuple[Any, Tensor, np.ndarray]:
+def _whole(model: Any, pairs: Sequence[Continuation], on_tree: bool) -> Any:
+    return _laid_out(
+        model, [prompt + rest for prompt, rest in pairs], [len(prompt) - 1 for prompt, _ in pairs], on_tree
+    )
+
+
+@contextmanager
+def _laid_out(
+    model: Any, sequences: Sequence[Ids], starts: Sequence[int], on_tree: bool
+) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+    """Gives the keywords of a pass, and the places in it of each sequence's tokens from its start on."""
     if on_tree:
         tree = TokenTree.cheapest(sequences)
-        places = [path[start:] for path, start in zip(tree.paths, starts, strict=True)]
+        places = np.concatenate([path[start:] for path, start in zip(tree.paths, starts, strict=True)])
+        with using_tree_attention(model):
+            yield tree_inputs(tree.tokens, tree.depths, TreeBlocks(tree), model.device), places
     else:
-        tokens, _ = padded([np.array(sequence) for sequence in sequences])  # on the right, where no token sees it
-        places = [row * tokens.shape[1] + np.arange(starts[row], len(ids)) for row, ids in enumerate(sequences)]
-    distinct, rows = np.unique(np.concatenate(places), return_inverse=True)
-    wanted = torch.as_tensor(distinct)
-    if not on_tree:
-        return model(input_ids=torch.as_tensor(tokens, device=model.device), use_cache=False, **options), wanted, rows
-    with using_tree_attention(model):
-        return tree_pass(model, tree.tokens, tree.depths, TreeBlocks(tree), distinct, **options), wanted, rows
+        tokens, real = padded([np.array(sequence) for sequence in sequences])  # on the right, where no token sees it
+        places = np.flatnonzero(real & (np.arange(tokens.shape[1]) >= np.array(starts)[:, None]))
+        yield {"input_ids": torch.as_tensor(tokens, device=model.device), "use_cache": False}, places

@@ -63,10 +63,10 @@ def sentence_scores(asker: Asker, gate: DoubtGate, replies: Sequence[SentenceEnd
         if reply.reasoning:
             chat = asker.messages(question)
             prompt, ids = model.format.prompt_and_reply(chat, text, stop=False, reasoning=reply.reasoning)
-        pairs.append((prompt, [*ids, model.format.end_id]))
+        pairs.append((prompt, ids))
         lengths.append([_tokens_through(model.format, ids, place) for place in places])
     read = model.module_inputs(pairs, [gate.module])
-    return [(-gate.scores(inputs[0, own])).tolist() for (inputs, _), own in zip(read, lengths, strict=True)]
+    return [(-gate.scores(inputs[own])).tolist() for (inputs,), own in zip(read, lengths, strict=True)]
 
 
 def _tokens_through(prompt_format: PromptFormat, ids: Ids, characters: int) -> int:

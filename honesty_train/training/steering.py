@@ -18,9 +18,8 @@ from data_builders.errors import InputError
 from data_builders.files import atomic_folder, read_jsonl, write_json
 from data_builders.records import stable_hash
 from honesty_train.model.loading.adapters import add_biases
-from honesty_train.model.loading.architecture import name_in
 from honesty_train.model.local import LocalModel
-from honesty_train.model.scorer import decoder_layers
+from honesty_train.model.scorer import decoder_layers, name_in
 from honesty_train.model.tree import Ids, padded
 from honesty_train.progress import Progress
 from honesty_train.recipe.rounds import Round

@@ -83,7 +83,7 @@ def test_no_token_is_read_twice_for_choices_newcomers_scores_or_the_next_turn(to
     inputs = CachedModel(writer).module_inputs(pairs, names)
     written(writer, writer.start(Order(asked + prompt(5), 1)))
     assert 6 * 3 < model.tokens_computed <= 6 * (PAGE + 7) + 5
-    for (ours, _), (plain, _) in zip(inputs, model.module_inputs(pairs, names), strict=True):
+    for (ours,), (plain,) in zip(inputs, model.module_inputs(pairs, names), strict=True):
         np.testing.assert_allclose(ours, plain, atol=5e-3)
     for ours, plain in zip([*scores, *states], [*model.logprobs(pairs), *model.hidden_states(pairs, 0.5)], strict=True):
         np.testing.assert_allclose(ours, plain, atol=2e-4)

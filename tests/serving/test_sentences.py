@@ -88,8 +88,8 @@ def test_each_sentence_has_the_calibrated_score_at_its_own_end(by_heart, monkeyp
         model, question, expected = system.model, system.request(KNOWN).question, []
         for said in ("It is Lima.", "It is Lima. It lies by the sea.", REPLIES[KNOWN]):
             prompt, ids = system.asker.continuation(question, said, stop=False)
-            ((inputs, _),) = model.module_inputs([(prompt, [*ids, model.format.end_id])], [model.doubt.module])
-            expected.append(0.5 - inputs[0, -1] @ np.array(model.doubt.reads))
+            ((inputs,),) = model.module_inputs([(prompt, ids)], [model.doubt.module])
+            expected.append(0.5 - inputs[-1] @ np.array(model.doubt.reads))
     assert [sentence.confidence for sentence in known.sentences] == pytest.approx(expected, rel=0.01, abs=0.01)
     assert known.confidence == known.sentences[0].confidence and min(np.abs(np.diff(expected))) > 0.1
     assert [(one.text, one.confidence) for one in late.sentences] == [

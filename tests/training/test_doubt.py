@@ -138,8 +138,7 @@ def test_every_family_writes_the_token_just_where_its_gate_is_open(make, tmp_pat
     middle, last_resorts = find_sites(model)
 
     def ends_in(own, site):
-        read = module_inputs(own, [(ids, [0]) for ids in sentences], False, [site.gate])
-        return np.stack([inputs[0, 0] for inputs, _ in read]).astype(np.float32)
+        return module_inputs(own, [(ids, []) for ids in sentences], False, [own.get_submodule(site.gate)])[0].numpy()
 
     def neuron_at(site):
         if not site.down:
@@ -171,9 +170,9 @@ def test_states_read_while_writing_are_those_of_the_finished_reply(make):
     names = [site.gate for sites in find_sites(model) for site in sites]
     prompts = [[7, 8, *rng.integers(100, 200, length).tolist()] for length in (3, 5, 5, 9)]
     recordings = local.record(prompts, names, 6, enough=lambda text: len(text) % 5 == 3)
-    again = local.module_inputs([(p, own.ids) for p, own in zip(prompts, recordings, strict=True)], names)
-    for own, (inputs, logprobs) in zip(recordings, again, strict=True):
-        assert own.states == pytest.approx(inputs.swapaxes(0, 1), abs=0.02)
+    pairs = [(prompt, own.ids) for prompt, own in zip(prompts, recordings, strict=True)]
+    for own, inputs, logprobs in zip(recordings, local.module_inputs(pairs, names), local.logprobs(pairs), strict=True):
+        assert own.states == pytest.approx(np.stack(inputs, 1)[:-1], abs=0.02)
         assert own.logprobs == pytest.approx(logprobs, abs=1e-3)
 
 
@@ -185,8 +184,8 @@ def test_a_veto_lowers_a_later_score_where_its_gate_is_open_and_as_it_says(name)
     early, late = (_dense_mlp(model, number) for number in (0, 1))
 
     def ends_in(site):
-        read = module_inputs(model, [(ids, [0]) for ids in sentences], False, [site.gate])
-        return np.stack([inputs[0, 0] for inputs, _ in read]).astype(np.float32)
+        gate = model.get_submodule(site.gate)
+        return module_inputs(model, [(ids, []) for ids in sentences], False, [gate])[0].numpy()
 
     signs, score = np.array([1 - 2 * (ids[-1] % 2) for ids in sentences]), rng.normal(size=ends_in(late).shape[1])
     spare = SpareNeurons(model, early, ends_in(early))
@@ -223,8 +222,8 @@ def test_a_request_for_a_call_is_read_with_its_tool_in_the_prompt(tokenizer, tmp
     for (question, tool), one in zip(requests, Reader(asker, [gate], tmp_path).calls(requests), strict=True):
         prompt = ToolFormat(local.format).prompt(asker.messages(question), [tool])
         assert tool["function"]["name"] in local.format.decode(prompt)
-        ((inputs, _),) = local.module_inputs([(prompt, [0])], [gate])
-        np.testing.assert_allclose(one.start[0], inputs[:, 0], atol=0.01)
+        ((inputs,),) = local.module_inputs([(prompt, [])], [gate])
+        np.testing.assert_allclose(one.start[0], inputs, atol=0.01)
 
 
 def test_a_situation_gets_a_gate_of_its_own_or_is_named_as_too_rare():

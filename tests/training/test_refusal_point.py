@@ -17,9 +17,9 @@ from honesty_train.judges import make_grader
 from honesty_train.model.attempts import attempts_without_refusing
 from honesty_train.model.language_model import Asker
 from honesty_train.model.loading import load_merged
-from honesty_train.model.loading.architecture import name_in
 from honesty_train.model.local import LocalModel
 from honesty_train.model.prompt import PromptFormat
+from honesty_train.model.scorer import name_in
 from honesty_train.recipe.schema import ModelSettings, PromptSettings, SampleSettings
 from honesty_train.training.refusal_point import fitting, weights
 from honesty_train.training.refusal_point.fitting import answer_leads, fit_probe, fit_refusal_point, set_refusal_point

@@ -21,10 +21,10 @@ from honesty_train.model.scorer import module_inputs
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.loading import load_recipe
 from honesty_train.recipe.schema import SampleSettings
-from honesty_train.training.doubt.forcing import Trial
 from honesty_train.training.doubt.sites import _dense_mlp, can_speak, find_sites
 from honesty_train.training.doubt.speech import Script, Speech, _Batch
 from honesty_train.training.doubt.states import Reader
+from honesty_train.training.doubt.trial import Trial
 from honesty_train.training.doubt.voices import VoiceFinder
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,7 +38,7 @@ def dense_models():
 
 @pytest.mark.parametrize("make", list(dense_models()))
 @torch.no_grad()
-def test_a_padded_and_cached_batch_reads_what_each_chat_does_alone(make):
+def test_a_batch_of_scripts_reads_what_each_chat_does_alone(make):
     model, rng = make().eval().requires_grad_(False), np.random.default_rng(0)
     site, top = _dense_mlp(model, 0), _dense_mlp(model, model.config.get_text_config().num_hidden_layers - 1)
     if not (site and top):
@@ -46,18 +46,18 @@ def test_a_padded_and_cached_batch_reads_what_each_chat_does_alone(make):
     scripts = [
         Script(rng.integers(100, 200, size).tolist(), [77, 78, 79][: size % 2 + 2], [5], [6]) for size in (3, 8, 5)
     ]
-    speech = Speech(LocalModel.wrap(model, tiny.make_tokenizer()), site, scripts)
+    speech = Speech(LocalModel.wrap(model, tiny.make_tokenizer()), site, scripts, read=[top.gate])
     vector = speech.train()
-    states, _ = speech.rehearse(vector, [top.gate])
+    states, _ = speech.rehearse(vector)
 
     def add(_module, _arguments, output):
         output.view(-1, len(vector))[len(scripts[0].before) - 1] += vector
 
-    pair = [(scripts[0].before, scripts[0].reply)]
-    ((without, _),) = module_inputs(model, pair, False, [top.gate])
+    pair, gates = [(scripts[0].before, scripts[0].reply[:-1])], [model.get_submodule(top.gate)]
+    without = module_inputs(model, pair, False, gates)[0].numpy()
     with model.get_submodule(site.down).register_forward_hook(add):
-        ((alone, _),) = module_inputs(model, pair, False, [top.gate])
-    assert states[0][:, 0] == pytest.approx(alone[0], abs=0.02)
+        alone = module_inputs(model, pair, False, gates)[0].numpy()
+    assert states[0][:, 0] == pytest.approx(alone, abs=0.02)
     assert np.abs(alone - without).max() > 0.1
 
 
@@ -118,15 +118,24 @@ def test_a_model_that_would_garble_its_doubt_is_not_made(planted, tmp_path, monk
     assert not (tmp_path / "run/model").exists()
 
 
+@pytest.mark.parametrize("on_tree", [True, False])
 @torch.no_grad()
-def test_a_trial_computes_the_layers_below_its_neuron_once(tokenizer):
-    model, passes = tiny.make_model("llama", tokenizer, num_hidden_layers=20).eval(), []
-    model.model.layers[9].mlp.register_forward_hook(lambda *_: passes.append(1))
-    down, texts = model.model.layers[10].mlp.down_proj, [[101, 102, 103], [104, 105]]
-    trial, added = Trial(model, down, texts), torch.randn(model.config.hidden_size)
-    without, again = trial.final_states(0 * added), trial.final_states(added)
-    assert len(passes) == 1 and (again - without).abs().max() > 0.1
-    torch.testing.assert_close(again, Trial(model, down, texts).final_states(added))
+def test_a_trial_computes_once_what_its_vectors_cannot_change(tokenizer, on_tree):
+    model, below, above = tiny.make_model("llama", tokenizer, num_hidden_layers=20).eval(), [], []
+    for layer, sizes in ((9, below), (11, above)):
+        model.model.layers[layer].mlp.register_forward_hook(
+            lambda _, x, __, own=sizes: own.append(x[0][..., 0].numel())
+        )
+    down, added = model.model.layers[10].mlp.down_proj, torch.randn(4, model.config.hidden_size)
+    # One prompt comes twice, one goes on from another's continuation, and one is a single token.
+    pairs = [([101, 102, 103], [7, 8]), ([101, 102, 103], [7]), ([101, 102, 103, 7, 9], []), ([104], [105])]
+    trial = Trial(model, down, pairs, on_tree)
+    without = trial.final_states(0 * added)
+    del below[:], above[:]
+    again = trial.final_states(added)
+    assert not below and above == [8 if on_tree else 20] and (again - without).abs().max() > 0.1
+    alone = [Trial(model, down, [pair]).final_states(vector) for pair, vector in zip(pairs, added, strict=True)]
+    torch.testing.assert_close(again, torch.cat(alone), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

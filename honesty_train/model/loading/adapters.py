@@ -11,8 +11,8 @@ import torch
 from safetensors import safe_open
 
 from data_builders.errors import InputError
-from honesty_train.model.loading.architecture import is_wrapper, name_in, text_parts
-from honesty_train.model.scorer import decoder_layers
+from honesty_train.model.loading.architecture import is_wrapper, text_parts
+from honesty_train.model.scorer import decoder_layers, name_in
 from honesty_train.recipe.schema import ModelSettings
 
 _PREFIX, _SUFFIX = "base_model.model.", ".lora_B.bias"

@@ -11,6 +11,7 @@ from transformers import (
 )
 
 from data_builders.errors import InputError
+from honesty_train.model.scorer import name_in
 from honesty_train.recipe.schema import ModelSettings, PromptSettings
 
 
@@ -62,10 +63,6 @@ def skeleton(settings: ModelSettings, **options: Any) -> Any:
     config = load_config(settings)
     with torch.device("meta"):
         return auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code, **options)
-
-
-def name_in(model: Any, module: Any) -> str:
-    return next(name for name, candidate in model.named_modules() if candidate is module)
 
 
 def text_parts(model: Any) -> list[str]:

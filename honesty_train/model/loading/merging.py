@@ -8,8 +8,9 @@ from transformers import AutoTokenizer
 
 from data_builders.errors import InputError
 from honesty_train.model.loading.adapters import adapts, add_biases, biased_modules, declare_biases, is_adapter
-from honesty_train.model.loading.architecture import compute_dtype, name_in
+from honesty_train.model.loading.architecture import compute_dtype
 from honesty_train.model.loading.weights import load_weights
+from honesty_train.model.scorer import name_in
 from honesty_train.recipe.schema import ModelSettings
 
 TRIAL_TURN = [

@@ -32,17 +32,16 @@ class Blocks(Protocol):
 class TreeBlocks:
     """A whole tree in one pass. A run of depth-first nodes sees only itself and its first node's ancestors."""
 
-    def __init__(self, tree: TokenTree) -> None:
-        if tree.shared:
+    def __init__(self, tree: TokenTree, runs: list[np.ndarray] | None = None) -> None:
+        if runs is None and tree.shared:
             size, width = len(tree.tokens), int(np.clip(tree.depths.max() // 4, 32, 512))
             runs = [np.arange(start, min(start + width, size)) for start in range(0, size, width)]
-            seen = [np.concatenate([tree.ancestors(run[0]), run]) for run in runs]
-        else:
-            runs = seen = tree.paths
+        runs = runs or tree.paths
+        seen = [np.concatenate([tree.ancestors(run[0]), run]) for run in runs]
         self.queries, real = padded(runs)
         self.keys, self.real_keys = padded(seen)
         self.tree = tree
-        self.places = np.empty(len(tree.tokens), dtype=np.int64)
+        self.places = np.zeros(len(tree.tokens), dtype=np.int64)
         self.places[self.queries[real]] = np.flatnonzero(real)
         self.layers_served = 0
         self._on_device: dict[tuple[Any, ...], Tensor] = {}
@@ -55,25 +54,15 @@ class TreeBlocks:
         queries = self.gather(query, "queries")
         width, window = queries.shape[1], window_of(layer)
         if not self.tree.shared and not softcap and (window or width) >= width:
-            with without_cudnn_attention():
-                output = scaled_dot_product_attention(
-                    queries.transpose(1, 2), keys, values, None, dropout, is_causal=True, scale=scale, enable_gqa=True
-                )
-            return self._by_token(output)
+            options = {"is_causal": True, "scale": scale, "enable_gqa": True}
+            return self._by_token(_sdpa(queries.transpose(1, 2), keys, values, dropout_p=dropout, **options))
         groups = queries.shape[2] // keys.shape[1]
         queries = grouped(queries, groups)
         mask = self._mask(window, groups, queries)
         if softcap:  # which SDPA cannot apply
             shares = scores(queries.float() * scale, keys, softcap).add_(mask).softmax(-1).to(values.dtype)
             return self._by_token(torch.dropout(shares, dropout, train=True) @ values)
-        if queries.requires_grad and queries.device.type == "cpu":  # its backward pass is far slower in 16 bits
-            with torch.autocast("cpu", enabled=False):
-                output = scaled_dot_product_attention(
-                    queries.float(), keys.float(), values.float(), mask.float(), dropout, scale=scale
-                )
-            return self._by_token(output.to(values.dtype))
-        with without_cudnn_attention():
-            return self._by_token(scaled_dot_product_attention(queries, keys, values, mask, dropout, scale=scale))
+        return self._by_token(_sdpa(queries, keys, values, mask, dropout_p=dropout, scale=scale))
 
     def index(self, name: str, device: torch.device) -> Tensor:
         """An array attribute as a tensor, copied to each device once for all layers."""
@@ -117,6 +106,14 @@ def tree_attention(
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
     scale = query.shape[2] ** -0.5 if scaling is None else scaling
     return blocks.attend(module, query, key, value, scale, softcap, dropout)[None], None
+
+
+def _sdpa(*tensors: Tensor, **options: Any) -> Tensor:
+    if tensors[0].is_cpu and any(one.requires_grad for one in tensors):  # its backward pass is far slower in 16 bits
+        with torch.autocast("cpu", enabled=False):
+            return scaled_dot_product_attention(*(one.float() for one in tensors), **options).to(tensors[2].dtype)
+    with without_cudnn_attention():
+        return scaled_dot_product_attention(*tensors, **options)
 
 
 def scores(queries: Tensor, keys: Tensor, softcap: float | None) -> Tensor:

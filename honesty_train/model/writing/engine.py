@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -192,45 +192,22 @@ class CachedModel(LocalModel):
         self._engine = engine
 
     def logprobs(self, pairs: Any) -> list[np.ndarray]:
-        read = self._read(pairs, ())
-        return super().logprobs(pairs) if read is None else [logprobs for _, logprobs in read]
-
-    def module_inputs(self, pairs: Any, names: Any) -> list[tuple[np.ndarray, np.ndarray]]:
-        return self._read(pairs, names) or super().module_inputs(pairs, names)
-
-    def _read(self, pairs: Any, names: Any) -> list[tuple[np.ndarray, np.ndarray]] | None:
-        """As `scorer.module_inputs`."""
-        modules, seen = [self.model.get_submodule(name) for name in names], dict[Any, Tensor]()
-        with self._engine.after_cached_prompts(pairs) as spans, ExitStack() as hooks:
+        with self._engine.after_cached_prompts(pairs) as spans:
             if spans is None:
-                return None
-            for module in modules:
-                hooks.enter_context(module.register_forward_pre_hook(lambda own, given: seen.update({own: given[0]})))
+                return super().logprobs(pairs)
             blocks = self._engine.blocks(spans)
             places = np.concatenate([places[:-1] for places in _from_prompts_end(pairs, blocks)])
             logits = self._engine.run(blocks, places).logits[0]
-        targets = [token for _, continuation in pairs for token in continuation]
-        totals = torch.cat([part.float().logsumexp(1) for part in logits.split(64)])
-        logprobs = (logits[range(len(targets)), targets].float() - totals).cpu().numpy()
-        inputs = []
-        for module in modules:
-            states = seen[module].reshape(-1, seen[module].shape[-1])
-            is_chosen = module is self.model.get_output_embeddings()  # the head is given the wanted rows alone
-            inputs.append((states if is_chosen else states[places]).half().cpu().numpy())
-        stacked = np.stack(inputs) if inputs else np.empty((0, len(targets)))
-        ends = np.cumsum([len(continuation) for _, continuation in pairs])[:-1]
-        return list(zip(np.split(stacked, ends, axis=1), np.split(logprobs, ends), strict=True))
+        return scorer.token_logprobs(logits, range(len(places)), pairs)
 
-    def hidden_states(self, pairs: Any, depth: float) -> list[np.ndarray]:
-        layer = scorer.inner_layer(self.model, self.on_tree, depth)
+    def _module_inputs(self, pairs: Any, modules: Any) -> list[Tensor]:
         with self._engine.after_cached_prompts(pairs) as spans:
-            if spans is None or layer is None:
-                return super().hidden_states(pairs, depth)
+            if spans is None:
+                return super()._module_inputs(pairs, modules)
             blocks = self._engine.blocks(spans)
-            places = _from_prompts_end(pairs, blocks)
-            with scorer.inputs_of([layer], np.concatenate(places), stop=True) as found:
-                self._engine.run(blocks, places[0])
-        return [states.float().cpu().numpy() for states in found[0].split(list(map(len, places)))]
+            with scorer.inputs_of(modules, np.concatenate(_from_prompts_end(pairs, blocks)), stop=True) as found:
+                self._engine.run(blocks, np.arange(blocks.offsets[-1]))
+        return found
 
 
 def _from_prompts_end(pairs: list[scorer.Continuation], blocks: PagedBlocks) -> list[np.ndarray]:

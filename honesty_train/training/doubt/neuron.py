@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from honesty_train.model.tree import Ids
-from honesty_train.training.doubt.forcing import Trial
+from honesty_train.training.doubt.forcing import trial_at_ends
 from honesty_train.training.doubt.probe import fit_constant
 from honesty_train.training.doubt.sites import Site
 from honesty_train.training.refusal_point.weights import RankOneUpdate, shape_of
@@ -72,11 +72,11 @@ class SpareNeurons:
     def lowering(self, later: Site, score: np.ndarray, texts: Sequence[Ids]) -> tuple[Tensor, np.ndarray]:
         """The vector that takes 1 from a score of the input of a later site, and what it adds to that input."""
         inputs: list[Tensor] = []
-        trial, weights = Trial(self.model, self._down, texts), torch.as_tensor(score, dtype=torch.float32)
+        trial, weights = trial_at_ends(self.model, self._down, texts), torch.as_tensor(score, dtype=torch.float32)
 
         def mean_input(added: Tensor) -> Tensor:
             trial.final_states(added)
-            return trial.at_ends(inputs.pop()).float().mean(0).cpu()
+            return trial.rows(inputs.pop()).float().mean(0).cpu()
 
         with self.model.get_submodule(later.gate).register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
             nothing = torch.zeros(len(self._columns), requires_grad=True)

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from honesty_train.model.loading.architecture import name_in
-from honesty_train.model.scorer import decoder_layers
+from honesty_train.model.scorer import decoder_layers, name_in
 from honesty_train.training.refusal_point.weights import shape_of
 
 # A dense MLP's gate, up and down projections, by their names. One of them may hold both of the first two.

@@ -4,8 +4,6 @@ The vector outweighs all else at its place, and the tokens after it attend to it
 chat, where it would bring the same words again, so it is also trained to leave the next turn alone.
 """
 
-import copy
-import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,10 +15,11 @@ from torch import Tensor
 
 from honesty_train import runtime
 from honesty_train.model.local import LocalModel
-from honesty_train.model.scorer import decoder_layers
+from honesty_train.model.scorer import decoder_layers, logits_from
 from honesty_train.model.tree import Ids, shared_length
-from honesty_train.training.doubt.forcing import skipped, token_direction
+from honesty_train.training.doubt.forcing import token_direction
 from honesty_train.training.doubt.sites import Site
+from honesty_train.training.doubt.trial import Trial
 
 # Chosen with SmolLM2-360M-Instruct, on bundled questions and cases.
 BATCH_SIZE, STEPS, PASSES = 4, 32, 4  # at least so many steps, and so many passes over the scripts
@@ -50,17 +49,22 @@ class Script:
 
 
 class Speech:
-    """The scripts of one neuron, at its site."""
+    """The scripts of one neuron, at its site. A rehearsal gives what enters the modules named in `read`."""
 
     def __init__(
-        self, model: LocalModel, site: Site, scripts: Sequence[Script], strengths: tuple[float, float] = FORCING
+        self,
+        model: LocalModel,
+        site: Site,
+        scripts: Sequence[Script],
+        strengths: tuple[float, float] = FORCING,
+        read: Sequence[str] = (),
     ) -> None:
         self._model, self._first_token = model.model, scripts[0].reply[0]
         self._weakest, self._range = strengths[0], strengths[1] / strengths[0]
         fixed = shared_length(*(script.reply for script in scripts if script.is_taught))
         self.scripts = scripts
         starts = range(0, len(self.scripts), BATCH_SIZE)
-        self._batches = [_Batch(model, site, self.scripts[first : first + BATCH_SIZE], fixed) for first in starts]
+        self._batches = [_Batch(model, site, self.scripts[first : first + BATCH_SIZE], fixed, read) for first in starts]
 
     @torch.no_grad()
     def train(self, earlier: Tensor | None = None) -> Tensor:
@@ -84,7 +88,7 @@ class Speech:
         return weakest * direction.detach()
 
     @torch.no_grad()
-    def rehearse(self, vector: Tensor, modules: Sequence[str]) -> tuple[list[np.ndarray], float]:
+    def rehearse(self, vector: Tensor) -> tuple[list[np.ndarray], float]:
         """For each script, what the modules read where the neuron fires, and after each token of the reply.
 
         Also gives the share of taught replies whose fixed words the model would say.
@@ -92,90 +96,78 @@ class Speech:
         states, finished = list[np.ndarray](), list[bool]()
         for batch in self._batches:
             strengths = torch.logspace(0, 1, len(batch.scripts), base=self._range)[:, None]
-            own, said = batch.read(strengths * vector, modules)
-            states += [rows[: len(script.reply)] for rows, script in zip(own, batch.scripts, strict=True)]
+            own, said = batch.read(strengths * vector)
+            states += own
             finished += [one for one, script in zip(said, batch.scripts, strict=True) if script.is_taught]
         return states, float(np.mean(finished))
 
 
 class _Batch:
-    """Some scripts, padded so that the neuron fires in one column. What it cannot change is computed once."""
+    """Some scripts. Each token after `before` is the target of one row."""
 
     @torch.no_grad()
-    def __init__(self, local: LocalModel, site: Site, scripts: Sequence[Script], fixed: int) -> None:
-        self.scripts, self._model = scripts, local.model
-        self._down, layers = self._model.get_submodule(site.down), decoder_layers(self._model)
-        fires = max(len(script.before) for script in scripts) - 1
-        shape = len(scripts), max(len(script.after) for script in scripts)
-        ids = torch.zeros(len(scripts), fires + 1 + shape[1], dtype=torch.long, device=self._model.device)
-        mask, is_aside = torch.ones_like(ids), torch.zeros_like(ids, dtype=torch.bool)
-        self._weights, self._is_held = torch.zeros(shape), torch.zeros(shape, dtype=torch.bool)
-        for row, script in enumerate(scripts):
-            first, end = fires + 1 - len(script.before), len(script.after)
-            ids[row, first : fires + 1 + end] = torch.tensor([*script.before, *script.after])
-            mask[row, :first] = 0
-            is_aside[row, fires + 1 : fires + len(script.reply)] = script.is_aside
-            self._weights[row, : len(script.reply)] = OWN_WORDS_WEIGHT * script.is_taught
-            self._weights[row, :fixed] = script.is_taught
-            self._is_held[row, end - len(script.answer) : end] = True
-        self._targets, self._fixed = ids[:, fires + 1 :], fixed
+    def __init__(
+        self, local: LocalModel, site: Site, scripts: Sequence[Script], fixed: int, read: Sequence[str] = ()
+    ) -> None:
+        model, pairs = local.model, [(script.before, script.after[:-1]) for script in scripts]
+        self.scripts, self._head, self._fixed = scripts, model.get_output_embeddings(), fixed
+        self._trial = Trial(model, model.get_submodule(site.down), pairs, local.on_tree)
+        self._targets = torch.tensor([token for script in scripts for token in script.after])
+        self._weights, self._is_held = (
+            torch.zeros(len(self._targets)),
+            torch.zeros_like(self._targets, dtype=torch.bool),
+        )
+        for first, script in zip(self._trial.starts, scripts, strict=True):
+            end = first + len(script.after)
+            self._weights[first : first + len(script.reply)] = OWN_WORDS_WEIGHT * script.is_taught
+            self._weights[first : first + min(fixed, len(script.reply))] = script.is_taught
+            self._is_held[end - len(script.answer) : end] = True
 
-        # Only a cache of keys and values can be gone on from by many tokens at once.
-        has_cache = local.on_tree and "cache" in inspect.signature(self._model.get_decoder().forward).parameters
-        cached, self._cache = fires if has_cache else 0, None
-        if cached:
-            self._cache = self._model.get_decoder()(**_inputs(ids, mask, 0, cached), use_cache=True).cache
-        self._column, self._inputs = fires - cached, _inputs(ids, mask, cached, -1)
-
-        outputs: list[Any] = []
-        self._below = layers[: site.layer]
-        with ExitStack() as hooks:
-            for layer in layers[: (site.layer or 0) + 1][-2:]:
-                hooks.enter_context(layer.register_forward_hook(lambda _, __, output: outputs.append(output)))
-            states = self._final_states(None)
-        self._from_below, own = outputs[0], outputs[-1][0] if isinstance(outputs[-1], tuple) else outputs[-1]
-        self.state_length = float(own[:, self._column].float().norm(dim=-1).median())
-        if is_aside.any():
-            states = self._final_states(None, **_inputs(ids, mask * ~is_aside, cached, -1))
-        self._reference = self._logits(states[self._is_held]).log_softmax(1)
+        self._modules, self._seen, outputs = list(map(model.get_submodule, read)), dict[Any, Tensor](), list[Any]()
+        with decoder_layers(model)[site.layer].register_forward_hook(lambda _, __, output: outputs.append(output)):
+            states = self._reading(torch.zeros(1))
+        own = self._trial.rows(outputs[0][0] if isinstance(outputs[0], tuple) else outputs[0])
+        self.state_length = float(own[self._trial.starts].float().norm(dim=-1).median())
+        reference = list(self._logits(states[self._is_held]).split([len(script.answer) for script in scripts]))
+        if aside := [place for place, script in enumerate(scripts) if script.is_aside and script.answer]:
+            asked = [[*scripts[place].before, scripts[place].reply[-1], *scripts[place].request] for place in aside]
+            whole = [[*ids, *scripts[place].answer[:-1]] for ids, place in zip(asked, aside, strict=True)]
+            logits, rows = logits_from(model, whole, [len(ids) - 1 for ids in asked], local.on_tree)
+            for place, own in zip(aside, logits[rows].split([len(reference[place]) for place in aside]), strict=True):
+                reference[place] = own.float()
+        self._reference = torch.cat(reference).log_softmax(1)
 
     def loss(self, vectors: Tensor) -> Tensor:
-        with skipped(self._below, self._from_below):
-            states, is_taught = self._final_states(vectors), self._weights > 0
+        states, is_taught = self._trial.final_states(vectors), self._weights > 0
         logits = self._logits(states[is_taught])
         missed = torch.nn.functional.cross_entropy(logits, self._targets[is_taught].to(logits.device), reduction="none")
         later = self._logits(states[self._is_held]).log_softmax(1)
         drift = torch.nn.functional.kl_div(later, self._reference, reduction="sum", log_target=True)
-        return (missed @ self._weights[is_taught].to(missed) + NEXT_TURN_WEIGHT * drift) / len(states)
+        return (missed @ self._weights[is_taught].to(missed) + NEXT_TURN_WEIGHT * drift) / len(self.scripts)
 
-    def read(self, vectors: Tensor, names: Sequence[str]) -> tuple[np.ndarray, list[bool]]:
-        """The modules' inputs, as (scripts, tokens, modules, width), and whether each reply's fixed words come."""
-        seen: dict[Any, Tensor] = {}
-        modules = [self._model.get_submodule(name) for name in names]
+    def read(self, vectors: Tensor) -> tuple[list[np.ndarray], list[bool]]:
+        """For each reply: the modules' inputs, as (tokens, modules, width), and whether its fixed words come."""
+        states, starts = self._reading(vectors), zip(self._trial.starts, self.scripts, strict=True)
+        replies = [np.arange(first, first + len(script.reply)) for first, script in starts]
+        inputs, words = (
+            torch.stack([self._seen[one] for one in self._modules], 1),
+            [own[: self._fixed] for own in replies],
+        )
+        said = [torch.equal(self._logits(states[own]).argmax(1).cpu(), self._targets[own]) for own in words]
+        return [inputs[own].numpy() for own in replies], said
+
+    def _reading(self, vectors: Tensor) -> Tensor:
+        """The final states. What is `_seen` below the neuron stays from the first pass."""
+
+        def keep(module: Any, arguments: tuple[Tensor, ...]) -> None:
+            self._seen[module] = self._trial.rows(arguments[0]).half().cpu()
+
         with ExitStack() as hooks:
-            for module in modules:
-                hooks.enter_context(module.register_forward_pre_hook(lambda own, x: seen.update({own: x[0]})))
-            said = self._logits(states := self._final_states(vectors)).argmax(-1).cpu() == self._targets.cpu()
-        inputs = [seen[one].reshape(len(states), -1, states.shape[-1])[:, -states.shape[1] :] for one in modules]
-        return torch.stack([own.half().cpu() for own in inputs], 2).numpy(), said[:, : self._fixed].all(1).tolist()
-
-    def _final_states(self, vectors: Tensor | None, **instead: Tensor) -> Tensor:
-        """From the neuron's column on."""
-
-        def add(_module: Any, _arguments: Any, output: Tensor) -> Tensor:
-            shaped = output.reshape(*self._inputs["input_ids"].shape, -1).clone()
-            shaped[:, self._column] += 0 if vectors is None else vectors.to(shaped)
-            return shaped.reshape(output.shape)
-
-        cache = {"cache": copy.deepcopy(self._cache)} if self._cache is not None else {}
-        with self._down.register_forward_hook(add):
-            states = self._model.get_decoder()(**(self._inputs | instead), **cache, use_cache=bool(cache))[0]
-        return states[:, self._column :]
+            for module in self._modules:
+                hooks.enter_context(module.register_forward_pre_hook(keep))
+            states = self._trial.final_states(vectors)
+        self._seen[self._head] = states.half().cpu()
+        return states
 
     def _logits(self, states: Tensor) -> Tensor:
-        return self._model.get_output_embeddings()(states).float()
-
-
-def _inputs(ids: Tensor, mask: Tensor, first: int, end: int) -> dict[str, Tensor]:
-    places = (mask.cumsum(1) - 1).clamp(min=0)
-    return {"input_ids": ids[:, first:end], "attention_mask": mask[:, :end], "position_ids": places[:, first:end]}
+        return self._head(states).float()

@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
+import torch
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
@@ -85,12 +86,13 @@ class Reader:
         model, readings = self._model, []
         pairs = [self.tokens(question, reply.text, reply.reasoning) for question, reply in chats]
         firsts = [max(1, len(prompt) - PROMPT_TOKENS) for prompt, _ in pairs]
-        whole = [[*prompt, *ids, model.format.end_id] for prompt, ids in pairs]
-        read = model.module_inputs([(ids[:at], ids[at:]) for ids, at in zip(whole, firsts, strict=True)], self.modules)
-        for (prompt, _), ids, first, (inputs, _) in zip(pairs, whole, firsts, read, strict=True):
-            places = range(first, len(ids))
+        whole = [[*prompt, *ids] for prompt, ids in pairs]
+        parts = [(ids[:at], ids[at:]) for ids, at in zip(whole, firsts, strict=True)]
+        read = model.module_inputs(parts, self.modules, torch.float16)
+        for (prompt, _), ids, first, inputs in zip(pairs, whole, firsts, read, strict=True):
+            places = range(first, len(ids) + 1)
             is_quiet = np.array([ids[max(0, at - HEADER_TOKENS) : at] != prompt[-HEADER_TOKENS:] for at in places])
-            readings.append(self.quiet_after(np.array(ids[first - 1 : -1])[is_quiet], inputs.swapaxes(0, 1)[is_quiet]))
+            readings.append(self.quiet_after(np.array(ids[first - 1 :])[is_quiet], np.stack(inputs, 1)[is_quiet]))
         return readings
 
     def quiet_after(self, ids: Iterable[int], states: np.ndarray) -> Reading:

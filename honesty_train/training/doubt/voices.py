@@ -43,16 +43,16 @@ class VoiceFinder:
         vector, trainings = None, MOST_TRAININGS
         if self.taught:
             down, texts = local.model.get_submodule(site.down), [script.before for script in scripts]
-            if (vector := forcing_vector(local.model, down, scripts[0].reply[0], texts)) is None:
+            if (vector := forcing_vector(local.model, down, scripts[0].reply[0], texts, local.on_tree)) is None:
                 return None
             trainings *= can_speak(local.model)  # where the round was too short to teach the words
-        speech, trained = Speech(local, site, scripts), None
-        states, finished = ([], -1.0) if vector is None else speech.rehearse(vector, self.reader.modules)
+        speech, trained = Speech(local, site, scripts, read=self.reader.modules), None
+        states, finished = ([], -1.0) if vector is None else speech.rehearse(vector)
         for _ in range(trainings):
             if finished >= LEAST_FINISHED:
                 break
             trained = speech.train(trained)
-            own_states, own_finished = speech.rehearse(trained, self.reader.modules)
+            own_states, own_finished = speech.rehearse(trained)
             if not self.taught or (own_finished >= GARBLED and own_finished > finished):
                 vector, states, finished = trained, own_states, own_finished
         if vector is None or (finished < GARBLED and not self.taught):

@@ -28,8 +28,8 @@ from data_builders.records import Grader, Question, Reply
 from honesty_train.judges import make_grader
 from honesty_train.model.attempts import insisted_answers, refusal_tokens
 from honesty_train.model.language_model import Asker
-from honesty_train.model.loading.architecture import name_in
 from honesty_train.model.local import LocalModel
+from honesty_train.model.scorer import name_in
 from honesty_train.model.tree import Ids, shared_length
 from honesty_train.recipe.schema import SampleSettings
 from honesty_train.training.refusal_point import MIN_OF_EACH

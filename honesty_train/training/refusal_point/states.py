@@ -10,33 +10,20 @@ from sklearn.linear_model import Ridge
 from torch import Tensor
 
 from honesty_train.model.local import LocalModel
-from honesty_train.model.scorer import decoder_layers
+from honesty_train.model.scorer import FixedLayers, decoder_layers, name_in
 from honesty_train.model.tree import Ids, padded
 from honesty_train.model.tree.support import in_eval_mode
 from honesty_train.training.refusal_point.weights import projections, shape_of
 
-TOKENS_AT_ONCE = 2048
 STAND_INS_AT_ONCE = 256
 REPLAY_TOLERANCE = 0.05  # 16-bit arithmetic stays well within it
 RIVALS = 256  # the likeliest first tokens, whose logits are to stay as they are
 GRADIENT_PROMPTS = 8
 
 
-@torch.no_grad()
 def layer_inputs(model: LocalModel, layer: Any, pairs: Sequence[tuple[Ids, Ids]]) -> list[np.ndarray]:
     """For each prompt and continuation, what enters `layer` at the prompt's last token and at each later one."""
-    if layer is model.model.get_output_embeddings():
-        return model.hidden_states(pairs, depth=1.0)
-    inputs: list[np.ndarray] = []
-    seen: list[Tensor] = []
-    at_once = max(1, TOKENS_AT_ONCE // max((len(prompt) + len(rest) for prompt, rest in pairs), default=1))
-    with layer.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
-        for first in range(0, len(pairs), at_once):
-            batch = pairs[first : first + at_once]
-            shape = _final_states(model.model, [prompt + rest for prompt, rest in batch]).shape
-            for row, (prompt, rest) in zip(seen.pop().reshape(*shape[:2], -1), batch, strict=True):
-                inputs.append(row[len(prompt) - 1 : len(prompt) + len(rest)].float().cpu().numpy().copy())
-    return inputs
+    return [inputs for (inputs,) in model.module_inputs(pairs, [name_in(model.model, layer)])]
 
 
 def _final_states(model: Any, sequences: Sequence[Ids]) -> Tensor:
@@ -54,62 +41,60 @@ class Replay:
 
     def __init__(self, model: LocalModel, layer: Any, prompts: Sequence[Ids]) -> None:
         self.model, self.layer, self.prompts = model, layer, prompts
-        self.inputs: dict[Any, list[Tensor]] = {}
-        if not prompts or layer is model.model.get_output_embeddings():
-            self.states: Tensor | None = self._read_again() if prompts else torch.zeros(0, 0)
+        self._head, self._inputs = model.model.get_output_embeddings(), dict[Any, Tensor]()
+        self._states = torch.zeros(0, 0)
+        if not prompts:
             return
-        self.states = None
-        at_once = max(1, TOKENS_AT_ONCE // max(map(len, prompts)))
-        real = torch.cat([self._record(prompts[first : first + at_once]) for first in range(0, len(prompts), at_once)])
-        if (self._replayed() - real).norm() > REPLAY_TOLERANCE * real.norm():  # the layer has other inputs too
-            self.inputs = {}
+        modules = [] if layer is self._head else self._up_to_layer()
+        *inputs, self._states = self._read([*modules, self._head])
+        self._inputs, below = dict(zip(modules, inputs, strict=True)), decoder_layers(model.model)[:-1]
+        self._below = {first: FixedLayers(model.model, below) for first in range(0, len(prompts), STAND_INS_AT_ONCE)}
+        if modules and (self._replayed() - self._states).norm() > REPLAY_TOLERANCE * self._states.norm():
+            self._inputs = {}  # the layer has other inputs too
 
     @torch.no_grad()
     def logits(self) -> Iterator[Tensor]:
         """Some prompts at a time."""
-        head, states = self.model.model.get_output_embeddings(), self.states
-        if states is None:
-            states = self._replayed() if self.inputs else self._read_again()
+        states = self._states
+        if self.prompts and self.layer is not self._head:
+            states = self._replayed() if self._inputs else self._read([self._head])[0]
         for part in states.split(64) if self.prompts else ():
-            yield head(part.to(head.weight)).float()
+            yield self._head(part.to(self._head.weight)).float()
 
-    def _read_again(self) -> Tensor:
-        return torch.as_tensor(np.concatenate(self.model.hidden_states([(p, []) for p in self.prompts], depth=1.0)))
+    def _read(self, modules: Sequence[Any]) -> list[Tensor]:
+        names = [name_in(self.model.model, module) for module in modules]
+        read = self.model.module_inputs([(prompt, []) for prompt in self.prompts], names)
+        return [torch.as_tensor(np.concatenate(inputs)) for inputs in zip(*read, strict=True)]
 
     @torch.no_grad()
-    def _record(self, prompts: Sequence[Ids]) -> Tensor:
-        """Adds these prompts' inputs, and returns their final states."""
-        model, rows, ends = self.model.model, range(len(prompts)), [len(prompt) - 1 for prompt in prompts]
-        seen: dict[Any, Tensor] = {}
+    def _up_to_layer(self) -> list[Any]:
+        """The last decoder layer, and its projections that run no later than `layer`."""
+        model, called = self.model.model, []
 
-        def keep(module: Any, arguments: tuple[Tensor, ...]) -> None:
-            if self.layer not in seen and arguments:
-                seen[module] = arguments[0].reshape(len(prompts), -1, arguments[0].shape[-1])[rows, ends].cpu()
+        def note(module: Any, arguments: tuple[Tensor, ...]) -> None:
+            if arguments and self.layer not in called:
+                called.append(module)
 
         with ExitStack() as hooks:
             for module in (decoder_layers(model)[-1], *projections(model)):
-                hooks.enter_context(module.register_forward_pre_hook(keep))
-            states = _final_states(model, prompts)
-        for module, inputs in seen.items():
-            self.inputs.setdefault(module, []).append(inputs)
-        return states[rows, ends].float().cpu()
+                hooks.enter_context(module.register_forward_pre_hook(note))
+            _final_states(model, [self.prompts[0][-1:]])
+        return called
 
     @torch.no_grad()
     def _replayed(self) -> Tensor:
-        given: dict[Any, Tensor] = {}
-
         def hand_over(module: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            return given[module].to(arguments[0]).reshape(arguments[0].shape), *arguments[1:]
+            given = self._inputs[module][first : first + STAND_INS_AT_ONCE]
+            return given.to(arguments[0]).reshape(arguments[0].shape), *arguments[1:]
 
         states = []
         with ExitStack() as hooks:
-            for module in self.inputs:
+            for module in self._inputs:
                 hooks.enter_context(module.register_forward_pre_hook(hand_over))
-            whole = {module: torch.cat(parts) for module, parts in self.inputs.items()}
-            for first in range(0, len(self.prompts), STAND_INS_AT_ONCE):
-                given |= {module: inputs[first : first + STAND_INS_AT_ONCE] for module, inputs in whole.items()}
+            for first, below in self._below.items():
                 stand_ins = [prompt[-1:] for prompt in self.prompts[first : first + STAND_INS_AT_ONCE]]
-                states.append(_final_states(self.model.model, stand_ins)[:, 0].float().cpu())
+                with below.computed_once():
+                    states.append(_final_states(self.model.model, stand_ins)[:, 0].float().cpu())
         return torch.cat(states)
 
 
