@@ -8,7 +8,7 @@ import functools
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,21 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from honesty_train.model.tree import TokenTree
+from honesty_train.model.tree import TAG, Ids, TokenTree
 from honesty_train.model.tree.attention import TREE_ATTENTION, TreeBlocks, tree_inputs
 
 IGNORED = -100
 PER_TOKEN_FIELDS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+
+
+@dataclass
+class Riders:
+    """Further sequences, which go through the layers in the trainer's own pass if they can. They get no noise."""
+
+    sequences: list[Ids]
+    paths: list[np.ndarray] = field(default_factory=list)  # their places in that pass
+    inputs: dict[str, Any] = field(default_factory=dict)  # its arguments
+    output: Any = None  # its decoder's
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Layout:
     inputs: dict[str, Any]
     example_lengths: np.ndarray  # for each input token, the length of its example
     positions: np.ndarray  # for each target, the input token that predicts it
+    rider_paths: list[np.ndarray] = field(default_factory=list)
 
 
 class TreeForward:
@@ -38,6 +49,7 @@ class TreeForward:
     def __init__(self, model: Any, on_tree: bool, noise_alpha: float | None = None) -> None:
         self.model, self.on_tree, self.noise_alpha = model, on_tree, noise_alpha
         self.tokens_computed = 0
+        self.riders: Riders | None = None  # for the next pass with gradients
         self._stock = model.forward
         self._config = model.config.get_text_config()
         self._usual_attention = self._config._attn_implementation
@@ -80,7 +92,8 @@ class TreeForward:
         rows, columns = is_target.cpu().numpy().nonzero()
         positions = rows * input_ids.shape[1] + columns
         if on_tree:
-            layout = _tree_layout(input_ids, kwargs, positions)
+            riders = self.riders.sequences if self.riders and torch.is_grad_enabled() else []
+            layout = _tree_layout(input_ids, kwargs, positions, riders, TAG if self.noise_alpha else 0)
         else:
             layout = Layout({"input_ids": input_ids, **kwargs}, _example_lengths(input_ids, kwargs), positions)
         self.tokens_computed += layout.inputs["input_ids"].numel()
@@ -93,7 +106,11 @@ class TreeForward:
         head = {"fused_lm_head": True, "shift_labels": distinct[None, :, 1].contiguous()}
         if support_ids is not None:
             head["support_ids"] = distinct[None, :, 2:]
-        with self._noise(lambda: layout.example_lengths), _keeping_only(self.model.base_model, distinct[:, 0]):
+        with (
+            self._noise(lambda: layout.example_lengths),
+            self._carrying_riders(layout),
+            _keeping_only(self.model.base_model, distinct[:, 0]),
+        ):
             output = self._stock(**layout.inputs, **head)
 
         for name in PER_TOKEN_FIELDS:
@@ -106,6 +123,13 @@ class TreeForward:
         output["label_mask"] = is_target
         output["loss"] = -output.log_probs.sum() / (kwargs.get("num_items_in_batch") or is_target.sum())
         return output
+
+    def _carrying_riders(self, layout: Layout) -> Any:
+        if not (self.riders and layout.rider_paths):
+            return nullcontext()
+        riders, self.riders = self.riders, None
+        riders.paths, riders.inputs = layout.rider_paths, layout.inputs
+        return self.model.get_decoder().register_forward_hook(lambda _, __, output: setattr(riders, "output", output))
 
     @contextmanager
     def _attention(self, implementation: str) -> Iterator[None]:
@@ -138,25 +162,32 @@ def noise(embeddings: torch.nn.Module, alpha: float, example_lengths: np.ndarray
 
 
 def _keeping_only(backbone: torch.nn.Module, positions: Tensor) -> RemovableHandle:
-    def select(_module: Any, _inputs: Any, output: Any) -> None:
-        states = output.last_hidden_state
-        output["last_hidden_state"] = states.flatten(0, 1).index_select(0, positions.to(states.device))[None]
+    def select(_module: Any, _inputs: Any, output: Any) -> Any:
+        states = output.last_hidden_state.flatten(0, 1)
+        return replace(output, last_hidden_state=states.index_select(0, positions.to(states.device))[None])
 
     return backbone.register_forward_hook(select)
 
 
-def _tree_layout(input_ids: Tensor, kwargs: dict[str, Any], positions: np.ndarray) -> Layout:
+def _tree_layout(
+    input_ids: Tensor, kwargs: dict[str, Any], positions: np.ndarray, riders: list[Ids], rider_tag: int
+) -> Layout:
     tokens, predicts = input_ids.cpu().numpy().ravel(), np.zeros(input_ids.numel(), dtype=bool)
     predicts[positions] = True
     examples = [example for example in _examples_in(input_ids, kwargs) if predicts[example].any()]
     needed = [example[: np.flatnonzero(predicts[example])[-1] + 1] for example in examples]
-    tree = TokenTree.cheapest([tokens[example].tolist() for example in needed])
+    own = [tokens[example].tolist() for example in needed]
+    tree = TokenTree.cheapest(own + [[token + rider_tag for token in rider] for rider in riders])
+    if riders and not tree.shared:  # attention would pad each of them to the longest row
+        return _tree_layout(input_ids, kwargs, positions, [], 0)
+    lengths = [*map(len, examples), *[np.inf] * len(riders)]
     nodes = np.empty(len(tokens), dtype=np.int64)
-    nodes[np.concatenate(needed)] = np.concatenate(tree.paths)
+    nodes[np.concatenate(needed)] = np.concatenate(tree.paths[: len(own)])
     return Layout(
-        inputs=tree_inputs(tree.tokens, tree.depths, TreeBlocks(tree), input_ids.device),
-        example_lengths=tree.mean_over_sequences(np.array([len(example) for example in examples])),
+        inputs=tree_inputs(tree.tokens % TAG, tree.depths, TreeBlocks(tree), input_ids.device),
+        example_lengths=tree.mean_over_sequences(np.array(lengths)),
         positions=nodes[positions],
+        rider_paths=tree.paths[len(own) :],
     )
 
 

@@ -114,6 +114,29 @@ def test_the_mixin_gives_trls_own_trainer_the_update_that_ours_takes(kind, keys,
     assert (ours - stock).norm() < 2e-3 * stock.norm() and our_log == pytest.approx(stock_log, rel=1e-3)
 
 
+@pytest.mark.parametrize("noise", [None, 50])
+@pytest.mark.parametrize(("kind", "architecture"), [("sft", "llama"), ("dpo", "gemma2")])
+def test_it_goes_through_the_layers_with_the_rows_and_gets_none_of_their_noise(
+    kind, architecture, noise, make_trainer, tokenizer
+):
+    base = tiny.make_model(architecture, tokenizer)
+    chats = [[{"role": "system", "content": "Answer in a few words."}, {"role": "user", "content": "Sing."}]]
+    anchor = Anchor.record(base, tokenizer, chats, tokens=4, batch_size=2)  # it begins as the rows do
+    keys = {"fresh": True, "neftune_noise_alpha": noise, "logging_steps": 1, **ONE_STEP}
+    clean = base.get_input_embeddings()(torch.arange(base.config.vocab_size))
+
+    def noisy_tokens_of_each_pass(trainer):
+        passes = []
+        trainer.model.get_decoder().layers[0].register_forward_pre_hook(lambda _, given: passes.append(given[0][0]))
+        trainer.train()
+        return [int(((states[:, None] - clean).norm(dim=2).amin(1) > 1e-4).sum()) for states in passes]
+
+    anchored, alone = make_trainer(kind, architecture, anchor=anchor, **keys), make_trainer(kind, architecture, **keys)
+    (noisy,) = noisy_tokens_of_each_pass(anchored)
+    assert [noisy] == noisy_tokens_of_each_pass(alone) and bool(noisy) == bool(noise)
+    assert anchored.state.log_history[0]["anchor_kl"] == pytest.approx(0, abs=1e-4)
+
+
 def test_in_trls_own_trainer_it_holds_replies_that_training_would_change(make_trainer, tokenizer):
     requests = [[{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Sing."}], "Count to ten."]
     base = tiny.make_model("llama", tokenizer)

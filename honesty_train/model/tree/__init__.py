@@ -10,6 +10,8 @@ import numpy as np
 
 Ids = list[int]
 
+TAG = 1 << 32  # above every token's number; added to a token, it keeps that from being shared
+
 
 @dataclass(frozen=True)
 class TokenTree:

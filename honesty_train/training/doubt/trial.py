@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from honesty_train.model.scorer import Continuation, FixedLayers, decoder_layers
-from honesty_train.model.tree import TokenTree, padded
+from honesty_train.model.tree import TAG, TokenTree, padded
 from honesty_train.model.tree.attention import TreeBlocks, tree_inputs, using_tree_attention
 from honesty_train.model.tree.support import in_eval_mode
-
-TAG = 1 << 32  # above every token's number
 
 
 class Trial:

@@ -1,10 +1,12 @@
-"""Terms that are added to a trainer's loss. Each has examples of its own, which get a second forward pass."""
+"""Terms that are added to a trainer's loss. Each has examples of its own."""
 
 import functools
 import math
 import random
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol, TypeVar
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from transformers.trainer_utils import has_length
 from data_builders.records import stable_hash
 from honesty_train.model.tree import Ids, TokenTree, padded
 from honesty_train.model.tree.attention import TREE_ATTENTION, TreeBlocks, tree_inputs
+from honesty_train.training.forward import Riders
 
 Example = TypeVar("Example")
 
@@ -59,15 +62,18 @@ class TermsMixin:
     def compute_loss(
         self: Any, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        result = super().compute_loss(  # type: ignore[misc]
-            model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
-        )
+        keywords = {"return_outputs": return_outputs, "num_items_in_batch": num_items_in_batch}
+        own_loss = functools.partial(super().compute_loss, model, inputs, **keywords)  # type: ignore[misc]
         if not (self.terms and model.training):
-            return result
-        loss = result[0] if return_outputs else result
+            return own_loss()
         micro_batch = self.next_micro_batch()
         batches = [term.batch(micro_batch) for term in self.terms]
-        logits = reply_logits(self.model, [pair for batch in batches for pair in batch.pairs], wrapper=model)
+        pairs = [pair for batch in batches for pair in batch.pairs]
+        riders = Riders([prompt + reply[:-1] for prompt, reply in pairs])
+        with self.taking_along(riders):
+            result = own_loss()
+        loss = result[0] if return_outputs else result
+        logits = reply_logits(self.model, pairs, model, riders)
         by_term = logits.split([sum(len(reply) for _, reply in batch.pairs) for batch in batches])
         share = 1 / self.current_gradient_accumulation_steps if self.loss_is_a_share(num_items_in_batch) else 1
         for term, batch, term_logits in zip(self.terms, batches, by_term, strict=True):
@@ -75,6 +81,10 @@ class TermsMixin:
             self._metrics["train"][term.name].append(self.accelerator.reduce(value.detach(), "mean").item())
             loss = loss + share * term.weight * value
         return (loss, result[1]) if return_outputs else loss
+
+    def taking_along(self, riders: Riders) -> Any:
+        """Returns a context in which the trainer's own pass computes them too. TRL's cannot."""
+        return nullcontext()
 
     def next_micro_batch(self: Any) -> MicroBatch:
         step, ranks, loader = self.state.global_step, self.args.world_size, self.callback_handler.train_dataloader
@@ -108,15 +118,22 @@ def _shuffled(size: int, seed: int) -> list[int]:
     return random.Random(seed).sample(range(size), size)
 
 
-def reply_logits(model: Any, pairs: Sequence[tuple[Ids, Ids]], wrapper: Any = None) -> Tensor:
+def reply_logits(
+    model: Any, pairs: Sequence[tuple[Ids, Ids]], wrapper: Any = None, riders: Riders | None = None
+) -> Tensor:
     """Returns a row of logits for each token of each reply, with no noise. Only those tokens go through the head.
 
     `wrapper` is the model as DDP, FSDP or DeepSpeed holds it. The pass is a plain one, unless it follows one on the
-    token tree: activation checkpointing runs both again later, with one kind of attention.
+    token tree: activation checkpointing runs both again later, with one kind of attention. If the pairs have gone
+    through the layers as `riders`, only the head is left to run.
     """
     embeddings = model.get_input_embeddings()
     device, sequences = embeddings.weight.device, [prompt + reply[:-1] for prompt, reply in pairs]
-    if model.config.get_text_config()._attn_implementation == TREE_ATTENTION:
+    computed: Any = nullcontext()
+    if riders and riders.output:
+        inputs, paths = riders.inputs, riders.paths
+        computed = patch.object(model.get_decoder(), "forward", lambda *_, **__: riders.output)
+    elif model.config.get_text_config()._attn_implementation == TREE_ATTENTION:
         tree = TokenTree.cheapest(sequences)
         inputs, paths = tree_inputs(tree.tokens, tree.depths, TreeBlocks(tree), device), tree.paths
     else:
@@ -133,7 +150,7 @@ def reply_logits(model: Any, pairs: Sequence[tuple[Ids, Ids]], wrapper: Any = No
     training = embeddings.training
     embeddings.eval()  # NEFTune adds its noise only while they train
     try:
-        with model.get_output_embeddings().register_forward_pre_hook(select):
+        with computed, model.get_output_embeddings().register_forward_pre_hook(select):
             return (wrapper or model)(**inputs).logits.squeeze(0)
     finally:
         embeddings.train(training)

@@ -8,7 +8,7 @@ import shutil
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from honesty_train.model.tree import Ids
 from honesty_train.model.tree.support import takes_tree
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import ModelSettings
-from honesty_train.training.forward import TreeForward
+from honesty_train.training.forward import Riders, TreeForward
 from honesty_train.training.rewarding import Rewarder
 from honesty_train.training.sharding import launched_sharding
 from honesty_train.training.terms import Term, TermsMixin
@@ -158,6 +158,11 @@ class OnTree(TermsMixin, RoundTrainer):
     @classmethod
     def for_round(cls, setup: Setup, **keywords: Any) -> Any:
         return cls(token_tree=setup.token_tree, terms=setup.terms, **keywords)
+
+    def taking_along(self, riders: Riders) -> Any:
+        if launched_sharding() in ("fsdp", "zero3"):  # their hooks expect every layer to run in every pass
+            return nullcontext()
+        return patch.object(self.tree_forward, "riders", riders)
 
     def begin(self: Any) -> None:
         """Finishes what must wait until the model is wrapped for its ranks."""
