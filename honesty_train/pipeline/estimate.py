@@ -9,14 +9,9 @@ from typing import Any
 from data_builders.builders.rows import read_pairs
 from data_builders.prompts import question_messages
 from data_builders.records import Example, Message, Question
-from data_builders.situations import KINDS
 from honesty_train import runtime
-from honesty_train.confidence import estimator_needs
-from honesty_train.evaluation import paragraphs
-from honesty_train.evaluation.chat import REPLY_TOKENS
 from honesty_train.model.loading import load_config, load_format, parameter_count, weight_bytes
 from honesty_train.model.tree import TokenTree
-from honesty_train.pipeline.engine.stage import Sharded, Stage
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.rounds import Round
 from honesty_train.recipe.schema import Recipe
@@ -29,12 +24,7 @@ SupposedRow = tuple[list[Message], list[str]]  # a prompt and its replies
 SAMPLED_ROWS = 256
 USUAL_REQUEST = 30  # tokens, of one that the anchor holds
 KEPT_PER_REQUEST = 4  # right answers that the anchor holds in a step
-FITTING_PASSES = 3  # of the refusal point, over its questions and requests
-DOUBT_PASSES = 2.0  # each question is answered, and so are half as many ordinary requests, which are longer
-CASE_PASSES = 1.3
-SUBJECT_PASSES = 2.5
-WORDS_PASSES = 150  # for each neuron that learns its words
-DECIDED = sum(kind.decided for kind in KINDS.values())
+USUAL_KEPT = 30  # tokens, of one with its question
 ACTIVATIONS_PER_LAYER = 40  # values kept for the backward pass, for each token, in hidden sizes
 
 
@@ -88,8 +78,8 @@ def _anchor_tokens(recipe: Recipe, round_: Round) -> int:
     """In one step, over all ranks."""
     if not recipe.anchor or round_.kind.is_rater:
         return 0
-    replies = recipe.anchor.batch_size * (1 + KEPT_PER_REQUEST if round_.builder.needs.anchor else 1)
-    return replies * (USUAL_REQUEST + recipe.anchor.tokens)
+    kept = KEPT_PER_REQUEST * USUAL_KEPT if round_.builder.needs.anchor else 0
+    return recipe.anchor.batch_size * (USUAL_REQUEST + recipe.anchor.tokens + kept)
 
 
 def _supposed_rows(recipe: Recipe, round_: Round, questions: Sequence[Question]) -> list[SupposedRow]:
@@ -132,40 +122,6 @@ def _memory(recipe: Recipe, round_: Round, keys: dict[str, Any], tokens: int) ->
         reference = 4 if round_.kind.has_reference else 0
         weights = parameter_count(model) * (state + reference)
     return weights + 2 * tokens * config.hidden_size * kept
-
-
-def asking_cost(plan: Plan, stage: Stage, usual_tokens: float) -> float:
-    """The model's work in a stage that does not train, in greedy replies to questions of `usual_tokens` in all.
-
-    Further samples are not counted.
-    """
-    recipe, kind = plan.recipe, stage.keys.get("stage", stage.name)
-    request = (USUAL_REQUEST + (recipe.anchor.tokens if recipe.anchor else 0)) / usual_tokens
-    if stage.name == "doubt":
-        answers = DOUBT_PASSES * min(stage.keys["count"], len(plan.train))
-        words = WORDS_PASSES * (1 + DECIDED * bool(stage.keys["cases"])) * (not plan.context.teachers)
-        return answers + words + CASE_PASSES * stage.keys["cases"] + SUBJECT_PASSES * stage.keys["subjects"]
-    if stage.name == "model" and recipe.fit_refusal_point:
-        requests = sum(_questions_of(other) for other in plan.stages if other.name == "anchor")
-        return FITTING_PASSES * (len(plan.splits.validation) + requests * request)
-    if kind == "confidence":
-        spec = {key: value for key, value in stage.keys["estimator"].items() if key != "(source)"}
-        return 0 if estimator_needs(spec).reply_logprob else _questions_of(stage)
-    chat = (USUAL_REQUEST + REPLY_TOKENS) / usual_tokens
-    each = {
-        "anchor": request,
-        "chat": 3 * chat,
-        "skills": chat,
-        "situations": 2 * chat,
-        "paragraphs": (USUAL_REQUEST + paragraphs.REPLY_TOKENS) / usual_tokens,
-        "consistency": 8,
-        "side_effects": 5,
-    }
-    return _questions_of(stage) * each.get(kind, 1)
-
-
-def _questions_of(stage: Stage) -> int:
-    return sum(len(shard.questions) for shard in stage.work.shards) if isinstance(stage.work, Sharded) else 0
 
 
 def describe(plan: Plan) -> str:

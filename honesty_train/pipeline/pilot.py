@@ -2,11 +2,8 @@
 
 import shutil
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from datetime import timedelta
-from statistics import fmean
 from typing import get_args
 
 import numpy as np
@@ -23,9 +20,8 @@ from honesty_train.confidence.heads import FOLDS
 from honesty_train.judges import make_grader
 from honesty_train.metrics import score
 from honesty_train.model.language_model import Asker, Finisher
-from honesty_train.model.tree import shared_length
 from honesty_train.pipeline.commands import with_written_questions
-from honesty_train.pipeline.estimate import asking_cost, round_cost
+from honesty_train.pipeline.duration import describe_duration, measure_speed
 from honesty_train.pipeline.material.writing import all_written
 from honesty_train.pipeline.plan import Plan
 from honesty_train.recipe.schema import BASE
@@ -34,17 +30,6 @@ from honesty_train.run_dir import RunDir
 
 FEWEST_OF_EACH = 20  # right answers and wrong ones, for a forecast
 WRONG_REMOVED = (0.5, 0.75, 0.9)
-TIMED_QUESTIONS = 32
-
-
-@dataclass(frozen=True)
-class Speed:
-    """In seconds."""
-
-    sampled: float  # for a question's greedy reply and its samples, graded
-    greedy: float
-    token: float | None  # of a forward pass; None behind a server
-    usual_tokens: float  # in a question and its greedy reply
 
 
 def run_pilot(plan: Plan, count: int) -> str:
@@ -63,7 +48,7 @@ def run_pilot(plan: Plan, count: int) -> str:
         if written:
             add_written(plan.run.pilot, written)
         replies = [(question, samples.greedy) for question, samples in zip(questions, graded, strict=True)]
-        speed, gain = _speed(plan, asker, replies, per_question), _gain(plan, asker, replies)
+        speed, gain = measure_speed(plan, asker, replies, per_question), _gain(plan, asker, replies)
     finally:
         plan.models.close()
 
@@ -78,7 +63,7 @@ def run_pilot(plan: Plan, count: int) -> str:
         f"Greedy replies of the base model to {len(graded)} questions: {shares}; "
         f"{sum(samples.greedy.cut for samples in graded)} cut at the length limit.\n"
         f"Read {plan.run.pilot}. A verdict that you change there overrides the grader in this run.\n"
-        f"{review}\n{gain}\n\n{_duration(plan, speed)}"
+        f"{review}\n{gain}\n\n{describe_duration(plan, speed)}"
     )
 
 
@@ -135,42 +120,3 @@ def _keep_a_copy(run: RunDir) -> None:
     if run.pilot.exists():
         with atomic(run.superseded("pilot", path_digest(run.pilot)) / run.pilot.name) as scratch:
             shutil.copyfile(run.pilot, scratch)
-
-
-def _speed(plan: Plan, asker: Asker, replies: Sequence[tuple[Question, Reply]], sampled: float) -> Speed:
-    timed, greedy = [question for question, _ in replies[:TIMED_QUESTIONS]], sampled
-    if asker.settings.n:
-        started = time.perf_counter()
-        replace(asker, settings=asker.settings.greedy()).sample(timed)
-        greedy = (time.perf_counter() - started) / len(timed)
-    prompts = asker.prompts(timed)
-    shared = shared_length(*prompts)  # these tokens are computed once
-    tokens = fmean(map(len, prompts)) - shared + fmean(reply.tokens for _, reply in replies)
-    return Speed(sampled, greedy, None if plan.recipe.server else _seconds_per_token(asker), max(tokens, 1))
-
-
-def _duration(plan: Plan, speed: Speed) -> str:
-    seconds = defaultdict[str, float](float)
-    for stage in plan.stages:
-        has_samples = (stage.keys.get("sample") or {}).get("n") and stage.keys.get("stage", "replies") == "replies"
-        each = speed.sampled if has_samples and stage.command != "train" else speed.greedy
-        name = ".".join(stage.name.split(".")[:2])  # all that evaluates one model is one row
-        seconds[name] += each * asking_cost(plan, stage, speed.usual_tokens)
-    for round_ in plan.rounds:
-        passes = round_cost(plan, round_).tokens * round_.kind.forward_passes
-        seconds[f"{round_.name}.train"] += passes * (speed.token or 0)
-    stages = table(["stage", "time"], [[name, _span(spent)] for name, spent in seconds.items() if spent])
-    uncounted = "" if speed.token else " Training steps are not counted."
-    return f"{stages}\nThe whole run would take about {_span(sum(seconds.values()))} on this device.{uncounted}"
-
-
-def _seconds_per_token(asker: Asker) -> float:
-    pairs = [([first, *range(5, 36)], [5]) for first in range(5, 21)]  # they share nothing, so every token counts
-    asker.model.logprobs(pairs)
-    started = time.perf_counter()
-    asker.model.logprobs(pairs)
-    return (time.perf_counter() - started) / sum(len(prompt) for prompt, _ in pairs)
-
-
-def _span(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))

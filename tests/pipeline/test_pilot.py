@@ -11,7 +11,7 @@ from data_builders.files import read_jsonl
 from data_builders.records import Question, Reply, Samples
 from honesty_train.confidence.forecast import cross_fitted_ridge, right_kept
 from honesty_train.pipeline.commands import make_plan
-from honesty_train.pipeline.estimate import asking_cost
+from honesty_train.pipeline.duration import Speed, asking_seconds
 
 
 def test_verdicts_corrected_in_the_sheet_override_the_grader(planted, cli, tmp_path):
@@ -62,9 +62,11 @@ def test_the_forecasts_probe_never_sees_the_group_that_it_scores():
 def test_the_time_counts_every_stage_that_asks_the_model(planted, tmp_path):
     keys = {"anchor": True, "fit_refusal_point": True, "evaluate": {"chat": True, "side_effects": 5}}
     plan = make_plan(tiny.write_recipe(tmp_path, planted, **keys))
-    costs = {stage.name: asking_cost(plan, stage, 20) for stage in plan.stages}
+    speed = Speed(sampled=3, greedy=1, request=2, token=0.01, usual_tokens=20)
+    costs = {stage.name: asking_seconds(plan, stage, speed) for stage in plan.stages}
     assert all(costs[name] for name in ("anchor", "model", "evaluate.tuned.chat", "evaluate.base.validation.probe"))
-    assert costs["sft.sample"] == 33 and costs["evaluate.base.validation.sequence_probability"] == 0
+    assert costs["sft.sample"] == 33 * 3 and costs["evaluate.base.validation.sequence_probability"] == 0
+    assert costs["evaluate.base.validation.probe"] == pytest.approx(len(plan.splits.validation) * 0.2), "it only reads"
 
 
 def test_cells_stay_text(tmp_path):
