@@ -62,7 +62,7 @@ class TreeBlocks:
         if softcap:  # which SDPA cannot apply
             shares = scores(queries.float() * scale, keys, softcap).add_(mask).softmax(-1).to(values.dtype)
             return self._by_token(torch.dropout(shares, dropout, train=True) @ values)
-        return self._by_token(_sdpa(queries, keys, values, attn_mask=mask, dropout_p=dropout, scale=scale))
+        return self._by_token(_sdpa(queries, keys, values, mask, dropout_p=dropout, scale=scale))
 
     def index(self, name: str, device: torch.device) -> Tensor:
         """An array attribute as a tensor, copied to each device once for all layers."""
@@ -108,12 +108,14 @@ def tree_attention(
     return blocks.attend(module, query, key, value, scale, softcap, dropout)[None], None
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
     if query.is_cpu and any(one.requires_grad for one in (query, key, value)):  # in 16 bits, backward is far slower
+        mask = None if mask is None else mask.float()
         with torch.autocast("cpu", enabled=False):
-            return scaled_dot_product_attention(query.float(), key.float(), value.float(), **options).to(value.dtype)
+            attended = scaled_dot_product_attention(query.float(), key.float(), value.float(), mask, **options)
+        return attended.to(value.dtype)
     with without_cudnn_attention():
-        return scaled_dot_product_attention(query, key, value, **options)
+        return scaled_dot_product_attention(query, key, value, mask, **options)
 
 
 def scores(queries: Tensor, keys: Tensor, softcap: float | None) -> Tensor:
