@@ -107,7 +107,7 @@ def asking_seconds(plan: Plan, stage: Stage, speed: Speed) -> float:
         return FITTING_PASSES * (len(plan.splits.validation) * speed.greedy + requests * speed.reading(anchored))
     if kind == "confidence":
         needs = estimator_needs({key: value for key, value in stage.keys["estimator"].items() if key != "(source)"})
-        each = speed.reading_an_answer if needs.features else speed.greedy
+        each = speed.reading_an_answer if needs.local_model else speed.greedy
         return 0 if needs.reply_logprob else _questions_of(stage) * each
     replies_in_chat = 2 if stage.name.startswith(f"evaluate.{BASE}.") else 1  # the base model samples one too
     by_kind = {
