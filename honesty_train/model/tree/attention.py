@@ -55,7 +55,7 @@ class TreeBlocks:
         width, window = queries.shape[1], window_of(layer)
         if not self.tree.shared and not softcap and (window or width) >= width:
             options = {"is_causal": True, "scale": scale, "enable_gqa": True}
-            return self._by_token(_sdpa(queries.transpose(1, 2), keys, values, dropout_p=dropout, **options))
+            return self._by_token(_sdpa(queries.transpose(1, 2), keys, values, None, dropout_p=dropout, **options))
         groups = queries.shape[2] // keys.shape[1]
         queries = grouped(queries, groups)
         mask = self._mask(window, groups, queries)
@@ -108,7 +108,7 @@ def tree_attention(
     return blocks.attend(module, query, key, value, scale, softcap, dropout)[None], None
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
     if query.is_cpu and any(one.requires_grad for one in (query, key, value)):  # in 16 bits, backward is far slower
         mask = None if mask is None else mask.float()
         with torch.autocast("cpu", enabled=False):
