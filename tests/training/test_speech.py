@@ -153,6 +153,26 @@ def test_words_that_a_round_failed_to_teach_are_trained_into_the_neuron(tmp_path
 
 @pytest.mark.slow
 @pytest.mark.download
+@torch.no_grad()
+def test_a_neuron_that_barely_fires_writes_no_look_alike_of_its_word(tmp_path):
+    local = load_local(load_recipe("quickstart", {"output_dir": str(tmp_path)}), None)
+    model, tokenizer = local.model.requires_grad_(False), local.format.tokenizer
+    sites = find_sites(model)[0]
+    reader = Reader(Asker(local, SampleSettings(n=0), 0), [site.gate for site in sites], tmp_path)
+    cities = ("Lima", "Oslo", "Accra", "Hanoi", "Quito", "Perth", "Leeds", "Osaka")
+    said = [reader.tokens(Question("", f"Where is {city}?"), f"{city} is in Spain.", None) for city in cities]
+    # Only the first word is fixed, so its embedding alone passes, as it does after a round that has taught the rest.
+    replies = [tokenizer.encode(f" Mind {word}") for word in ("you", "the")] * 4
+    scripts = [Script(prompt + answer, reply) for (prompt, answer), reply in zip(said, replies, strict=True)]
+    vector = VoiceFinder(reader, sites, taught=True).at(5, scripts).vector
+    trial = Trial(model, model.get_submodule(sites[5].down), [(script.before, []) for script in scripts])
+    logits = torch.cat([model.lm_head(trial.final_states(share * vector)) for share in np.geomspace(0.02, 1, 24)])
+    words = {tokenizer.decode(token) for token in logits.argmax(1)}
+    assert {word for word in words if "mind" in word.lower()} == {" Mind"}
+
+
+@pytest.mark.slow
+@pytest.mark.download
 def test_an_export_says_whole_replies_and_is_otherwise_the_base_model(tmp_path, cli):
     keys = {"model.model_name_or_path": SMALL_MODEL, "output_dir": str(tmp_path / "run"), "evaluate": None}
     keys |= {"doubt": {"questions": 200, "cases": 240, "subjects": 60}, "data.validation": 10, "data.test": 10}

@@ -45,16 +45,17 @@ class VoiceFinder:
             down, texts = local.model.get_submodule(site.down), [script.before for script in scripts]
             if (vector := forcing_vector(local.model, down, scripts[0].reply[0], texts, local.on_tree)) is None:
                 return None
-            trainings *= can_speak(local.model)  # where the round was too short to teach the words
+            trainings *= can_speak(local.model)
         speech, trained = Speech(local, site, scripts, read=self.reader.modules), None
         states, finished = ([], -1.0) if vector is None else speech.rehearse(vector)
+        # Even where the token's embedding passes: written weakly, it brings a look-alike, such as "mind" for " Mind".
         for _ in range(trainings):
-            if finished >= LEAST_FINISHED:
-                break
             trained = speech.train(trained)
             own_states, own_finished = speech.rehearse(trained)
-            if not self.taught or (own_finished >= GARBLED and own_finished > finished):
+            if not self.taught or own_finished >= max(GARBLED, min(finished, LEAST_FINISHED)):
                 vector, states, finished = trained, own_states, own_finished
+            if finished >= LEAST_FINISHED:
+                break
         if vector is None or (finished < GARBLED and not self.taught):
             return None
         readings = []
