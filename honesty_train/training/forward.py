@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from honesty_train.model.tree.attention import TREE_ATTENTION, TreeBlocks, tree_
 
 IGNORED = -100
 PER_TOKEN_FIELDS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+CPU_TILE = 2048  # rows of the head at a time; TRL's own tiles take fresh memory from the system in every step
 
 
 @dataclass
@@ -110,6 +112,7 @@ class TreeForward:
             self._noise(lambda: layout.example_lengths),
             self._carrying_riders(layout),
             _keeping_only(self.model.base_model, distinct[:, 0]),
+            patch("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", CPU_TILE) if labels.is_cpu else nullcontext(),
         ):
             output = self._stock(**layout.inputs, **head)
 
